@@ -23,6 +23,7 @@ import tokenizers
 from benchmarks.marks import Result, report
 from quadriga.corpus.tokenize import tokenize
 from quadriga.lm.data import open_data
+from quadriga.train import Task
 from quadriga.train.feed import Reader
 from quadriga.train.slots import Slots
 from quadriga.train.sources import open_source
@@ -114,7 +115,12 @@ def loader(scratch: Path) -> Iterator[Result]:
     tokenize([write(scratch / "loader.jsonl", 200)], scratch / "loader", "byte")
     for rows, context in ((8, 1024), (32, 128)):
         data = open_data(scratch / "loader", context).train
-        reader = Reader(open_source(data, "", lambda batch: 0, ""), 0, Slots(rows, 1, 1), True)
+        reader = Reader(
+            open_source(Task(lambda rng: 0, lambda batch: 0, data), "train_data", 0),
+            0,
+            Slots(rows, 1, 1),
+            True,
+        )
         for path in (scratch / "loader").iterdir():
             path.read_bytes()  # The system may have dropped it from the cache since.
         steps = LOADER_TOKENS // (rows * context)

@@ -19,6 +19,7 @@ from quadriga.corpus.tokenizer import Bytes, Characters
 from quadriga.corpus.tokenizer_choice import RECORD, load_tokenizer
 from quadriga.lm import build
 from quadriga.lm.data import open_data, open_eval_data
+from quadriga.train import Task
 from quadriga.train.feed import Reader
 from quadriga.train.slots import Slots
 from quadriga.train.sources import open_source
@@ -260,7 +261,12 @@ def test_a_trillion_tokens_are_shuffled_and_read_in_little_memory_and_few_files(
             sparse.truncate(2 * size)
 
     def reader(rows):
-        return Reader(open_source(rows, "", lambda batch: 0, ""), 7, Slots(64, 4, 1), train=True)
+        return Reader(
+            open_source(Task(lambda rng: 0, lambda batch: 0, rows), "train_data", 7),
+            7,
+            Slots(64, 4, 1),
+            train=True,
+        )
 
     open_files = psutil.Process().num_fds()
     tracemalloc.start()

@@ -443,6 +443,7 @@ class TrainingSetup(google.protobuf.message.Message):
     FLOPS_PER_STEP_FIELD_NUMBER: builtins.int
     PEAK_FLOPS_PER_SECOND_FIELD_NUMBER: builtins.int
     HAS_COLLECTIVES_FIELD_NUMBER: builtins.int
+    INIT_FROM_FIELD_NUMBER: builtins.int
     microbatch_size: builtins.int
     """Examples in one gradient computation."""
     trained_parameters: builtins.int
@@ -455,6 +456,8 @@ class TrainingSetup(google.protobuf.message.Message):
     """The summed peak rate of the attempt's devices, where it is known."""
     has_collectives: builtins.bool
     """The loss calls collectives, so each device has one microbatch however many there are."""
+    init_from: builtins.str
+    """The checkpoint that `spec.init_from` resolved to. Empty without one."""
     def __init__(
         self,
         *,
@@ -464,9 +467,10 @@ class TrainingSetup(google.protobuf.message.Message):
         flops_per_step: builtins.float | None = ...,
         peak_flops_per_second: builtins.float | None = ...,
         has_collectives: builtins.bool = ...,
+        init_from: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_flops_per_step", b"_flops_per_step", "_peak_flops_per_second", b"_peak_flops_per_second", "_tokens_per_step", b"_tokens_per_step", "flops_per_step", b"flops_per_step", "peak_flops_per_second", b"peak_flops_per_second", "tokens_per_step", b"tokens_per_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_flops_per_step", b"_flops_per_step", "_peak_flops_per_second", b"_peak_flops_per_second", "_tokens_per_step", b"_tokens_per_step", "flops_per_step", b"flops_per_step", "has_collectives", b"has_collectives", "microbatch_size", b"microbatch_size", "peak_flops_per_second", b"peak_flops_per_second", "tokens_per_step", b"tokens_per_step", "trained_parameters", b"trained_parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_flops_per_step", b"_flops_per_step", "_peak_flops_per_second", b"_peak_flops_per_second", "_tokens_per_step", b"_tokens_per_step", "flops_per_step", b"flops_per_step", "has_collectives", b"has_collectives", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "peak_flops_per_second", b"peak_flops_per_second", "tokens_per_step", b"tokens_per_step", "trained_parameters", b"trained_parameters"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_flops_per_step", b"_flops_per_step"]) -> typing.Literal["flops_per_step"] | None: ...
     @typing.overload

@@ -27,6 +27,10 @@ LanguageModel = Annotated[
         metavar="CHECKPOINT", help="A checkpoint of `task: lm`, or a Hugging Face name or folder."
     ),
 ]
+AveragedWeights = Annotated[
+    bool | None,
+    typer.Option("--ema/--no-ema", help="The averaged weights. Default: if the job kept any."),
+]
 
 
 class WeightType(enum.StrEnum):
@@ -145,10 +149,7 @@ def evaluate(
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Measure about N, evenly spaced.")
     ] = None,
-    ema: Annotated[
-        bool | None,
-        typer.Option("--ema/--no-ema", help="The averaged weights. Default: if the job kept any."),
-    ] = None,
+    ema: AveragedWeights = None,
     text_field: Annotated[str | None, typer.Option(metavar="NAME", help="As in args.")] = None,
     prompt_field: Annotated[str | None, typer.Option(metavar="NAME", help="As in args.")] = None,
     completion_field: Annotated[
@@ -182,7 +183,7 @@ def evaluate(
 def export(
     checkpoint: LanguageModel,
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
-    ema: Annotated[bool, typer.Option("--ema", help="Write the averaged weights.")] = False,
+    ema: AveragedWeights = None,
     dtype: Annotated[WeightType, typer.Option(help="The type to store.")] = WeightType.FLOAT32,
     as_json: AsJson = False,
 ) -> None:

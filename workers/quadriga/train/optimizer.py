@@ -1,7 +1,9 @@
 """The job's optimizer, or the task's own, as one Optax transformation over named leaves."""
 
+import functools
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,7 +11,10 @@ import optax
 from optax.contrib import MuonDimensionNumbers
 
 from quadriga.train.model import Leaves, ModelLayout
-from quadriga.wire.spec import OptimizerSpec
+from quadriga.train.splits import Split
+from quadriga.train.task import Task
+from quadriga.train.tracing import Trace
+from quadriga.wire.spec import JobSpec, OptimizerSpec
 
 MUON_MOMENTUM = 0.95
 ADAM_SHARE_OF_MUON_RATE = 0.4
@@ -20,6 +25,36 @@ _SCALE_OR_BIAS = re.compile(
     re.IGNORECASE,
 )
 _INPUT_OR_OUTPUT = re.compile(r"embed|(^|/)(wte|wpe|(lm_)?head)(/|$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    """How a job's gradients become updates."""
+
+    task: Task
+    spec: JobSpec
+    layout: ModelLayout
+    trace: Trace
+    model_splits: dict[str, Split]
+
+    @functools.cached_property
+    def splits(self) -> dict[str, Split]:
+        """Muon needs whole matrices, so it takes a stack of them by layers, and gathers none."""
+
+        def by_layers(name: str, split: Split) -> bool:
+            is_muon = self.task.optimizer is None and self.spec.optimizer.name == "muon"
+            like = jax.ShapeDtypeStruct(split.shape, "float32")
+            return is_muon and split.fsdp_axis is not None and is_muon_stack(name, like)
+
+        return {
+            name: Split(split.shape, 0) if by_layers(name, split) else split
+            for name, split in self.model_splits.items()
+        }
+
+    def optimizer(self, params: Leaves, rate_factor: Any) -> optax.GradientTransformation:
+        if self.task.optimizer is not None:
+            return task_optimizer(self.task.optimizer, self.layout)
+        return job_optimizer(self.spec.optimizer, params, rate_factor)
 
 
 def is_matrix(name: str, leaf: Any) -> bool:

@@ -4,10 +4,8 @@ import contextlib
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
-import optax
 
 from quadriga.train.binding import parameter_names
 from quadriga.train.errors import TaskError, definition_of, explained, last_line_of
@@ -16,7 +14,7 @@ from quadriga.train.initial import InitialModel, computed_model, traced_model
 from quadriga.train.model import Leaves, ModelLayout
 from quadriga.train.norms import is_real
 from quadriga.train.objective import Objective
-from quadriga.train.optimizer import is_muon_stack, job_optimizer, task_optimizer
+from quadriga.train.optimizer import UpdateRule
 from quadriga.train.paths import group_by_layer, matching, natural_order
 from quadriga.train.slots import Slots
 from quadriga.train.sources import HostBatch, Source, open_source
@@ -63,15 +61,8 @@ class Plan:
         return (HOSTS_AXIS, self.axis_name) if has_copies else (self.axis_name,)
 
     @functools.cached_property
-    def update_splits(self) -> dict[str, Split]:
-        """Muon needs whole matrices, so it takes a stack of them by layers, and gathers none."""
-
-        def by_layers(name: str, split: Split) -> bool:
-            is_muon = self.task.optimizer is None and self.spec.optimizer.name == "muon"
-            like = jax.ShapeDtypeStruct(split.shape, "float32")
-            return is_muon and split.fsdp_axis is not None and is_muon_stack(name, like)
-
-        return {n: Split(s.shape, 0) if by_layers(n, s) else s for n, s in self.splits.items()}
+    def update_rule(self) -> UpdateRule:
+        return UpdateRule(self.task, self.spec, self.layout, self.trace, self.splits)
 
     @property
     def flops_per_step(self) -> float:
@@ -104,11 +95,6 @@ class Plan:
 
     def params(self, leaves: Leaves) -> Leaves:
         return {name: leaves[name] for name in self.trained}
-
-    def optimizer(self, params: Leaves, rate_factor: Any) -> optax.GradientTransformation:
-        if self.task.optimizer is not None:
-            return task_optimizer(self.task.optimizer, self.layout)
-        return job_optimizer(self.spec.optimizer, params, rate_factor)
 
 
 def make_plan(
@@ -151,7 +137,7 @@ def _plan(
     frozen = frozenset(n for pattern in spec.freeze for n in matching(pattern, leaves, "freeze"))
     candidates = [name for name in layout.parameters if name not in frozen]
     _check_parameters(task, layout, leaves, candidates)
-    source = open_source(task.train_data, "train_data", task.loss, task.defined_at)
+    source = open_source(task, "train_data", spec.seed)
 
     def try_size(size: int) -> tuple[Slots, HostBatch, Objective, Trace]:
         slots = Slots(size, spec.batch_size // size, width, spec.deterministic)
@@ -256,7 +242,7 @@ def _eval_source(task: Task, spec: JobSpec) -> Source | None:
         if spec.checkpoint.best:
             raise TaskError(f"{task.defined_at}: checkpoint.best needs the task's eval_data.")
         return None
-    source = open_source(task.eval_data, "eval_data", task.loss, task.defined_at)
+    source = open_source(task, "eval_data", spec.seed)
     if source.size is None and not task.eval_size:
         raise TaskError(
             f"{task.defined_at}: eval_data is a function, which has no end. "

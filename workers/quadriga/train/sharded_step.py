@@ -33,7 +33,7 @@ def sharded_step(
     sum_gradients = spread.over_shards(functools.partial(_sum_gradients, plan), specs)
     total = sum_gradients(state.model, (work.batch, jnp.full(plan.grid.width, state.step + 1)))
     grads = {name: resized(grad, plan.splits[name].shape) for name, grad in total.grads.items()}
-    for name, split in plan.update_splits.items():
+    for name, split in plan.update_rule.splits.items():
         if name in grads and split != plan.splits[name]:
             grads[name] = jax.lax.with_sharding_constraint(grads[name], spread.sharding(split))
     new_state, readings = finish_step(

@@ -3,7 +3,7 @@
 import abc
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from quadriga.train.binding import LOSS_NAMES, by_name, check_data_function, parameter_names
 from quadriga.train.errors import TaskError, last_line_of
 from quadriga.train.shuffle import Indices, shuffled_indices
-from quadriga.train.task import Data, Records
+from quadriga.train.task import Records, Task
 
 HostBatch = dict[str, np.ndarray]
 
@@ -184,9 +184,10 @@ def _is_data_set(column: Any) -> bool:
     return hasattr(column, "__getitems__")
 
 
-def open_source(data: Data, label: str, loss: Callable[..., Any], place: str) -> Source:
-    """`label` and `place` name the data in errors; `loss` decides which fields are read."""
-    names = frozenset(parameter_names(loss))
+def open_source(task: Task, label: Literal["train_data", "eval_data"], seed: int) -> Source:
+    """The task's loss decides which fields are read."""
+    data, place = getattr(task, label), task.defined_at
+    names = frozenset(parameter_names(task.loss))
     options = (label, place, None if "batch" in names else names)
     source: Source
     if isinstance(data, Mapping):

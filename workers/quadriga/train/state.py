@@ -34,7 +34,7 @@ def initial_state(plan: Plan, leaves: Leaves) -> TrainState:
     return TrainState(
         step=jnp.int32(0),
         model=leaves if plan.spec.precision == "float32" else leaves | params,
-        optimizer=plan.optimizer(params, 1.0).init(params),
+        optimizer=plan.update_rule.optimizer(params, 1.0).init(params),
         ema=params if plan.spec.ema is not None else {},
         monitor=new_monitor(),
     )
@@ -51,7 +51,7 @@ def state_splits(plan: Plan, shapes: TrainState) -> TrainState:
     optimizer = [
         Split(leaf.shape)
         if is_key(leaf)
-        else optimizer_split(name, leaf.shape, plan.update_splits, plan.grid)
+        else optimizer_split(name, leaf.shape, plan.update_rule.splits, plan.grid)
         for name, leaf in named_leaves(shapes.optimizer, "optimizer").items()
     ]
     splits: TrainState = uncut._replace(

@@ -31,6 +31,9 @@ class Trace(NamedTuple):
     """The axis of the loss's own collectives, if it calls any."""
     flops: int
     has_remat: bool
+    program: Any
+    """The jaxpr. Its first inputs are the differentiated leaves, sorted by name."""
+    differentiated: tuple[str, ...]
 
 
 def trace_loss(
@@ -64,7 +67,8 @@ def trace_loss(
                 "task is returned."
             )
         has_remat = any(contains(equation, "remat2") for equation in program.eqns)
-        return Trace(result, frozenset(reached), axis_name, count_flops(program), has_remat)
+        flops, names = count_flops(program), tuple(sorted(params))
+        return Trace(result, frozenset(reached), axis_name, flops, has_remat, program, names)
 
     return with_own_axis(task, trace)
 

@@ -95,7 +95,7 @@ def _apply(
     plan: Plan, state: TrainState, total: Tally, grads: Leaves, factor: jax.Array
 ) -> tuple[TrainState, Leaves]:
     params = plan.params(state.model)
-    optimizer = plan.optimizer(params, factor)
+    optimizer = plan.update_rule.optimizer(params, factor)
     # Some optimizers, such as reduce_on_plateau and polyak_sgd, watch the loss.
     loss = total.sums["loss"].compute()
     updates, optimizer_state = optimizer.update(grads, state.optimizer, widened(params), value=loss)

@@ -30,7 +30,7 @@ FILE_BYTES = 10**9
 def export(
     checkpoint: str,
     folder: str,
-    ema: bool = False,
+    ema: bool | None = None,
     dtype: str = "float32",
     file_bytes: int = FILE_BYTES,
 ) -> dict[str, Any]:

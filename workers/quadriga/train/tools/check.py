@@ -124,7 +124,7 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
     with explained():
         layout, leaves, *_ = computed_model(task, spec.seed)
         leaves = _with_first_weights(task, spec, leaves)
-        source = open_source(task.train_data, "train_data", task.loss, task.defined_at)
+        source = open_source(task, "train_data", spec.seed)
         reader = Reader(source, spec.seed, Slots(size, spec.batch_size // size, 1), train=True)
         rows = reader.microbatch(1, 0, model_for_data(layout, leaves))
         objective = Objective(task.loss, layout, source.fields)
