@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from quadriga.train.keys import Stream, microbatch_key, stream_key
-from quadriga.train.model import Leaves
-from quadriga.train.norms import is_real, squared_norm
+from quadriga.train.model import Leaves, is_inexact
+from quadriga.train.norms import squared_norm
 from quadriga.train.objective import Batch, LossResult
 from quadriga.train.plan import Plan
 from quadriga.train.state import widened
@@ -44,12 +44,14 @@ def microbatch_gradient(
     sums = {
         "loss": result.loss,
         "aux": added_aux,
-        "state": {n: _change(leaves[n], new) for n, new in changed.items() if is_real(leaves[n])},
+        "state": {
+            n: _change(leaves[n], new) for n, new in changed.items() if is_inexact(leaves[n])
+        },
     }
     if plan.measures_noise and not plan.is_fsdp:
         size = plan.slots.microbatch_size
         sums["noise"] = noise_terms(squared_norm(grads), result.loss.weight, size)
-    whole_numbers = {n: new for n, new in changed.items() if not is_real(leaves[n])}
+    whole_numbers = {n: new for n, new in changed.items() if not is_inexact(leaves[n])}
     return Tally(grads, sums, {"aux": peak_aux, "state": whole_numbers})
 
 

@@ -12,8 +12,7 @@ from quadriga.train.binding import parameter_names
 from quadriga.train.errors import TaskError, definition_of, explained, last_line_of
 from quadriga.train.evaluation import metrics_of
 from quadriga.train.footprint import require_room
-from quadriga.train.model import Leaves
-from quadriga.train.norms import is_real
+from quadriga.train.model import Leaves, is_inexact
 from quadriga.train.objective import Batch, examples_in, is_plain
 from quadriga.train.plan import Plan, model_for_data
 from quadriga.train.tracing import trace_loss
@@ -83,7 +82,7 @@ def _integers(plan: Plan, leaves: Leaves) -> str | None:
     if plan.layout.is_nnx or plan.layout.is_linen:
         return None
     accounted_for = {*plan.frozen, *plan.trace.result.changed}
-    names = [n for n, leaf in leaves.items() if not is_real(leaf) and n not in accounted_for]
+    names = [n for n, leaf in leaves.items() if not is_inexact(leaf) and n not in accounted_for]
     names += plan.layout.python_integers
     if not names:
         return None

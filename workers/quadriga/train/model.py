@@ -10,7 +10,6 @@ import numpy as np
 from flax import linen, nnx
 
 from quadriga.train.errors import TaskError
-from quadriga.train.norms import is_real
 from quadriga.train.paths import Keys, boxes_by_name, keyed_leaves, named_leaves
 
 Leaves = dict[str, jax.Array]
@@ -93,7 +92,7 @@ class ModelLayout:
             return list(self._of_type(tree, nnx.Param))
         if self.is_linen:
             return [name for name, keys in self.keys.items() if keys[0] == "params"]
-        return [name for name, leaf in found.items() if is_real(leaf)]
+        return [name for name, leaf in found.items() if is_inexact(leaf)]
 
     def _of_type(self, tree: Any, variable_type: type) -> Collection[str]:
         if not self.is_nnx:
@@ -129,7 +128,14 @@ def _without_constraints(tree: Any) -> Any:
 
 
 def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.number | float)
+    return isinstance(leaf, jax.Array | np.ndarray | np.number | float | complex)
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether the leaf holds real or complex numbers, which are the kinds that have gradients."""
+    return isinstance(leaf, float | complex) or (
+        hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    )
 
 
 def is_key(leaf: Any) -> bool:

@@ -11,8 +11,7 @@ from quadriga.train.binding import parameter_names
 from quadriga.train.errors import TaskError, definition_of, explained, last_line_of
 from quadriga.train.feed import ModelAt, Reader
 from quadriga.train.initial import InitialModel, computed_model, traced_model
-from quadriga.train.model import Leaves, ModelLayout
-from quadriga.train.norms import is_real
+from quadriga.train.model import Leaves, ModelLayout, is_inexact
 from quadriga.train.objective import Objective
 from quadriga.train.optimizer import UpdateRule
 from quadriga.train.paths import group_by_layer, matching, natural_order
@@ -209,7 +208,7 @@ def _check_parameters(
 ) -> None:
     place = last_line_of(task.init)
     for name in candidates if layout.parameters else leaves:
-        if not is_real(leaves[name]):
+        if not is_inexact(leaves[name]):
             raise TaskError(
                 f"{place}: the parameter {name} is {leaves[name].dtype}, and integer parameters "
                 "have no gradient. Make it floating point: 0.0 for 0, or .astype(jnp.float32)."
