@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import quadriga.v1.trainer_pb2
 import quadriga.v1.worker_pb2
 import typing
@@ -25,6 +26,9 @@ class ReconcileRequest(google.protobuf.message.Message):
     DRAINING_FIELD_NUMBER: builtins.int
     ASSIGNMENTS_VERSION_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
+    JOINING_FIELD_NUMBER: builtins.int
+    UNHEALTHY_REASON_FIELD_NUMBER: builtins.int
+    SEND_TIME_FIELD_NUMBER: builtins.int
     draining: builtins.bool
     """The agent is shutting down. Its trainers are saving, and it starts no more."""
     assignments_version: builtins.str
@@ -36,6 +40,12 @@ class ReconcileRequest(google.protobuf.message.Message):
     """
     leaving: builtins.bool
     """The agent's last call: its trainers are gone and it will not be back soon."""
+    joining: builtins.bool
+    """No coordinator has accepted this agent yet. If its incarnation is too low, it gets
+    `incarnation_to_exceed` in place of ABORTED.
+    """
+    unhealthy_reason: builtins.str
+    """Why no job could start on this host now, as a sentence. Empty if one could."""
     @property
     def worker(self) -> quadriga.v1.worker_pb2.WorkerInfo:
         """The host."""
@@ -43,6 +53,10 @@ class ReconcileRequest(google.protobuf.message.Message):
     @property
     def trainers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TrainerReport]:
         """Every trainer that is alive, or has events that are not yet acknowledged."""
+
+    @property
+    def send_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """By the agent's clock, so that the times of its events compare with other hosts'."""
 
     def __init__(
         self,
@@ -52,9 +66,12 @@ class ReconcileRequest(google.protobuf.message.Message):
         draining: builtins.bool = ...,
         assignments_version: builtins.str = ...,
         leaving: builtins.bool = ...,
+        joining: builtins.bool = ...,
+        unhealthy_reason: builtins.str = ...,
+        send_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignments_version", b"assignments_version", "draining", b"draining", "leaving", b"leaving", "trainers", b"trainers", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["send_time", b"send_time", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignments_version", b"assignments_version", "draining", b"draining", "joining", b"joining", "leaving", b"leaving", "send_time", b"send_time", "trainers", b"trainers", "unhealthy_reason", b"unhealthy_reason", "worker", b"worker"]) -> None: ...
 
 global___ReconcileRequest = ReconcileRequest
 
@@ -99,8 +116,11 @@ class ReconcileResponse(google.protobuf.message.Message):
     ASSIGNMENTS_FIELD_NUMBER: builtins.int
     ASSIGNMENTS_VERSION_FIELD_NUMBER: builtins.int
     ACKNOWLEDGEMENTS_FIELD_NUMBER: builtins.int
+    INCARNATION_TO_EXCEED_FIELD_NUMBER: builtins.int
     assignments_version: builtins.str
     """Changes whenever `assignments` does."""
+    incarnation_to_exceed: builtins.int
+    """If set, the request was ignored: a joining agent calls again with a higher incarnation."""
     @property
     def assignments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[quadriga.v1.trainer_pb2.Assignment]:
         """The agent starts each at most once, after any earlier holder of its devices has
@@ -117,8 +137,9 @@ class ReconcileResponse(google.protobuf.message.Message):
         assignments: collections.abc.Iterable[quadriga.v1.trainer_pb2.Assignment] | None = ...,
         assignments_version: builtins.str = ...,
         acknowledgements: collections.abc.Iterable[global___Acknowledgement] | None = ...,
+        incarnation_to_exceed: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["acknowledgements", b"acknowledgements", "assignments", b"assignments", "assignments_version", b"assignments_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledgements", b"acknowledgements", "assignments", b"assignments", "assignments_version", b"assignments_version", "incarnation_to_exceed", b"incarnation_to_exceed"]) -> None: ...
 
 global___ReconcileResponse = ReconcileResponse
 

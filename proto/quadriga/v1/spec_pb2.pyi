@@ -61,6 +61,8 @@ class JobSpec(google.protobuf.message.Message):
     TENSORBOARD_FIELD_NUMBER: builtins.int
     RETRIES_FIELD_NUMBER: builtins.int
     HANG_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    START_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    SAVE_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     INIT_FROM_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A label for people. It need not be unique."""
@@ -96,6 +98,10 @@ class JobSpec(google.protobuf.message.Message):
     """Writes TensorBoard event files beside the checkpoints."""
     hang_timeout_seconds: builtins.float
     """Seconds without progress after which the job counts as hung."""
+    start_timeout_seconds: builtins.float
+    """The same while it imports, loads, compiles, or reads its first batch."""
+    save_timeout_seconds: builtins.float
+    """The same while it waits for a checkpoint to be written."""
     init_from: builtins.str
     """A checkpoint, or a job's checkpoint folder, whose weights a fresh start takes."""
     @property
@@ -166,10 +172,12 @@ class JobSpec(google.protobuf.message.Message):
         tensorboard: builtins.bool | None = ...,
         retries: global___RetrySpec | None = ...,
         hang_timeout_seconds: builtins.float | None = ...,
+        start_timeout_seconds: builtins.float | None = ...,
+        save_timeout_seconds: builtins.float | None = ...,
         init_from: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_args_json", b"_args_json", "_batch_size", b"_batch_size", "_deterministic", b"_deterministic", "_diagnostics_every", b"_diagnostics_every", "_ema", b"_ema", "_eval_every", b"_eval_every", "_hang_timeout_seconds", b"_hang_timeout_seconds", "_init_from", b"_init_from", "_microbatch_size", b"_microbatch_size", "_name", b"_name", "_precision", b"_precision", "_priority", b"_priority", "_seed", b"_seed", "_steps", b"_steps", "_task", b"_task", "_tensorboard", b"_tensorboard", "args_json", b"args_json", "bad_steps", b"bad_steps", "batch_size", b"batch_size", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "diagnostics_every", b"diagnostics_every", "ema", b"ema", "eval_every", b"eval_every", "hang_timeout_seconds", b"hang_timeout_seconds", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "name", b"name", "optimizer", b"optimizer", "parallelism", b"parallelism", "precision", b"precision", "priority", b"priority", "resources", b"resources", "retries", b"retries", "seed", b"seed", "steps", b"steps", "task", b"task", "tensorboard", b"tensorboard"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_args_json", b"_args_json", "_batch_size", b"_batch_size", "_deterministic", b"_deterministic", "_diagnostics_every", b"_diagnostics_every", "_ema", b"_ema", "_eval_every", b"_eval_every", "_hang_timeout_seconds", b"_hang_timeout_seconds", "_init_from", b"_init_from", "_microbatch_size", b"_microbatch_size", "_name", b"_name", "_precision", b"_precision", "_priority", b"_priority", "_seed", b"_seed", "_steps", b"_steps", "_task", b"_task", "_tensorboard", b"_tensorboard", "args_json", b"args_json", "bad_steps", b"bad_steps", "batch_size", b"batch_size", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "diagnostics_every", b"diagnostics_every", "ema", b"ema", "env", b"env", "eval_every", b"eval_every", "files", b"files", "freeze", b"freeze", "hang_timeout_seconds", b"hang_timeout_seconds", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "name", b"name", "optimizer", b"optimizer", "parallelism", b"parallelism", "precision", b"precision", "priority", b"priority", "resources", b"resources", "retries", b"retries", "secrets", b"secrets", "seed", b"seed", "steps", b"steps", "task", b"task", "tensorboard", b"tensorboard"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_args_json", b"_args_json", "_batch_size", b"_batch_size", "_deterministic", b"_deterministic", "_diagnostics_every", b"_diagnostics_every", "_ema", b"_ema", "_eval_every", b"_eval_every", "_hang_timeout_seconds", b"_hang_timeout_seconds", "_init_from", b"_init_from", "_microbatch_size", b"_microbatch_size", "_name", b"_name", "_precision", b"_precision", "_priority", b"_priority", "_save_timeout_seconds", b"_save_timeout_seconds", "_seed", b"_seed", "_start_timeout_seconds", b"_start_timeout_seconds", "_steps", b"_steps", "_task", b"_task", "_tensorboard", b"_tensorboard", "args_json", b"args_json", "bad_steps", b"bad_steps", "batch_size", b"batch_size", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "diagnostics_every", b"diagnostics_every", "ema", b"ema", "eval_every", b"eval_every", "hang_timeout_seconds", b"hang_timeout_seconds", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "name", b"name", "optimizer", b"optimizer", "parallelism", b"parallelism", "precision", b"precision", "priority", b"priority", "resources", b"resources", "retries", b"retries", "save_timeout_seconds", b"save_timeout_seconds", "seed", b"seed", "start_timeout_seconds", b"start_timeout_seconds", "steps", b"steps", "task", b"task", "tensorboard", b"tensorboard"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_args_json", b"_args_json", "_batch_size", b"_batch_size", "_deterministic", b"_deterministic", "_diagnostics_every", b"_diagnostics_every", "_ema", b"_ema", "_eval_every", b"_eval_every", "_hang_timeout_seconds", b"_hang_timeout_seconds", "_init_from", b"_init_from", "_microbatch_size", b"_microbatch_size", "_name", b"_name", "_precision", b"_precision", "_priority", b"_priority", "_save_timeout_seconds", b"_save_timeout_seconds", "_seed", b"_seed", "_start_timeout_seconds", b"_start_timeout_seconds", "_steps", b"_steps", "_task", b"_task", "_tensorboard", b"_tensorboard", "args_json", b"args_json", "bad_steps", b"bad_steps", "batch_size", b"batch_size", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "diagnostics_every", b"diagnostics_every", "ema", b"ema", "env", b"env", "eval_every", b"eval_every", "files", b"files", "freeze", b"freeze", "hang_timeout_seconds", b"hang_timeout_seconds", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "name", b"name", "optimizer", b"optimizer", "parallelism", b"parallelism", "precision", b"precision", "priority", b"priority", "resources", b"resources", "retries", b"retries", "save_timeout_seconds", b"save_timeout_seconds", "secrets", b"secrets", "seed", b"seed", "start_timeout_seconds", b"start_timeout_seconds", "steps", b"steps", "task", b"task", "tensorboard", b"tensorboard"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_args_json", b"_args_json"]) -> typing.Literal["args_json"] | None: ...
     @typing.overload
@@ -195,7 +203,11 @@ class JobSpec(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_save_timeout_seconds", b"_save_timeout_seconds"]) -> typing.Literal["save_timeout_seconds"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_start_timeout_seconds", b"_start_timeout_seconds"]) -> typing.Literal["start_timeout_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
     @typing.overload

@@ -36,6 +36,8 @@ class _WorkerStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """Jobs keep failing on it, so it takes none for now."""
     WORKER_STATE_LOST: _WorkerState.ValueType  # 4
     """Its agent has fallen silent."""
+    WORKER_STATE_UNHEALTHY: _WorkerState.ValueType  # 5
+    """Its agent reports that no job could start there, as when its disk is full."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper):
     """Whether a worker takes jobs."""
@@ -50,6 +52,8 @@ WORKER_STATE_QUARANTINED: WorkerState.ValueType  # 3
 """Jobs keep failing on it, so it takes none for now."""
 WORKER_STATE_LOST: WorkerState.ValueType  # 4
 """Its agent has fallen silent."""
+WORKER_STATE_UNHEALTHY: WorkerState.ValueType  # 5
+"""Its agent reports that no job could start there, as when its disk is full."""
 global___WorkerState = WorkerState
 
 @typing.final
@@ -88,7 +92,9 @@ class WorkerInfo(google.protobuf.message.Message):
     id: builtins.str
     """Stays the same when the agent restarts."""
     incarnation: builtins.int
-    """Unix microseconds at the agent's start. A higher one fences a lower one."""
+    """A higher one fences a lower one. Unix microseconds at the agent's start, or more if the
+    agent before it had more.
+    """
     hostname: builtins.str
     """The host's name, for people."""
     platform: builtins.str

@@ -127,6 +127,8 @@ class JobSpec:
     tensorboard: bool = False
     retries: RetrySpec = RetrySpec()
     hang_timeout_seconds: Positive | None = None
+    start_timeout_seconds: Positive | None = None
+    save_timeout_seconds: Positive | None = None
     init_from: str | None = None
 
 
