@@ -1,0 +1,70 @@
+"""Runs a program that needs JAX, or says why it cannot: `python -m quadriga.agent.launcher MODULE`.
+
+`python -m MODULE` would import the module's package, and with it JAX and Flax, before any line of
+the module could catch their failure. This one imports only the standard library.
+"""
+
+import faulthandler
+import importlib
+import importlib.metadata
+import os
+import platform
+import runpy
+import signal
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+MAX_EXCEPTION_CHARS = 300
+
+_OPENING = "Quadriga cannot import its libraries: "
+
+
+def main() -> None:
+    # Before the imports, so that a crash or a hang in one of them shows its stack too.
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    module = sys.argv.pop(1)
+    import_or_exit(module.rpartition(".")[0])
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def import_or_exit(module: str) -> None:
+    """Libraries that do not fit together raise all kinds of errors, not only ImportError."""
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        print(_describe(error), file=sys.stderr, flush=True)
+        os._exit(os.EX_CONFIG)
+
+
+def import_failure(status: int, last_lines: Iterable[str]) -> str:
+    """What a process said as it left through `import_or_exit`. Empty if it ended otherwise."""
+    if status != os.EX_CONFIG:
+        return ""
+    return next((line[line.index(_OPENING) :] for line in last_lines if _OPENING in line), "")
+
+
+def _describe(error: Exception) -> str:
+    exception = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_EXCEPTION_CHARS]
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next(frame for frame in reversed(frames) if not frame.filename.startswith("<"))
+    return (
+        f"{_OPENING}{exception} (at {frame.filename}:{frame.lineno}). "
+        f"Installed: {', '.join(_versions())}. "
+        "Install Quadriga again with pip, which picks versions that work together."
+    )
+
+
+def _versions() -> Iterator[str]:
+    yield f"Python {platform.python_version()}"
+    for library in LIBRARIES:
+        try:
+            yield f"{library} {importlib.metadata.version(library)}"
+        except importlib.metadata.PackageNotFoundError:
+            yield f"no {library}"
+
+
+if __name__ == "__main__":
+    main()
