@@ -225,6 +225,10 @@ class Job(google.protobuf.message.Message):
     SECONDS_SPENT_FIELD_NUMBER: builtins.int
     GOODPUT_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    SKIPPED_STEPS_FIELD_NUMBER: builtins.int
+    LOST_STEPS_FIELD_NUMBER: builtins.int
+    FILES_READ_FIELD_NUMBER: builtins.int
+    SUBMITTED_SPEC_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Assigned by the coordinator."""
     request_id: builtins.str
@@ -249,6 +253,8 @@ class Job(google.protobuf.message.Message):
     """The share of those seconds that went into steps that were kept."""
     user: builtins.str
     """The name on the token that submitted it. Empty where no tokens are checked."""
+    skipped_steps: builtins.int
+    """The steps of the history whose update was skipped."""
     @property
     def spec(self) -> quadriga.v1.spec_pb2.JobSpec:
         """What was submitted, with defaults filled in."""
@@ -289,6 +295,20 @@ class Job(google.protobuf.message.Message):
     def seconds_spent(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Seconds since the job first started, by what they were spent on."""
 
+    @property
+    def lost_steps(self) -> global___LostSteps:
+        """Set if the job has ended after steps that no checkpoint holds."""
+
+    @property
+    def files_read(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What its trainers have opened in the bundle: files, folders as "data/", and patterns such as
+        "data/*.png" or "data/**" in place of many. "**" if that is not known.
+        """
+
+    @property
+    def submitted_spec(self) -> quadriga.v1.spec_pb2.JobSpec:
+        """What was submitted, if `spec` has changed since."""
+
     def __init__(
         self,
         *,
@@ -314,12 +334,42 @@ class Job(google.protobuf.message.Message):
         seconds_spent: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         goodput: builtins.float | None = ...,
         user: builtins.str = ...,
+        skipped_steps: builtins.int = ...,
+        lost_steps: global___LostSteps | None = ...,
+        files_read: collections.abc.Iterable[builtins.str] | None = ...,
+        submitted_spec: quadriga.v1.spec_pb2.JobSpec | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "best_checkpoint", b"best_checkpoint", "checkpoint", b"checkpoint", "create_time", b"create_time", "end_time", b"end_time", "goodput", b"goodput", "setup", b"setup", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "attempts", b"attempts", "best_checkpoint", b"best_checkpoint", "bundle_digest", b"bundle_digest", "checkpoint", b"checkpoint", "checkpoint_location", b"checkpoint_location", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "events", b"events", "goodput", b"goodput", "id", b"id", "metrics", b"metrics", "queue_position", b"queue_position", "request_id", b"request_id", "seconds_spent", b"seconds_spent", "setup", b"setup", "spec", b"spec", "state", b"state", "step", b"step", "steps_per_second", b"steps_per_second", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "best_checkpoint", b"best_checkpoint", "checkpoint", b"checkpoint", "create_time", b"create_time", "end_time", b"end_time", "goodput", b"goodput", "lost_steps", b"lost_steps", "setup", b"setup", "spec", b"spec", "submitted_spec", b"submitted_spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "attempts", b"attempts", "best_checkpoint", b"best_checkpoint", "bundle_digest", b"bundle_digest", "checkpoint", b"checkpoint", "checkpoint_location", b"checkpoint_location", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "events", b"events", "files_read", b"files_read", "goodput", b"goodput", "id", b"id", "lost_steps", b"lost_steps", "metrics", b"metrics", "queue_position", b"queue_position", "request_id", b"request_id", "seconds_spent", b"seconds_spent", "setup", b"setup", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "steps_per_second", b"steps_per_second", "submitted_spec", b"submitted_spec", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_goodput", b"_goodput"]) -> typing.Literal["goodput"] | None: ...
 
 global___Job = Job
+
+@typing.final
+class LostSteps(google.protobuf.message.Message):
+    """Steps that ran and were not saved. A resume runs them again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    first: builtins.int
+    """The step after the newest checkpoint."""
+    last: builtins.int
+    """The last step that ran."""
+    reason: builtins.str
+    """Why they were not saved, as a sentence."""
+    def __init__(
+        self,
+        *,
+        first: builtins.int = ...,
+        last: builtins.int = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first", b"first", "last", b"last", "reason", b"reason"]) -> None: ...
+
+global___LostSteps = LostSteps
 
 @typing.final
 class Attempt(google.protobuf.message.Message):

@@ -380,6 +380,8 @@ class ResumeJobRequest(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ALLOW_CHANGED_DATA_FIELD_NUMBER: builtins.int
     STEP_SETTINGS_FIELD_NUMBER: builtins.int
+    BUNDLE_DIGEST_FIELD_NUMBER: builtins.int
+    NEW_FILES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The job's id."""
     steps: builtins.int
@@ -387,7 +389,11 @@ class ResumeJobRequest(google.protobuf.message.Message):
     request_id: builtins.str
     """Optional. Makes the request safe to repeat."""
     allow_changed_data: builtins.bool
-    """Sets the spec's checkpoint.allow_changed_data."""
+    """Goes on although the training data has changed. It lapses with the job's next checkpoint."""
+    bundle_digest: builtins.str
+    """If set, a bundle to go on with, which should differ only outside the job's files_read.
+    FAILED_PRECONDITION: upload it first.
+    """
     @property
     def resources(self) -> quadriga.v1.spec_pb2.ResourceSpec:
         """Other devices to continue on."""
@@ -395,6 +401,12 @@ class ResumeJobRequest(google.protobuf.message.Message):
     @property
     def step_settings(self) -> quadriga.v1.spec_pb2.StepSettings:
         """If set, it replaces all four of these keys of the spec."""
+
+    @property
+    def new_files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The files that only that bundle has, written as Job.files_read is. A task that opens one
+        before its first step is another task: the job is then cancelled, and keeps its old bundle.
+        """
 
     def __init__(
         self,
@@ -405,9 +417,11 @@ class ResumeJobRequest(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         allow_changed_data: builtins.bool = ...,
         step_settings: quadriga.v1.spec_pb2.StepSettings | None = ...,
+        bundle_digest: builtins.str = ...,
+        new_files: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_steps", b"_steps", "resources", b"resources", "step_settings", b"step_settings", "steps", b"steps"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_steps", b"_steps", "allow_changed_data", b"allow_changed_data", "id", b"id", "request_id", b"request_id", "resources", b"resources", "step_settings", b"step_settings", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_steps", b"_steps", "allow_changed_data", b"allow_changed_data", "bundle_digest", b"bundle_digest", "id", b"id", "new_files", b"new_files", "request_id", b"request_id", "resources", b"resources", "step_settings", b"step_settings", "steps", b"steps"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
 
 global___ResumeJobRequest = ResumeJobRequest

@@ -276,6 +276,7 @@ class TrainerEvent(google.protobuf.message.Message):
     STALLED_FIELD_NUMBER: builtins.int
     EXITED_FIELD_NUMBER: builtins.int
     PROFILED_FIELD_NUMBER: builtins.int
+    FILES_READ_FIELD_NUMBER: builtins.int
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it happened."""
@@ -318,6 +319,10 @@ class TrainerEvent(google.protobuf.message.Message):
     def profiled(self) -> global___Profiled:
         """From every rank, once for each ProfileRequest."""
 
+    @property
+    def files_read(self) -> global___FilesRead:
+        """From the agent: once before the trainer starts, and then as it opens files."""
+
     def __init__(
         self,
         *,
@@ -331,12 +336,33 @@ class TrainerEvent(google.protobuf.message.Message):
         stalled: global___Stalled | None = ...,
         exited: global___Exited | None = ...,
         profiled: global___Profiled | None = ...,
+        files_read: global___FilesRead | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exited", b"exited", "job_event", b"job_event", "kind", b"kind", "log", b"log", "profiled", b"profiled", "progress", b"progress", "rendezvous", b"rendezvous", "saved", b"saved", "stalled", b"stalled", "started", b"started", "time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exited", b"exited", "job_event", b"job_event", "kind", b"kind", "log", b"log", "profiled", b"profiled", "progress", b"progress", "rendezvous", b"rendezvous", "saved", b"saved", "stalled", b"stalled", "started", b"started", "time", b"time"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["rendezvous", "started", "progress", "saved", "job_event", "log", "stalled", "exited", "profiled"] | None: ...
+    def HasField(self, field_name: typing.Literal["exited", b"exited", "files_read", b"files_read", "job_event", b"job_event", "kind", b"kind", "log", b"log", "profiled", b"profiled", "progress", b"progress", "rendezvous", b"rendezvous", "saved", b"saved", "stalled", b"stalled", "started", b"started", "time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exited", b"exited", "files_read", b"files_read", "job_event", b"job_event", "kind", b"kind", "log", b"log", "profiled", b"profiled", "progress", b"progress", "rendezvous", b"rendezvous", "saved", b"saved", "stalled", b"stalled", "started", b"started", "time", b"time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["rendezvous", "started", "progress", "saved", "job_event", "log", "stalled", "exited", "profiled", "files_read"] | None: ...
 
 global___TrainerEvent = TrainerEvent
+
+@typing.final
+class FilesRead(google.protobuf.message.Message):
+    """What a trainer or its children have opened in the unpacked bundle since the previous FilesRead."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATHS_FIELD_NUMBER: builtins.int
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Names in the bundle. A folder's ends in "/", and "**" says that some may have been missed."""
+
+    def __init__(
+        self,
+        *,
+        paths: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["paths", b"paths"]) -> None: ...
+
+global___FilesRead = FilesRead
 
 @typing.final
 class Rendezvous(google.protobuf.message.Message):

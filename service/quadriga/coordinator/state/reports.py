@@ -15,7 +15,8 @@ from quadriga.wire.spec_message import set_fields
 MAX_DETAIL_LENGTH = 16_000
 MAX_EVENT_LENGTH = 2_000
 
-# For each job that rolls back, by its id: the end of the history that remains, oldest first.
+# For each job that rolls back, by its id: the end of the history that remains, oldest first, and
+# the skipped steps among those that go.
 EarlierSteps = Mapping[str, Sequence[job_pb2.StepMetrics]]
 
 # What a trainer or its agent can know. Anything else is taken for a crash.
@@ -152,7 +153,9 @@ def _started(
     attempt, step = job.attempt, max(0, started.restored_step)
     attempt.started = True
     attempt.restored_step = attempt.last_step = step
-    job.training.setup = Setup(**set_fields(started.setup))
+    before, job.training.setup = job.training.setup, Setup(**set_fields(started.setup))
+    if before and step:  # Only the attempt that starts afresh reads `init_from`.
+        job.training.setup.init_from = before.init_from
     _note_checkpoints(job, started, time)
     if step < job.training.step:
         goodput.book_rollback(job, step)

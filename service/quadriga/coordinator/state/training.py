@@ -33,6 +33,7 @@ class Setup:
     flops_per_step: float | None = None
     peak_flops_per_second: float | None = None
     has_collectives: bool = False
+    init_from: str = ""
 
 
 @dataclass
@@ -49,7 +50,9 @@ class Training:
     checkpoint_count: int = 0
     checkpoint_seconds: float | None = None
     events: list[Event] = field(default_factory=list)
+    # Those that a rollback has voided stay in the first count, since Prometheus needs it to rise.
     skipped_steps: int = 0
+    voided_skipped_steps: int = 0
     loss_spikes: int = 0
     gradient_spikes: int = 0
     non_finite_time: float | None = None
@@ -57,6 +60,10 @@ class Training:
     # The steps that seconds["steps"] went into.
     timed_steps: int = 0
     recent: RecentSteps = field(default_factory=RecentSteps, init=False, compare=False)
+
+    @property
+    def skipped_in_history(self) -> int:
+        return max(0, self.skipped_steps - self.voided_skipped_steps)
 
     def add_step(self, step: int, values: Mapping[str, float]) -> None:
         if step == self.history_step + 1:
@@ -66,13 +73,21 @@ class Training:
             self.skipped_steps += bool(values.get(metric_names.SKIPPED))
             self._show(values)
 
-    def roll_back(self, step: int, earlier: Iterable[job_pb2.StepMetrics]) -> None:
-        """Voids what came after `step`. `earlier` is the end of what remains, oldest first."""
+    def roll_back(self, step: int, stored: Iterable[job_pb2.StepMetrics]) -> None:
+        """Voids what came after `step`.
+
+        `stored` is the end of what remains, oldest first, and the skipped steps among the rest.
+        """
         self.step = self.history_step = min(step, self.history_step)
         self.metrics = {}
-        for kept in earlier:
-            self.step = kept.step
-            self._show(kept.values)
+        for row in stored:
+            if row.step <= step:
+                self.step = row.step
+                self._show(row.values)
+            else:
+                self.voided_skipped_steps += 1
+        if not step:
+            self.voided_skipped_steps = self.skipped_steps
 
     def add_event(self, event: Event) -> None:
         self.events = [*self.events, event][-MAX_EVENTS:]

@@ -11,6 +11,7 @@ from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.records import decode
 from quadriga.coordinator.store.schema import attempts, jobs, log_lines, steps
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
+from quadriga.wire import metric_names
 
 # Well below gRPC's default limit of 4 MiB for a message, which tools such as grpcurl keep.
 PAGE_BYTES = 2 * 2**20
@@ -120,6 +121,19 @@ class Reader:
             *self._column(query.limit(count)),
         }
         return sorted(map(job_pb2.StepMetrics.FromString, messages), key=lambda row: row.step)
+
+    def skipped_after(self, job_number: int, step: int) -> list[job_pb2.StepMetrics]:
+        """The later steps whose update was skipped, without their values."""
+        query = select(steps.c.message).where(steps.c.job_number == job_number, steps.c.step > step)
+        name = metric_names.SKIPPED.encode()
+        with self._engine.connect() as connection:
+            messages = connection.execution_options(yield_per=_ROWS_PER_FETCH).scalars(query)
+            rows = (job_pb2.StepMetrics.FromString(data) for data in messages if name in data)
+            return [
+                job_pb2.StepMetrics(step=row.step)
+                for row in rows
+                if row.values.get(metric_names.SKIPPED)
+            ]
 
     def log(self, job_number: int, after_sequence: int) -> list[job_pb2.LogLine]:
         """A page of lines."""
