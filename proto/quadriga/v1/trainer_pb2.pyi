@@ -584,14 +584,18 @@ class Stalled(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SILENT_SECONDS_FIELD_NUMBER: builtins.int
+    ADVICE_FIELD_NUMBER: builtins.int
     silent_seconds: builtins.float
     """For how long."""
+    advice: builtins.str
+    """A sentence that names the job's setting for this timeout."""
     def __init__(
         self,
         *,
         silent_seconds: builtins.float = ...,
+        advice: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["silent_seconds", b"silent_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "silent_seconds", b"silent_seconds"]) -> None: ...
 
 global___Stalled = Stalled
 

@@ -21,6 +21,7 @@ from quadriga.wire.errors import InputError
 from quadriga.wire.spec import JobSpec, ResourceSpec, parse_spec
 
 _POLL_SECONDS = 0.05
+_HEALTH_SECONDS = 1.0
 
 
 class _KilledError(Exception):
@@ -74,6 +75,7 @@ class LocalRun(contextlib.ExitStack):
             if job.state == "RUNNING" and len(job.attempts[-1].workers) > devices.workers:
                 note("Waiting until the coordinator gives up on the earlier run's other workers.")
         self._wait_until(lambda: len(self._joined_workers()) >= devices.workers)
+        self._refuse_unhealthy_workers()
         for worker in self._joined_workers():
             if worker.state != "READY":  # Quarantined or drained in an earlier run.
                 self._client.drain(worker.id, undo=True)
@@ -119,11 +121,15 @@ class LocalRun(contextlib.ExitStack):
         return status
 
     def _follow(self, job: Job) -> JobStatus:
-        is_stopping = False
+        is_stopping, checked_at = False, time.monotonic()
 
         def tick() -> None:
-            nonlocal is_stopping
+            nonlocal is_stopping, checked_at
             self._service.check()
+            if not self._interrupts and time.monotonic() - checked_at >= _HEALTH_SECONDS:
+                checked_at = time.monotonic()
+                if job.status().state == "QUEUED":
+                    self._refuse_unhealthy_workers()
             if self._interrupts and not is_stopping:
                 job.cancel()
                 # Wrappers such as timeout(1) deliver one signal twice.
@@ -140,6 +146,12 @@ class LocalRun(contextlib.ExitStack):
         except CoordinatorError:
             self._service.check()  # A dead coordinator is the better explanation.
             raise
+
+    def _refuse_unhealthy_workers(self) -> None:
+        """A cluster's job can wait for another worker. Here none will come."""
+        for worker in self._joined_workers():
+            if worker.state == "UNHEALTHY":
+                raise InputError(f"Worker {worker.id} cannot run the job. {worker.reason}")
 
     def _joined_workers(self) -> list[WorkerStatus]:
         """Not those that the home only remembers."""

@@ -132,6 +132,8 @@ def _why_not_ready(worker: Worker, now: float) -> str:
         return "An operator drained it."
     if worker.draining:
         return "Its agent is shutting down."
+    if worker.unhealthy_reason:
+        return worker.unhealthy_reason
     if worker.quarantined_until is not None:
         return (
             f"Jobs {', '.join(worker.strikes)} all failed on it before their first step. "

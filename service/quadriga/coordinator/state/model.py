@@ -185,9 +185,13 @@ class Worker:
     quarantined_until: float | None = None
     # The jobs that failed here since a job last completed a step here.
     strikes: list[str] = field(default_factory=list)
+    # Why its agent says that no job could start there.
+    unhealthy_reason: str = ""
     # Whether it has called this coordinator, as opposed to an earlier one.
     has_called: bool = field(default=False, init=False)
     deadline: float = field(default=0.0, init=False)
+    # For each recent call: when it arrived, less when the agent's clock says that it was sent.
+    call_delays: list[float] = field(default_factory=list, init=False)
     # The rank that it runs of each job, by the job's id.
     ranks: dict[str, int] = field(default_factory=dict, init=False)
     device_jobs: dict[int, str] = field(default_factory=dict, init=False)
@@ -218,6 +222,8 @@ class Worker:
             return worker_pb2.WORKER_STATE_LOST
         if self.drained or self.draining:
             return worker_pb2.WORKER_STATE_DRAINING
+        if self.unhealthy_reason:
+            return worker_pb2.WORKER_STATE_UNHEALTHY
         if self.quarantined_until is not None:
             return worker_pb2.WORKER_STATE_QUARANTINED
         return worker_pb2.WORKER_STATE_READY

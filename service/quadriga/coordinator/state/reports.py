@@ -102,8 +102,8 @@ def _apply_from_any_rank(
         case "stalled":
             detail = (
                 f"No progress for {event.stalled.silent_seconds:.0f} s on {rank.worker_id}. "
-                "The log has every trainer's stacks."
-            )
+                f"The log has every trainer's stacks. {event.stalled.advice[:MAX_EVENT_LENGTH]}"
+            ).rstrip()
             time = _seconds(event.time, now)
             rank.stall = rank.stall or Cause(job_pb2.OUTCOME_HUNG, detail, rank.worker_id, time)
             jobs.note_trouble(cluster, job, now)
@@ -114,6 +114,9 @@ def _apply_from_any_rank(
             detail = event.exited.detail[-MAX_DETAIL_LENGTH:]
             blamed = "" if outcome == job_pb2.OUTCOME_SUCCEEDED else rank.worker_id
             cause = Cause(outcome, detail, blamed, _seconds(event.time, now))
+            if outcome == job_pb2.OUTCOME_HOST_FAULT:
+                # An unhealthy worker gets no further attempt, so this cannot repeat.
+                cause.uses_retry = not cluster.workers[rank.worker_id].unhealthy_reason
             jobs.note_exit(cluster, job, rank, cause, now)
 
 
