@@ -17,12 +17,14 @@ from quadriga.client.errors import (
     StateError,
     UnreachableError,
 )
+from quadriga.v1.access_service_pb2 import WhoAmIRequest
 from quadriga.v1.access_service_pb2_grpc import AccessServiceStub
 from quadriga.v1.job_service_pb2 import ListWorkersRequest
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
-from quadriga.wire.channels import open_channel
+from quadriga.wire.channels import is_loopback, open_channel, split_address, uses_tls
 from quadriga.wire.credentials import Credentials
 from quadriga.wire.errors import InputError
+from quadriga.wire.local_users import Listener, numeric_hosts, who_listens
 from quadriga.wire.tls_faults import find_tls_fault
 
 _CALL_TIMEOUT_SECONDS = 60.0
@@ -60,8 +62,9 @@ Page = TypeVar("Page", bound=_Page)
 
 
 class Stub(JobServiceStub):
-    def __init__(self, channel: grpc.Channel) -> None:
+    def __init__(self, address: str, channel: grpc.Channel) -> None:
         super().__init__(channel)
+        self.address = address
         self.access = AccessServiceStub(channel)
 
 
@@ -69,8 +72,15 @@ class Connection:
     """Every request that goes through here must be safe to repeat."""
 
     def __init__(
-        self, addresses: Sequence[str], credentials: Credentials, outage_seconds: float
+        self,
+        addresses: Sequence[str],
+        credentials: Credentials,
+        outage_seconds: float,
+        *,
+        is_default: bool = False,
     ) -> None:
+        """`is_default` says that the user named no address, so they mean their own coordinator."""
+        self._must_be_own = [a for a in addresses if is_default and not uses_tls(a, credentials)]
         self._channels = {address: open_channel(address, credentials) for address in addresses}
         self._credentials = credentials
         self._outage_seconds = outage_seconds
@@ -123,7 +133,8 @@ class Connection:
         silent_since: float | None = None
         while not self._closed.is_set():
             started = time.monotonic()
-            if stub := self._serving or self._find_serving():
+            stub = (self._serving or self._find_serving()) if self._may_call() else None
+            if stub:
                 try:
                     for response in request(stub):
                         silent_since = None
@@ -151,6 +162,35 @@ class Connection:
             self._closed.wait(_PAUSE_SECONDS)
         raise CoordinatorError("The client is closed.")
 
+    def is_callers_job(self, job_user: str | None, create_time: float) -> bool:
+        """Whether the job with this user and time is known to have come from this caller."""
+        address, caller = self.call(
+            lambda stub: (
+                stub.address,
+                stub.access.WhoAmI(WhoAmIRequest(), timeout=_CALL_TIMEOUT_SECONDS),
+            )
+        )
+        if uses_tls(address, self._credentials):
+            return bool(job_user) and job_user == caller.token.name
+        if job_user or not caller.HasField("private_since") or not _is_own_server(address):
+            return False
+        return create_time >= caller.private_since.ToMicroseconds() / 1e6
+
+    def _may_call(self) -> bool:
+        """Any user can take a free port, and would be sent the job's files and `env`."""
+        for address in self._must_be_own:
+            listener = who_listens(*split_address(address))
+            if listener is Listener.STRANGER:
+                raise AccessError(
+                    find_tls_fault([address], self._credentials)
+                    or f"Another user of this machine listens at {address}, so nothing was sent. "
+                    "Name the coordinator that you mean with --coordinator or "
+                    "QUADRIGA_COORDINATOR. Users share one through `quadriga secure`."
+                )
+            if listener is Listener.NOBODY:
+                return False
+        return True
+
     def _patience_seconds(self, patient: bool) -> float:
         # An address that has only ever refused is more likely wrong than away. A slow one is busy.
         if not self._has_answered:
@@ -160,8 +200,8 @@ class Connection:
 
     def _find_serving(self) -> Stub | None:
         """Asks with a short deadline, so that a silent host does not hold up the real request."""
-        for channel in self._channels.values():
-            stub = Stub(channel)
+        for address, channel in self._channels.items():
+            stub = Stub(address, channel)
             try:
                 stub.ListWorkers(ListWorkersRequest(page_size=1), timeout=_PROBE_TIMEOUT_SECONDS)
             except grpc.RpcError as error:
@@ -171,3 +211,11 @@ class Connection:
             self._serving, self._has_answered = stub, True
             return stub
         return None
+
+
+def _is_own_server(address: str) -> bool:
+    host, port = split_address(address)
+    if not is_loopback(host):
+        return False
+    listeners = {who_listens(numeric, port) for numeric in numeric_hosts(host)}
+    return listeners - {Listener.NOBODY} == {Listener.TRUSTED}

@@ -12,9 +12,10 @@ import grpc
 
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, ReconcileResponse
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub
-from quadriga.wire.channels import open_aio_channel
+from quadriga.wire.channels import is_loopback, join_address, open_aio_channel, split_address
 from quadriga.wire.credentials import NO_CREDENTIALS, Credentials
 from quadriga.wire.errors import InputError
+from quadriga.wire.local_users import Listener, numeric_hosts, who_listens
 from quadriga.wire.tls_faults import find_tls_fault
 
 if TYPE_CHECKING:
@@ -40,7 +41,18 @@ class ReplacedError(Exception):
 
 
 class Link:
-    def __init__(self, addresses: Sequence[str], credentials: Credentials = NO_CREDENTIALS) -> None:
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        credentials: Credentials = NO_CREDENTIALS,
+        *,
+        insecure: bool = False,
+    ) -> None:
+        # Whoever answers chooses the code that runs here. With no certificate to tell who that
+        # is, a coordinator on loopback has to be this user's own.
+        self._checks_listener = not insecure and not credentials.ca
+        if self._checks_listener:
+            addresses = [numeric for address in addresses for numeric in _numeric(address)]
         self.address = addresses[0]
         self.is_connected = False
         self._addresses = list(dict.fromkeys(addresses))
@@ -71,7 +83,9 @@ class Link:
         """
         self._news, self._urgent_news, self._news_due = asyncio.Event(), asyncio.Event(), math.inf
         try:
+            self._check_listener()
             response = await self._call(request)
+            self._check_listener()  # The port may have changed hands before the call connected.
         except grpc.aio.AioRpcError as error:
             await self._fail_over(error)
             return None
@@ -87,7 +101,8 @@ class Link:
             await asyncio.wait_for(self._news.wait(), seconds)
 
     async def say_farewell(self, request: ReconcileRequest) -> None:
-        with suppress(grpc.aio.AioRpcError):  # The coordinator will notice the silence.
+        with suppress(grpc.aio.AioRpcError, InputError):  # The coordinator will notice the silence.
+            self._check_listener()
             await self._stub().Reconcile(request, timeout=FAREWELL_DEADLINE_SECONDS)
 
     async def close(self) -> None:
@@ -95,6 +110,25 @@ class Link:
 
     def _stub(self) -> "AgentServiceAsyncStub":
         return cast("AgentServiceAsyncStub", AgentServiceStub(self._channel))
+
+    def _check_listener(self) -> None:
+        """Fails as a call would, so that a worker that trains sits out a stranger as an outage."""
+        host, port = split_address(self.address)
+        if not self._checks_listener or not is_loopback(host):
+            return
+        listener = who_listens(host, port)
+        if listener is Listener.TRUSTED:
+            return
+        reason = "nothing listens there"
+        if listener is Listener.STRANGER:
+            reason = f"Another user of this machine listens at {self.address}"
+            if not self._was_accepted:
+                raise InputError(
+                    f"{reason}, and their jobs would run as you. Give a --coordinator of your "
+                    "own, or --credentials for theirs (see `quadriga secure`), or --insecure."
+                )
+        empty = grpc.aio.Metadata()
+        raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, empty, empty, reason, None)
 
     async def _call(self, request: ReconcileRequest) -> ReconcileResponse | None:
         stub = self._stub()
@@ -146,3 +180,8 @@ class Link:
             if not self._was_accepted:
                 raise InputError(fault)
             log.warning("%s", fault)
+
+
+def _numeric(address: str) -> list[str]:
+    host, port = split_address(address)
+    return [join_address(numeric, port) for numeric in numeric_hosts(host)]
