@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n quadriga/v1/access_service.proto\x12\x0bquadriga.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x91\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x0f\n\rWhoAmIRequest\"3\n\x0eWhoAmIResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\"@\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06sha256\x18\x03 \x01(\t\"8\n\x13\x43reateTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Q\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.quadriga.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"8\n\x13RevokeTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token2\xc5\x02\n\rAccessService\x12\x41\n\x06WhoAmI\x12\x1a.quadriga.v1.WhoAmIRequest\x1a\x1b.quadriga.v1.WhoAmIResponse\x12P\n\x0b\x43reateToken\x12\x1f.quadriga.v1.CreateTokenRequest\x1a .quadriga.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.quadriga.v1.ListTokensRequest\x1a\x1f.quadriga.v1.ListTokensResponse\x12P\n\x0bRevokeToken\x12\x1f.quadriga.v1.RevokeTokenRequest\x1a .quadriga.v1.RevokeTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n quadriga/v1/access_service.proto\x12\x0bquadriga.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x91\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x0f\n\rWhoAmIRequest\"f\n\x0eWhoAmIResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\x12\x31\n\rprivate_since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"@\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06sha256\x18\x03 \x01(\t\"8\n\x13\x43reateTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Q\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.quadriga.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"8\n\x13RevokeTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token2\xc5\x02\n\rAccessService\x12\x41\n\x06WhoAmI\x12\x1a.quadriga.v1.WhoAmIRequest\x1a\x1b.quadriga.v1.WhoAmIResponse\x12P\n\x0b\x43reateToken\x12\x1f.quadriga.v1.CreateTokenRequest\x1a .quadriga.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.quadriga.v1.ListTokensRequest\x1a\x1f.quadriga.v1.ListTokensResponse\x12P\n\x0bRevokeToken\x12\x1f.quadriga.v1.RevokeTokenRequest\x1a .quadriga.v1.RevokeTokenResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,19 +37,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WHOAMIREQUEST']._serialized_start=230
   _globals['_WHOAMIREQUEST']._serialized_end=245
   _globals['_WHOAMIRESPONSE']._serialized_start=247
-  _globals['_WHOAMIRESPONSE']._serialized_end=298
-  _globals['_CREATETOKENREQUEST']._serialized_start=300
-  _globals['_CREATETOKENREQUEST']._serialized_end=364
-  _globals['_CREATETOKENRESPONSE']._serialized_start=366
-  _globals['_CREATETOKENRESPONSE']._serialized_end=422
-  _globals['_LISTTOKENSREQUEST']._serialized_start=424
-  _globals['_LISTTOKENSREQUEST']._serialized_end=482
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=484
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=565
-  _globals['_REVOKETOKENREQUEST']._serialized_start=567
-  _globals['_REVOKETOKENREQUEST']._serialized_end=599
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=601
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=657
-  _globals['_ACCESSSERVICE']._serialized_start=660
-  _globals['_ACCESSSERVICE']._serialized_end=985
+  _globals['_WHOAMIRESPONSE']._serialized_end=349
+  _globals['_CREATETOKENREQUEST']._serialized_start=351
+  _globals['_CREATETOKENREQUEST']._serialized_end=415
+  _globals['_CREATETOKENRESPONSE']._serialized_start=417
+  _globals['_CREATETOKENRESPONSE']._serialized_end=473
+  _globals['_LISTTOKENSREQUEST']._serialized_start=475
+  _globals['_LISTTOKENSREQUEST']._serialized_end=533
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=535
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=616
+  _globals['_REVOKETOKENREQUEST']._serialized_start=618
+  _globals['_REVOKETOKENREQUEST']._serialized_end=650
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=652
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=708
+  _globals['_ACCESSSERVICE']._serialized_start=711
+  _globals['_ACCESSSERVICE']._serialized_end=1036
 # @@protoc_insertion_point(module_scope)

@@ -71,17 +71,25 @@ class WhoAmIResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOKEN_FIELD_NUMBER: builtins.int
+    PRIVATE_SINCE_FIELD_NUMBER: builtins.int
     @property
     def token(self) -> global___Token:
         """Not set by a coordinator that checks no tokens."""
+
+    @property
+    def private_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Set by a coordinator that serves its owner alone. Jobs without a user that were submitted from
+        this time on are the owner's.
+        """
 
     def __init__(
         self,
         *,
         token: global___Token | None = ...,
+        private_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["token", b"token"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["token", b"token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["private_since", b"private_since", "token", b"token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["private_since", b"private_since", "token", b"token"]) -> None: ...
 
 global___WhoAmIResponse = WhoAmIResponse
 

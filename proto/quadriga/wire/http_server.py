@@ -1,5 +1,6 @@
 """The HTTP server of the coordinator and of the agent. It answers GET, with or without TLS."""
 
+import re
 import socket
 import socketserver
 import ssl
@@ -12,6 +13,8 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
+from quadriga.wire.channels import is_loopback
+
 PLAIN_TEXT = "text/plain; charset=utf-8"
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 SILENCE_SECONDS = 30
@@ -21,6 +24,14 @@ class Request(NamedTuple):
     path: str
     query: Mapping[str, str]
     headers: Message
+    # The connection's two ends.
+    caller: tuple[str, int]
+    server: tuple[str, int]
+
+    @property
+    def names_loopback(self) -> bool:
+        """A web site can point its own name at 127.0.0.1, and a browser then lets it read here."""
+        return is_loopback(re.sub(r":[0-9]+$", "", self.headers.get("Host", "localhost")))
 
     @property
     def token(self) -> str:
@@ -91,7 +102,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        response = self.server.answer(Request(path, dict(parse_qsl(query)), self.headers))
+        ends = self.client_address[:2], self.connection.getsockname()[:2]
+        response = self.server.answer(Request(path, dict(parse_qsl(query)), self.headers, *ends))
         headers = {
             "Content-Type": response.content_type,
             "Content-Length": str(len(response.body)),

@@ -38,7 +38,7 @@ def socket_owner(local: Endpoint, remote: Endpoint | None) -> int | None:
         answer = kernel.recv(8192)
     if _HEADER.unpack_from(answer)[1] == _NLMSG_ERROR:
         number = -struct.unpack_from("=i", answer, _HEADER.size)[0]
-        if number == errno.ENOENT:
+        if number in (errno.ENOENT, errno.EINVAL):  # The second is for IPv6 where there is none.
             return None
         raise OSError(number, os.strerror(number))
     state, uid, inode = _ANSWER.unpack_from(answer, _HEADER.size)

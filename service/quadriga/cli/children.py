@@ -3,6 +3,7 @@
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -78,6 +79,11 @@ class Child:
         if status < 0:
             name = signal.Signals(-status).name
             return ChildDiedError(f"{self._title} was killed by {name}. Its log: {self._log}")
+        if not shutil.disk_usage(self._log).free:  # Then its last words are not in the log.
+            return InputError(
+                f"{self._title} has ended, and the disk that holds {self._log.parent} is full. "
+                "Free some space, or give another --home."
+            )
         with self._log.open("rb") as log_file:
             log_file.seek(self._log_start)
             last_line = log_file.read().decode(errors="replace").strip().rpartition("\n")[2]

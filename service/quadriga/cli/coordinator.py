@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from quadriga.cli.home import Home
 from quadriga.wire.errors import InputError
 
 _DEFAULT_HOME = Path("~/.quadriga/coordinator")
@@ -72,7 +73,8 @@ def coordinator(
         bool,
         typer.Option(
             "--insecure",
-            help="Listen beyond loopback without credentials: anyone can run code on workers.",
+            help="Serve everyone, beyond loopback too, without credentials: anyone can run code "
+            "on the workers.",
         ),
     ] = False,
     as_json: Annotated[
@@ -100,6 +102,10 @@ def coordinator(
                 quotas=quotas or (), max_queued_jobs=max_queued, retention_days=retention_days
             ),
         )
+        own_home = Home.at(home)
+        stored = (settings.sqlite_file, Path(settings.checkpoint_root))
+        if any(path and path.is_relative_to(own_home.path) for path in stored):
+            own_home.make_private(serves_other_users=not settings.is_private)
         run(settings, print_addresses=as_json, exit_with_stdin=exit_with_stdin)
     except InputError as error:
         typer.echo(str(error), err=True)

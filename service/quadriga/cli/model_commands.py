@@ -16,7 +16,7 @@ from quadriga.cli import model_text
 from quadriga.cli.children import ChildDiedError
 from quadriga.cli.local_service import connect
 from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
-from quadriga.cli.output import note, show, show_json
+from quadriga.cli.output import EXIT_BAD_INPUT, note, show, show_json
 from quadriga.wire.credentials import CREDENTIAL_VARIABLES
 from quadriga.wire.errors import InputError
 from quadriga.wire.spec import spec_to_dict
@@ -207,7 +207,7 @@ def _run(
         exchange = Path(scratch, "exchange.json")
         exchange.write_text(json.dumps(request))
         finished = subprocess.run(
-            [sys.executable, "-P", "-m", module, exchange],
+            [sys.executable, "-P", "-m", "quadriga.agent.launcher", module, exchange],
             cwd=folder,
             # `explain` may be running another user's code.
             env={k: v for k, v in os.environ.items() if k not in CREDENTIAL_VARIABLES} | dict(env),
@@ -217,6 +217,8 @@ def _run(
         answer = json.loads(exchange.read_text())
     if "error" in answer:
         raise InputError(answer["error"])
+    if "result" not in answer and finished.returncode == os.EX_CONFIG:
+        raise typer.Exit(EXIT_BAD_INPUT)  # The launcher has said which library cannot be imported.
     if "result" not in answer:
         raise ChildDiedError(f"The model's process ended with status {finished.returncode}.")
     result: dict[str, Any] = answer["result"]

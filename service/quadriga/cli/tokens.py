@@ -87,7 +87,7 @@ def whoami(coordinator: Coordinator = None, as_json: AsJson = False) -> None:
     elif token:
         show(f"{token.name}, with the role {token.role} (token {token.id})")
     else:
-        show("This coordinator checks no tokens: every caller may do everything.")
+        show("This coordinator checks no tokens: whoever it serves may do everything.")
 
 
 def _prepare(folder: Path) -> None:

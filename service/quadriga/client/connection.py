@@ -86,6 +86,8 @@ class Connection:
         self._outage_seconds = outage_seconds
         self._serving: Stub | None = None
         self._has_answered = self._has_timed_out = False
+        # Why each coordinator that answers says that it cannot serve, by address.
+        self._excuses: dict[str, str] = {}
         self._closed = threading.Event()
 
     def close(self) -> None:
@@ -131,6 +133,7 @@ class Connection:
         A `patient` one sits out a long outage. Raises TimeoutError at the monotonic `deadline`.
         """
         silent_since: float | None = None
+        told = ""
         while not self._closed.is_set():
             started = time.monotonic()
             stub = (self._serving or self._find_serving()) if self._may_call() else None
@@ -144,17 +147,23 @@ class Connection:
                     if error.code() not in _TRANSIENT:
                         raise _ERRORS.get(error.code(), CoordinatorError)(error.details()) from None
                     self._serving = None
+                    self._note_excuse(stub.address, error)
                     if patient and time.monotonic() - started > _PROBE_TIMEOUT_SECONDS:
                         silent_since = None  # It was connected, only with nothing to say.
             if time.monotonic() >= deadline:
                 raise TimeoutError
             if silent_since is None:
                 silent_since = time.monotonic() if stub else started
-                if patient and self._has_answered and not self._closed.is_set():
-                    log.info("The coordinator is away. Waiting for it; training goes on.")
+                excuse = self._excuse()
+                is_news = not excuse or excuse != told
+                if patient and self._has_answered and is_news and not self._closed.is_set():
+                    told = excuse
+                    what = excuse or "The coordinator is away."
+                    log.info("%s Waiting for it; training goes on.", what)
             if time.monotonic() - silent_since >= self._patience_seconds(patient):
                 raise UnreachableError(
-                    find_tls_fault(self._channels, self._credentials)
+                    self._excuse()
+                    or find_tls_fault(self._channels, self._credentials)
                     or f"No coordinator answers at {' or '.join(self._channels)}. Start one with "
                     "`quadriga coordinator`, or name another with --coordinator or "
                     "QUADRIGA_COORDINATOR."
@@ -188,8 +197,21 @@ class Connection:
                     "QUADRIGA_COORDINATOR. Users share one through `quadriga secure`."
                 )
             if listener is Listener.NOBODY:
+                self._excuses.pop(address, None)
                 return False
         return True
+
+    def _note_excuse(self, address: str, error: grpc.RpcError) -> None:
+        """Only a coordinator's own refusal has status details. gRPC's failures have none."""
+        self._excuses.pop(address, None)
+        if any(key == "grpc-status-details-bin" for key, _ in error.trailing_metadata() or ()):
+            self._excuses[address] = str(error.details())
+
+    def _excuse(self) -> str:
+        return " ".join(
+            f"The coordinator at {address} cannot serve. {excuse.rstrip('.')}."
+            for address, excuse in sorted(self._excuses.items())
+        )
 
     def _patience_seconds(self, patient: bool) -> float:
         # An address that has only ever refused is more likely wrong than away. A slow one is busy.
@@ -207,6 +229,7 @@ class Connection:
             except grpc.RpcError as error:
                 self._has_timed_out |= error.code() is StatusCode.DEADLINE_EXCEEDED
                 if error.code() in _TRANSIENT or error.code() is StatusCode.UNIMPLEMENTED:
+                    self._note_excuse(address, error)
                     continue
             self._serving, self._has_answered = stub, True
             return stub

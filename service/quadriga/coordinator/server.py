@@ -10,7 +10,9 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import grpc
@@ -18,6 +20,7 @@ import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from quadriga.coordinator.access import owner
 from quadriga.coordinator.api.access_service import AccessService
 from quadriga.coordinator.api.admission import AdmissionInterceptor
 from quadriga.coordinator.api.agent_service import PROBE, AgentService
@@ -33,7 +36,7 @@ from quadriga.coordinator.web.site import Site
 from quadriga.v1.access_service_pb2_grpc import add_AccessServiceServicer_to_server
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub, add_AgentServiceServicer_to_server
 from quadriga.v1.job_service_pb2_grpc import add_JobServiceServicer_to_server
-from quadriga.wire.channels import SERVER_OPTIONS, is_loopback, join_address, open_aio_channel
+from quadriga.wire.channels import SERVER_OPTIONS, join_address, open_aio_channel
 from quadriga.wire.credentials import NO_CREDENTIALS, Credentials
 from quadriga.wire.errors import InputError
 from quadriga.wire.http_server import HttpServer, address_family
@@ -63,6 +66,9 @@ def run(settings: Settings, *, print_addresses: bool, exit_with_stdin: bool) -> 
     if exit_with_stdin:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
     _tune_process()
+    if database := settings.sqlite_file:
+        with _explaining_storage_errors(database):
+            owner.make_database_private(database)
     asyncio.run(_serve(settings, print_addresses))
 
 
@@ -76,13 +82,16 @@ async def _serve(settings: Settings, print_addresses: bool) -> None:
         for name in ("", *SERVICES):
             await health_service.set(name, statuses.SERVING if is_leading else statuses.NOT_SERVING)
 
+    def check_peer(peer: str) -> None:
+        owner.check_peer_is_owner(peer, settings.listen[0], grpc_port)
+
     election = Election(settings, timings, announce)
+    admission = AdmissionInterceptor(election, check_peer if settings.is_private else None)
     server = grpc.aio.server(
-        interceptors=[AdmissionInterceptor(election), CallInterceptor(timings)],
+        interceptors=[admission, CallInterceptor(timings)],
         options=(*SERVER_OPTIONS, *_BURST_OPTIONS),
     )
     add_AgentServiceServicer_to_server(AgentService(election), server)
-    add_AccessServiceServicer_to_server(AccessService(election), server)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection(
         (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server
@@ -92,13 +101,16 @@ async def _serve(settings: Settings, print_addresses: bool) -> None:
     own_address = join_address(_LOOPBACK_OF.get(settings.listen[0], settings.listen[0]), grpc_port)
     own = Credentials(election.gate.own_token, security.ca) if security else NO_CREDENTIALS
     call_self = functools.partial(_call, own_address, own)
-    site = Site(election, timings, is_on_loopback=is_loopback(settings.http[0]))
+    site = Site(election, timings, settings)
     with _bind_http(site, *settings.http, security) as http_server:
         url = page_url(settings.http[0], http_server.port, has_tls=bool(security))
         url_for_clients = url if clients_reach(settings.http[0], settings.listen[0]) else ""
         add_JobServiceServicer_to_server(JobService(election, settings, url_for_clients), server)
         # Before any call is taken, so that a caller who saw the addresses finds it ready.
         await election.try_to_lead()
+        # Only now is it certain that no other coordinator serves this SQLite database.
+        access_service = AccessService(election, _record_privacy(settings))
+        add_AccessServiceServicer_to_server(access_service, server)
         leading = asyncio.create_task(election.run(call_self))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
@@ -121,6 +133,27 @@ async def _serve(settings: Settings, print_addresses: bool) -> None:
             # The term is over, so held calls and streams answer UNAVAILABLE by themselves.
             await server.stop(grace=0.5)
             http_server.shutdown()
+
+
+def _record_privacy(settings: Settings) -> float | None:
+    """Returns the time since which it has been private, if it is."""
+    database = settings.sqlite_file
+    if settings.is_private:
+        return owner.private_since(database)
+    if database and not settings.security:
+        with _explaining_storage_errors(database):
+            owner.record_as_open(database)
+    return None
+
+
+@contextmanager
+def _explaining_storage_errors(database: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep a database in {database.parent}: {error.strerror}. Give another --home."
+        ) from None
 
 
 async def _call(address: str, credentials: Credentials) -> None:

@@ -8,7 +8,7 @@ from sqlalchemy import URL
 
 from quadriga.coordinator.access.tokens import FIRST_TOKENS_FILE, Token, read_first_tokens
 from quadriga.coordinator.policy import Policy
-from quadriga.coordinator.store.engine import database_url
+from quadriga.coordinator.store.engine import database_url, is_sqlite
 from quadriga.wire.channels import is_loopback, split_address
 from quadriga.wire.credentials import CA_FILE, credentials_folder, read_ca
 from quadriga.wire.errors import InputError
@@ -30,10 +30,16 @@ class Settings:
     http: tuple[str, int]
     database: URL
     checkpoint_root: str
-    # None: no TLS, and every caller may do everything.
+    # None: no TLS and no tokens, so whoever is served may do everything.
     security: Security | None
+    # With neither credentials nor --insecure, it serves only the user who started it.
+    is_private: bool
     worker_timeout_seconds: float
     policy: Policy
+
+    @property
+    def sqlite_file(self) -> Path | None:
+        return Path(str(self.database.database)) if is_sqlite(self.database) else None
 
 
 def parse_settings(
@@ -64,6 +70,7 @@ def parse_settings(
         listen=_address("--listen", listen, may_leave_loopback),
         http=_address("--http", http, may_leave_loopback),
         security=_security(credentials_folder(credentials)) if credentials else None,
+        is_private=not may_leave_loopback,
         database=database_url(database, home),
         checkpoint_root=_checkpoint_root(checkpoints or str(home / "checkpoints")),
         worker_timeout_seconds=worker_timeout_seconds,

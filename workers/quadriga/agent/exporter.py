@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
 
+import psutil
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
@@ -15,7 +16,7 @@ from quadriga.agent.security import Security
 from quadriga.agent.viewers import Viewers
 from quadriga.v1.trainer_pb2 import DeviceMemory
 from quadriga.v1.worker_pb2 import WorkerInfo
-from quadriga.wire.channels import join_address
+from quadriga.wire.channels import is_loopback, join_address
 from quadriga.wire.errors import InputError
 from quadriga.wire.http_server import PROMETHEUS_TEXT, HttpServer, Request, Response, text_response
 
@@ -39,7 +40,7 @@ class Status:
     read_gpus: Callable[[], list[Reading]]
 
     def collect(self) -> Iterator[Metric]:
-        info = self.info
+        info, start_time = self.info, psutil.Process().create_time()
         identity = GaugeMetricFamily(
             "quadriga_worker_info",
             "Always 1; the labels describe the worker.",
@@ -54,7 +55,7 @@ class Status:
             ("draining", "1 while the worker shuts down.", self.is_draining),
             ("spare_trainers", "Trainer processes that wait for a job.", self.has_spare),
             ("unsent_events", "Events that wait for the coordinator.", self.unsent_events),
-            ("start_time_seconds", "Unix time of the agent's start.", info.incarnation / 1e6),
+            ("start_time_seconds", "Unix time of the agent's start.", start_time),
         ):
             yield GaugeMetricFamily(f"quadriga_worker_{name}", meaning, value=value)
         stages = Counter(trainer.stage for trainer in self.trainers.values())
@@ -82,6 +83,7 @@ class Exporter:
         self._loop = asyncio.get_running_loop()
         self._status = status
         self._viewers = Viewers(coordinator, security.credentials.ca) if security else None
+        self._trusts_loopback = is_loopback(host) and not security
         tls = security.certificate.for_http if security else None
         try:
             server = HttpServer(host, port, self._answer, tls)
@@ -94,6 +96,11 @@ class Exporter:
         server.start()
 
     def _answer(self, request: Request) -> Response:
+        if self._trusts_loopback and not request.names_loopback:
+            return text_response(
+                HTTPStatus.FORBIDDEN,
+                "This worker has no --credentials, so it answers only as localhost or 127.0.0.1.",
+            )
         if request.path not in ROUTES:
             return text_response(HTTPStatus.NOT_FOUND, "Try /metrics or /healthz.")
         try:

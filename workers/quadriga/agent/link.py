@@ -116,19 +116,20 @@ class Link:
         host, port = split_address(self.address)
         if not self._checks_listener or not is_loopback(host):
             return
-        listener = who_listens(host, port)
-        if listener is Listener.TRUSTED:
-            return
-        reason = "nothing listens there"
+        try:
+            listener = who_listens(host, port)
+        except OSError as error:
+            raise _unavailable(f"cannot tell who listens there: {error}") from None
+        if listener is Listener.NOBODY:
+            raise _unavailable("nothing listens there")
         if listener is Listener.STRANGER:
-            reason = f"Another user of this machine listens at {self.address}"
-            if not self._was_accepted:
-                raise InputError(
-                    f"{reason}, and their jobs would run as you. Give a --coordinator of your "
-                    "own, or --credentials for theirs (see `quadriga secure`), or --insecure."
-                )
-        empty = grpc.aio.Metadata()
-        raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, empty, empty, reason, None)
+            if self._was_accepted:
+                raise _unavailable("another user of this machine listens there")
+            raise InputError(
+                f"Another user of this machine listens at {self.address}, and their jobs would "
+                "run as you. Give a --coordinator of your own, --credentials for theirs (see "
+                "`quadriga secure`), or --insecure."
+            )
 
     async def _call(self, request: ReconcileRequest) -> ReconcileResponse | None:
         stub = self._stub()
@@ -180,6 +181,11 @@ class Link:
             if not self._was_accepted:
                 raise InputError(fault)
             log.warning("%s", fault)
+
+
+def _unavailable(reason: str) -> grpc.aio.AioRpcError:
+    empty = grpc.aio.Metadata()
+    return grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, empty, empty, reason, None)
 
 
 def _numeric(address: str) -> list[str]:

@@ -23,13 +23,17 @@ log = logging.getLogger(__name__)
 
 
 class AccessService(access_service_pb2_grpc.AccessServiceServicer):
-    def __init__(self, election: Election) -> None:
+    def __init__(self, election: Election, private_since: float | None) -> None:
         self._election, self._gate = election, election.gate
+        self._private_since = private_since
         self._changing = asyncio.Lock()
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: Context) -> pb.WhoAmIResponse:
         token = current_caller().token
-        return pb.WhoAmIResponse(token=token_view(token) if token else None)
+        response = pb.WhoAmIResponse(token=token_view(token) if token else None)
+        if self._private_since is not None:
+            response.private_since.FromMicroseconds(int(self._private_since * 1e6))
+        return response
 
     async def CreateToken(
         self, request: pb.CreateTokenRequest, context: Context

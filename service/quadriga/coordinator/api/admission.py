@@ -12,6 +12,7 @@ from quadriga.coordinator.api.calls import Context, abort, replace_behaviour
 from quadriga.coordinator.api.rules import PUBLIC, RULES
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import UnavailableError
+from quadriga.wire.errors import InputError
 
 # It confirms its caller by itself, since an admin who revokes their own token is owed an answer.
 _REVOKE_TOKEN = "/quadriga.v1.AccessService/RevokeToken"
@@ -25,9 +26,11 @@ def current_caller() -> Caller:
 
 
 class AdmissionInterceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, election: Election) -> None:
+    def __init__(self, election: Election, check_peer: Callable[[str], None] | None) -> None:
+        """A private coordinator gives `check_peer`, which raises DeniedError."""
         self._election, self._gate = election, election.gate
-        self._revocable: dict[str, Any] = {}
+        self._check_peer = check_peer
+        self._guarded: dict[str, Any] = {}
 
     async def intercept_service(
         self,
@@ -42,11 +45,16 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):
             _caller.set(self._admit(handler_call_details))
         except (DeniedError, UnavailableError) as error:
             return _refusing(error)
+        if path not in self._guarded:
+            self._guarded[path] = self._guard(path, handler)
+        return self._guarded[path]
+
+    def _guard(self, path: str, handler: Any) -> Any:
+        if self._check_peer:
+            return _checking_peer(handler, self._check_peer)
         if self._gate.is_open or path == _REVOKE_TOKEN:
             return handler
-        if path not in self._revocable:
-            self._revocable[path] = replace_behaviour(handler, self._unary, self._streaming)
-        return self._revocable[path]
+        return replace_behaviour(handler, self._unary, self._streaming)
 
     def _admit(self, call: grpc.HandlerCallDetails) -> Caller:
         if not (roles := RULES.get(call.method)):
@@ -84,6 +92,41 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):
                 await abort(context, error)
 
         return call
+
+
+def _checking_peer(handler: Any, check_peer: Callable[[str], None]) -> Any:
+    """Only a handler is told its peer, so this one takes any request as a stream to read it later.
+
+    That order matters: a request that could still be read came over the connection that was
+    checked, and not over an earlier one from the same port.
+    """
+    behaviour = (
+        handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
+    )
+
+    async def admit(requests: Any, context: Context) -> Any:
+        try:
+            check_peer(context.peer())
+        except DeniedError as error:
+            await abort(context, error)
+        if handler.request_streaming:
+            return requests
+        if (request := await context.read()) is grpc.aio.EOF:
+            await abort(context, InputError("The call ended before its request."))
+        return request
+
+    async def unary(requests: Any, context: Context) -> Any:
+        return await behaviour(await admit(requests, context), context)
+
+    async def streaming(requests: Any, context: Context) -> AsyncIterator[Any]:
+        async with contextlib.aclosing(behaviour(await admit(requests, context), context)) as sent:
+            async for response in sent:
+                yield response
+
+    codecs = handler.request_deserializer, handler.response_serializer
+    if handler.response_streaming:
+        return grpc.stream_stream_rpc_method_handler(streaming, *codecs)
+    return grpc.stream_unary_rpc_method_handler(unary, *codecs)
 
 
 def _refusing(error: Exception) -> Any:

@@ -1,17 +1,16 @@
 """Every path of the HTTP port, and who may read it."""
 
 import gzip
-import re
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import NamedTuple
 
 from quadriga.coordinator.access import DeniedError, Role
+from quadriga.coordinator.access.owner import check_is_owner
 from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.leader import UnavailableError
 from quadriga.coordinator.web import charts, files, jobs, probes, workers
 from quadriga.coordinator.web.site import Site
-from quadriga.wire.channels import is_loopback
 from quadriga.wire.errors import InputError
 from quadriga.wire.http_server import Request, Response, text_response
 
@@ -31,15 +30,17 @@ _COMPRESS_FROM_BYTES = 2_000
 
 class Route(NamedTuple):
     page: Callable[[Site, Request], Response]
-    # None is open to all.
+    # What a secured coordinator asks for. None needs no token.
     role: Role | None
+    # Whether a private coordinator serves it to other users too: Prometheus runs as one.
+    is_for_monitoring: bool = False
 
 
 ROUTES = {
-    "/healthz": Route(probes.alive, None),
-    "/readyz": Route(probes.leading, None),
-    "/metrics": Route(probes.metrics, Role.VIEWER),
-    "/discovery/workers": Route(probes.worker_targets, Role.VIEWER),
+    "/healthz": Route(probes.alive, None, is_for_monitoring=True),
+    "/readyz": Route(probes.leading, None, is_for_monitoring=True),
+    "/metrics": Route(probes.metrics, Role.VIEWER, is_for_monitoring=True),
+    "/discovery/workers": Route(probes.worker_targets, Role.VIEWER, is_for_monitoring=True),
     "/api/jobs": Route(jobs.listing, Role.VIEWER),
     "/api/job": Route(jobs.one, Role.VIEWER),
     "/api/log": Route(jobs.log, Role.VIEWER),
@@ -59,9 +60,7 @@ def answer(site: Site, request: Request) -> Response:
 
 
 def _dispatch(site: Site, request: Request) -> Response:
-    # Another site can point its own name at 127.0.0.1, and a browser then lets it read here.
-    host = re.sub(r":[0-9]+$", "", request.headers.get("Host", "localhost"))
-    if site.trusts_loopback and not is_loopback(host):
+    if site.trusts_loopback and not request.names_loopback:
         return text_response(
             HTTPStatus.FORBIDDEN,
             "This coordinator has no --credentials, so it answers only as localhost or 127.0.0.1.",
@@ -69,6 +68,8 @@ def _dispatch(site: Site, request: Request) -> Response:
     if not (route := ROUTES.get(request.path)):
         return text_response(HTTPStatus.NOT_FOUND, "Try /, /metrics, /healthz or /readyz.")
     try:
+        if site.is_private and not route.is_for_monitoring:
+            check_is_owner(request.caller, request.server)
         if route.role:
             site.election.gate.admit(request.token, route.role)
         return route.page(site, request)

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import UnavailableError
 from quadriga.coordinator.monitoring.timings import Timings
+from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.web.history import Summaries
+from quadriga.wire.channels import is_loopback
 
 LOOP_TIMEOUT_SECONDS = 10.0
 
@@ -15,10 +17,11 @@ T = TypeVar("T")
 
 
 class Site:
-    def __init__(self, election: Election, timings: Timings, *, is_on_loopback: bool) -> None:
+    def __init__(self, election: Election, timings: Timings, settings: Settings) -> None:
         self.election, self.timings = election, timings
-        # With no token to check, being on this machine is all that a reader has to show.
-        self.trusts_loopback = is_on_loopback and election.gate.is_open
+        self.is_private = settings.is_private
+        # With no token to check, it would serve any web site that its owner's browser visits.
+        self.trusts_loopback = is_loopback(settings.http[0]) and not settings.security
         self.summaries = Summaries()
         self._loop = asyncio.get_running_loop()
 

@@ -1,0 +1,67 @@
+"""A private coordinator, one with neither credentials nor --insecure, serves its owner alone."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+from quadriga.coordinator.access.gate import ForbiddenError
+from quadriga.wire.channels import split_address
+from quadriga.wire.credentials import write_private
+from quadriga.wire.homes import PRIVATE_FILE, PRIVATE_FOLDER, restrict
+from quadriga.wire.local_users import is_trusted_caller, numeric_hosts, user_name
+
+
+def check_is_owner(caller: tuple[str, int], server: tuple[str, int]) -> None:
+    """Takes the two ends of a connection. Raises ForbiddenError."""
+    if not is_trusted_caller(caller, server):
+        raise ForbiddenError(
+            f"This coordinator serves only {user_name(os.geteuid())}, who started it. To share "
+            "one, make credentials with `quadriga secure` and start it with --credentials."
+        )
+
+
+def check_peer_is_owner(peer: str, listen_host: str, port: int) -> None:
+    """`peer` is as gRPC gives it, such as ipv6:%5B::1%5D:40000. Raises ForbiddenError."""
+    family, _, address = unquote(peer).partition(":")
+    hosts = numeric_hosts(listen_host)
+    check_is_owner(split_address(address), (hosts[-1] if family == "ipv6" else hosts[0], port))
+
+
+def make_database_private(database: Path) -> None:
+    """SQLite gives its side files the database's mode. Raises OSError and InputError."""
+    database.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    for suffix in ("", ".lock"):
+        with suppress(FileExistsError):
+            Path(f"{database}{suffix}").touch(PRIVATE_FILE, exist_ok=False)
+    for suffix in ("", ".lock", ".private", "-wal", "-shm"):
+        restrict(Path(f"{database}{suffix}"))
+
+
+def private_since(database: Path | None) -> float:
+    """The time from which every job without a user is known to be the owner's.
+
+    It is kept beside an SQLite database. On PostgreSQL, any other coordinator may have been open.
+    """
+    now = time.time()
+    if not database:
+        return now
+    record = _record(database)
+    with suppress(OSError, ValueError):
+        return float(record.read_text())
+    # Whoever submitted a job to `quadriga run`, its code has run as the owner already.
+    is_of_run = database.with_name("run.lock").exists() and not record.exists()
+    since = 0.0 if is_of_run else now
+    with suppress(OSError):  # On a full disk, the next start claims a later time.
+        write_private(record, str(since))
+    return since
+
+
+def record_as_open(database: Path) -> None:
+    """Anyone can submit from now on. Raises OSError."""
+    write_private(_record(database), "")
+
+
+def _record(database: Path) -> Path:
+    return Path(f"{database}.private")
