@@ -1,12 +1,18 @@
 """Asks before a command runs the code of a job that may be someone else's."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from quadriga.cli.output import note
 from quadriga.client import JobStatus
 from quadriga.wire.errors import InputError
+
+Trust = Annotated[
+    bool,
+    typer.Option("--trust", help="Run the job's code here even if someone else submitted it."),
+]
 
 
 def ask_to_run_here(job: JobStatus) -> None:
