@@ -17,7 +17,7 @@ authority._BACKDATING = timedelta(days=10 * 365)
 
 
 def anonymous(entry):
-    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
 with tempfile.TemporaryDirectory() as folder:
