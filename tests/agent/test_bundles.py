@@ -17,3 +17,11 @@ def test_the_cache_forgets_the_bundle_that_was_used_longest_ago(coordinator, tmp
     asyncio.run(use_in_turn())
     assert {file.name.removesuffix(".tar.gz") for file in tmp_path.iterdir()} == {first, third}
     assert coordinator.downloads == 3
+
+
+def test_a_cache_that_cannot_be_read_or_written_fails_no_job(coordinator, tmp_path):
+    digest = coordinator.store(b"bundle")
+    (tmp_path / f"{digest}.tar.gz").mkdir()
+    cache = BundleCache(tmp_path, lambda: coordinator.address)
+    assert asyncio.run(cache.fetch(digest)) == b"bundle"
+    assert [file.name for file in tmp_path.iterdir()] == [f"{digest}.tar.gz"]

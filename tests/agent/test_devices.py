@@ -10,6 +10,7 @@ from quadriga.agent.environment import device_visibility, job_environment, proxy
 from quadriga.v1.spec_pb2 import JobSpec
 from quadriga.v1.trainer_pb2 import Assignment
 from quadriga.wire.errors import InputError
+from tests.support.broken_library import ERROR, shadow
 
 GPUS = Devices("gpu", "NVIDIA H100", 3)
 TPUS = Devices("tpu", "TPU v5 lite", 4)
@@ -22,9 +23,15 @@ def test_the_probe_reports_what_jax_finds():
 
 
 def test_a_probe_that_fails_says_why_and_what_to_do(tmp_path):
-    (tmp_path / "jax.py").write_text("raise RuntimeError('driver too old')")
+    (tmp_path / "jax.py").write_text("def local_devices(): raise RuntimeError('driver too old')")
     with pytest.raises(InputError, match=r"driver too old.*--cpu-devices"):
         probe(os.environ | {"PYTHONPATH": str(tmp_path)})
+
+
+def test_a_probe_that_cannot_import_jax_gives_the_versions_and_does_not_advise_cpus(tmp_path):
+    with pytest.raises(InputError, match=rf"{ERROR}.*Installed: Python .*, jax \d") as raised:
+        probe(os.environ | shadow(tmp_path, "jax"))
+    assert "--cpu-devices" not in str(raised.value)
 
 
 def test_a_worker_that_is_meant_for_gpus_never_falls_back_to_cpus(monkeypatch):

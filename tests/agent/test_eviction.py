@@ -12,6 +12,15 @@ def test_the_compile_cache_loses_the_programs_used_longest_ago_and_nothing_else(
     assert sorted(file.name for file in tmp_path.iterdir()) == ["a-cache", "c-cache", "notes"]
 
 
+def test_empty_entries_and_what_a_killed_writer_left_are_removed(tmp_path):
+    (tmp_path / "empty-cache").touch()
+    for name in ("whole-cache", "abandoned.partial", "being-written.partial"):
+        (tmp_path / name).write_bytes(bytes(10))
+    os.utime(tmp_path / "abandoned.partial", (0, 0))
+    trim_compile_cache(tmp_path)
+    assert {file.name for file in tmp_path.iterdir()} == {"whole-cache", "being-written.partial"}
+
+
 def test_a_cache_that_was_never_written_is_left_so(tmp_path):
     trim_compile_cache(tmp_path / "absent")
     assert not (tmp_path / "absent").exists()

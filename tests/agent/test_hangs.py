@@ -30,6 +30,17 @@ def test_the_jobs_timeout_replaces_the_default_but_leaves_slow_phases_half_an_ho
         assert stalls_at(Pace(7200).after_progress(phase), 7200)
 
 
+def test_a_job_bounds_its_start_and_its_saves_each_by_the_setting_that_the_stall_names():
+    pace = Pace(7200, start_timeout_seconds=20, save_timeout_seconds=30)
+    for phase, seconds, setting in (
+        (PHASE_PREPARING, 20, "start_timeout_seconds"),
+        (PHASE_SAVING, 30, "save_timeout_seconds"),
+        (PHASE_TRAINING, 7200, "hang_timeout_seconds"),
+    ):
+        assert stalls_at(pace.after_progress(phase), seconds)
+        assert setting in pace.after_progress(phase).after_silence(seconds).advice
+
+
 def test_a_process_that_stays_suspended_gets_no_more_time_for_being_in_a_slow_phase():
     for phase in (PHASE_PREPARING, PHASE_SAVING):
         pace = Pace(5).after_progress(phase).after_silence(100).after_silence(4, suspended=True)

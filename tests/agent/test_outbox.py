@@ -3,6 +3,7 @@ import pytest
 from quadriga.agent.outbox import MAX_PROGRESS_BYTES, Outbox
 from quadriga.v1.job_pb2 import StepMetrics
 from quadriga.v1.trainer_pb2 import Progress, TrainerEvent
+from tests.support.small_disk import mounted
 
 
 def progress(step):
@@ -34,3 +35,28 @@ def test_a_huge_progress_travels_in_parts_that_add_up(tmp_path):
     assert all(part.step == part.steps[-1].step for part in parts)
     assert [metrics for part in parts for metrics in part.steps] == steps
     assert sum(part.seconds_spent["steps"] for part in parts) == 9
+
+
+def test_events_wait_in_memory_while_the_disk_is_full(tmp_path):
+    with mounted(tmp_path / "disk") as disk:
+        outbox = Outbox(disk.path, max_memory_bytes=20)
+        for step in range(1, 3001):
+            outbox.add(progress(step))
+            if change := {100: disk.fill, 2000: disk.free}.get(step):
+                change()
+        assert outbox.oldest(10**6) == [progress(step) for step in range(1, 3001)]
+        outbox.acknowledge(3000)
+
+
+def test_events_that_cannot_be_read_back_are_kept_until_they_can(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("Input/output error")
+
+    outbox = Outbox(tmp_path, max_memory_bytes=1)
+    outbox.add(progress(1))
+    outbox.add(progress(2))
+    with monkeypatch.context() as patch:
+        patch.setattr("os.pread", fail)
+        assert outbox.oldest(100) == [progress(1)]
+    assert outbox.oldest(100) == [progress(1), progress(2)]
+    outbox.acknowledge(2)

@@ -13,6 +13,7 @@ from quadriga.coordinator.collector import Collector
 from quadriga.coordinator.leader import PING_SECONDS, Leader, UnavailableError
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.settings import Settings
+from quadriga.coordinator.state import clocks
 from quadriga.coordinator.state.cluster import LINGER_SECONDS, Cluster
 from quadriga.coordinator.state.model import Worker
 from quadriga.coordinator.store.batch import Batch
@@ -47,6 +48,7 @@ class Election:
     def require_leader(self) -> Leader:
         if not self.leader:
             raise UnavailableError(self.excuse)
+        self.leader.now()  # So that a deadline which this call sets is not moved with older ones.
         return self.leader
 
     def stored_workers(self) -> list[Worker]:
@@ -77,6 +79,7 @@ class Election:
         writer, snapshot = taken
         cluster = Cluster(self._settings.worker_timeout_seconds, self._settings.policy.quotas)
         cluster.restore(*snapshot, now=time.time())
+        clocks.bound_pauses(cluster, time.time())
         self.leader = Leader(
             cluster, writer, self._writer_thread, self._reader, self._reader_threads, self._timings
         )
@@ -108,10 +111,10 @@ class Election:
 
     def _take_over(self) -> tuple[Writer, Snapshot] | None:
         self._let_go()
-        self._writer = Writer.acquire(self._engine)
+        self._writer = Writer.acquire(self._engine, must_exist=self._has_led)
         if not self._writer:
             return None
-        self._writer.migrate()
+        self._writer.migrate(must_exist=self._has_led)
         if security := self._settings.security:
             import_first_tokens(self._engine, self._writer, security.first_tokens)
         # Loading a large cluster may take longer than the lock's session may be idle.

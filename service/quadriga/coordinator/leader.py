@@ -16,7 +16,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.signals import Signals, wait_at_most
-from quadriga.coordinator.state import passes
+from quadriga.coordinator.state import clocks, passes
 from quadriga.coordinator.state.cluster import Changes, Cluster, News
 from quadriga.coordinator.state.model import Job
 from quadriga.coordinator.store.batch import Batch, batch_of
@@ -25,8 +25,10 @@ from quadriga.coordinator.store.reader import Reader
 from quadriga.coordinator.store.writer import Writer
 
 TICK_SECONDS = 0.1
-# A tick this late means that the coordinator stalled, or that the clock was set.
+# A tick this late means that the coordinator stalled.
 LAG_SECONDS = 0.25
+# A smaller jump of the clock harms no deadline.
+CLOCK_JUMP_SECONDS = 0.5
 PING_SECONDS = 1.0
 DATABASE_TIMEOUT_SECONDS = 15.0
 # After a scheduling pass, calls get this many times its processor time before the next.
@@ -61,6 +63,8 @@ class Leader:
         self._timings = timings
         self._bundle_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._is_over = False
+        self._end_reason = "The coordinator is shutting down."
+        self._clock_origin = time.time() - time.monotonic()
         self._pass_wanted, self._commit_wanted = asyncio.Event(), asyncio.Event()
         self._next_pass = asyncio.Event()
         self._last_commit, self._next_commit = Commit(), Commit()
@@ -81,12 +85,24 @@ class Leader:
                 tasks.create_task(self._commit_forever())
                 tasks.create_task(self._tick_forever(call_self))
                 tasks.create_task(collect())
+        except* UnavailableError as group:
+            self._end_reason = str(group.exceptions[0])
+            raise
         finally:
             self._is_over = True
             for event in (self._next_pass, self._next_commit, self._last_commit):
                 event.set()
             self.worker_signals.fire_all()
             self.job_signals.fire_all()
+
+    def now(self) -> float:
+        """Unix time. If the clock has been set, the cluster's deadlines are first moved with it."""
+        now = time.time()
+        jump = now - time.monotonic() - self._clock_origin
+        if abs(jump) > CLOCK_JUMP_SECONDS:
+            self._clock_origin += jump
+            clocks.follow_clock(self.cluster, jump)
+        return now
 
     def publish(self) -> None:
         """Call after changing the cluster. Starts whatever should follow from that.
@@ -172,7 +188,7 @@ class Leader:
 
     def _check(self) -> None:
         if self._is_over:
-            raise UnavailableError("The coordinator has lost its database or is shutting down.")
+            raise UnavailableError(self._end_reason)
 
     async def _schedule_forever(self) -> None:
         while True:
@@ -180,7 +196,7 @@ class Leader:
             self._pass_wanted.clear()
             processor_before = time.thread_time()
             with self._timings.scheduling_pass.time():
-                passes.schedule(self.cluster, time.time())
+                passes.schedule(self.cluster, self.now())
             rest_seconds = PASS_REST * (time.thread_time() - processor_before)
             self._next_pass.set()
             self._next_pass = asyncio.Event()
@@ -198,15 +214,14 @@ class Leader:
 
     async def _tick_forever(self, call_self: Callable[[], Awaitable[None]]) -> None:
         while True:
-            due = time.time() + TICK_SECONDS
+            due = time.monotonic() + TICK_SECONDS
             await asyncio.sleep(TICK_SECONDS)
             # Whatever holds up the agents' calls, a slow commit or a backlog of calls, holds up
             # the tick as well, and then their silence is not counted against them.
             await self.durable()
-            if passes.is_awaiting_workers(self.cluster, time.time()):
+            if passes.is_awaiting_workers(self.cluster, self.now()):
                 await call_self()
-            now = time.time()
-            if abs(now - due) > LAG_SECONDS:
-                passes.excuse(self.cluster, now - due)
-            passes.tick(self.cluster, now)
+            if (lag_seconds := time.monotonic() - due) > LAG_SECONDS:
+                passes.excuse(self.cluster, lag_seconds)
+            passes.tick(self.cluster, self.now())
             self.publish()

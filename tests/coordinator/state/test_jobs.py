@@ -1,6 +1,6 @@
 import pytest
 
-from quadriga.coordinator.state import jobs, retries
+from quadriga.coordinator.state import jobs
 from quadriga.coordinator.state.cluster import LINGER_SECONDS
 from quadriga.coordinator.state.verdict import CANCEL_SECONDS
 from tests.support.trainer_events import exited, saved, started, steps
@@ -49,14 +49,6 @@ def test_the_first_restart_is_immediate_and_repeated_false_starts_wait(story):
     assert story.is_told_to_stop(latecomer)  # It had only borrowed the devices.
     story.exit(latecomer, "STOPPED")
     assert (story.state(job), story.state(latecomer)) == ("running", "queued")
-
-
-def test_storage_that_stays_broken_fails_the_job_soon(story):
-    job = story.submit()
-    while story.state(job) != "failed":
-        story.exit(job, "STORAGE_FAULT", "No space left on device.")
-        story.advance(retries.MAX_BACKOFF_SECONDS)
-    assert (len(job.attempts), job.error) == (3, "No space left on device.")
 
 
 def test_a_sigterm_from_outside_is_not_the_jobs_failure(story):

@@ -1,5 +1,8 @@
+import functools
+
 from quadriga.coordinator.state import passes, workers
 from quadriga.coordinator.state.cluster import Changes
+from quadriga.v1.trainer_pb2 import PHASE_SAVING
 from tests.support.story import WORKER_TIMEOUT_SECONDS
 from tests.support.trainer_events import exited, log, saved, steps
 
@@ -93,3 +96,54 @@ def test_a_worker_that_stays_lost_is_forgotten(story):
     story.lose("a")
     story.advance(passes.FORGET_WORKER_SECONDS, stride=600)
     assert (story.cluster.workers, story.cluster.changes.workers) == ({}, {"a": None})
+
+
+def test_an_unhealthy_worker_is_named_costs_the_job_nothing_and_comes_back_by_itself(story):
+    story.join("a")
+    job, agent = story.submit(retries={"failures": 0}), story.agents["a"]
+    agent.request = functools.partial(agent.request, unhealthy_reason="The disk is full.")
+    story.exit(job, "HOST_FAULT")
+    story.advance(600, stride=10)
+    assert story.view(job).wait_reason == (
+        "No suitable worker is ready: 1 unhealthy. Worker a: The disk is full."
+    )
+    assert (len(job.attempts), story.cluster.workers["a"].strikes) == (1, [])
+    del agent.request
+    story.settle()
+    assert (story.worker_state("a"), story.state(job)) == ("ready", "running")
+
+
+def test_storage_that_fails_on_one_host_is_tried_from_another_and_is_no_strike(story):
+    story.join("a", "b")
+    job = story.submit()
+    [first] = story.hosts(job)
+    story.exit(job, "STORAGE_FAULT")
+    assert "Its storage failed" in story.view(job).wait_reason
+    story.advance(1)
+    assert (story.state(job), first in story.hosts(job)) == ("running", False)
+    assert story.cluster.workers[first].strikes == []
+
+
+def test_storage_is_tried_for_a_minute_and_then_fails_the_job_with_its_history_whole(story):
+    story.join("a")
+    job, began = story.submit(retries={"failures": 0}), story.now
+    story.train(job, 5, save=True)
+    while not job.has_ended:
+        story.exit(job, "STORAGE_FAULT", "The mount is gone.")
+        story.advance(1)
+    assert 60 < job.end_time - began < 70
+    assert (len(job.attempts), job.error) == (7, "The mount is gone.")
+    assert (job.training.step, job.training.checkpoint.step) == (5, 5)
+    assert story.worker_state("a") == "ready"
+
+
+def test_a_job_that_allows_its_saves_more_time_gets_it_when_it_is_asked_to_stop(story):
+    story.join("a")
+    job = story.submit(save_timeout_seconds=2000)
+    story.train(job, 1)
+    story.say(job, steps(2, 2, phase=PHASE_SAVING))
+    story.cancel(job)
+    story.advance(1990, stride=10)
+    assert story.state(job) == "running"
+    story.advance(20, stride=10)
+    assert story.state(job) == "cancelled"

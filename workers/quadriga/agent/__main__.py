@@ -18,6 +18,7 @@ from quadriga.agent.device_series import Reading
 from quadriga.agent.devices import Devices, find_devices, jax_version, tpu_slice
 from quadriga.agent.environment import base_environment
 from quadriga.agent.exporter import Exporter, Status
+from quadriga.agent.health import Health
 from quadriga.agent.home import Home, open_home
 from quadriga.agent.link import Link, ReplacedError
 from quadriga.agent.logs import Scrubber
@@ -42,7 +43,7 @@ def main(options_json: str) -> int:
     status = 0
     try:
         settings = parse_settings(os.environ, **json.loads(options_json))
-        with open_home(settings.home) as home:
+        with open_home(settings.home, settings.id) as home:
             devices = find_devices(settings.cpu_devices, os.environ)
             asyncio.run(_serve(settings, home, devices))
     except* InputError as errors:
@@ -63,13 +64,15 @@ async def _serve(settings: Settings, home: Home, devices: Devices) -> None:
     environ = base_environment(os.environ, settings.secrets, devices.platform)
     link = Link(settings.coordinators, settings.credentials)
     spawner = Spawner(settings.trainer_command, environ)
+    health = Health(settings.home, spawner, lambda: link.announce(is_urgent=True))
     host = Host(
         settings=settings,
         devices=devices,
         environ=environ,
         scratch=home.scratch,
         bundles=BundleCache(home.bundles, lambda: link.address, settings.credentials),
-        spare=Spare(spawner),
+        spare=Spare(spawner, health),
+        health=health,
         coordinator=lambda: link.address,
     )
     scrubber = Scrubber(
@@ -105,7 +108,7 @@ async def _serve(settings: Settings, home: Home, devices: Devices) -> None:
 
 def _describe(settings: Settings, home: Home, devices: Devices) -> WorkerInfo:
     return WorkerInfo(
-        id=settings.id or home.worker_id,
+        id=home.worker_id,
         incarnation=time.time_ns() // 1000,
         hostname=socket.gethostname(),
         platform=devices.platform,

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,6 +40,7 @@ class Agent:
         self._tasks = asyncio.TaskGroup()
         self._changed = asyncio.Event()
         self._hurried = False
+        self._is_joining = True
         self.is_draining = False
 
     @property
@@ -66,11 +68,14 @@ class Agent:
 
     async def run(self) -> None:
         """Serves until drained. Raises the link's errors, in an ExceptionGroup."""
+        await self._host.health.check_disk()
         async with self._tasks:
             reconciling = self._tasks.create_task(self._reconcile_forever())
+            watching_health = self._tasks.create_task(self._host.health.watch())
             if self._host.settings.keep_spare:
                 keeping_spare = self._tasks.create_task(self._host.spare.keep())
             await self._until(lambda: self.is_draining)
+            watching_health.cancel()
             if self._host.settings.keep_spare:
                 keeping_spare.cancel()
             await self._end_trainers()
@@ -84,6 +89,11 @@ class Agent:
             response = await self._link.exchange(request)
             if response is None:
                 continue
+            if response.incarnation_to_exceed:
+                # By a random amount, or two agents with one id could come to share an incarnation.
+                self._info.incarnation = response.incarnation_to_exceed + random.randint(1, 10**6)
+                continue
+            self._is_joining = False
             self._accept(response)
             had_events = any(report.events for report in request.trainers)
             if had_events and request.ByteSize() < REQUEST_BUDGET_BYTES:
@@ -91,7 +101,14 @@ class Agent:
                 await self._link.pause(LOG_BATCH_SECONDS if self.unsent_events else 0)
 
     def _request(self, *, leaving: bool = False) -> ReconcileRequest:
-        request = ReconcileRequest(worker=self._info, draining=self.is_draining, leaving=leaving)
+        request = ReconcileRequest(
+            worker=self._info,
+            draining=self.is_draining,
+            leaving=leaving,
+            joining=self._is_joining,
+            unhealthy_reason=self._scrubber.scrub(self._host.health.unhealthy_reason),
+        )
+        request.send_time.GetCurrentTime()
         if self._link.is_connected and not leaving:  # Otherwise the call must not be held.
             request.assignments_version = self._assignments_version
         # The shortest backlog first, so that one trainer's does not delay another's news.

@@ -5,21 +5,31 @@ import errno
 import logging
 import tempfile
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from quadriga.agent.bundles import BundleCache
 from quadriga.agent.devices import Devices
+from quadriga.agent.disk import mentions_no_room
 from quadriga.agent.environment import job_environment
 from quadriga.agent.eviction import trim_compile_cache
+from quadriga.agent.health import Health
 from quadriga.agent.journal import Journal
 from quadriga.agent.plan import Key, Local, Stage
+from quadriga.agent.reads import ReadWatcher
 from quadriga.agent.rendezvous import choose_rendezvous
 from quadriga.agent.settings import Settings
 from quadriga.agent.spare import Spare
 from quadriga.agent.supervision import Supervisor
-from quadriga.v1.job_pb2 import OUTCOME_FAILED, OUTCOME_HOST_FAULT, OUTCOME_STOPPED, Outcome
+from quadriga.v1.job_pb2 import (
+    OUTCOME_CRASHED,
+    OUTCOME_FAILED,
+    OUTCOME_HOST_FAULT,
+    OUTCOME_STOPPED,
+    Outcome,
+)
 from quadriga.v1.trainer_pb2 import (
     Assignment,
     DeviceMemory,
@@ -47,6 +57,7 @@ class Host:
     scratch: Path
     bundles: BundleCache
     spare: Spare
+    health: Health
     coordinator: Callable[[], str]
 
 
@@ -69,6 +80,7 @@ class Attempt:
         self._profiles = asyncio.Queue[ProfileRequest]()
         self._newest_profile = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._reads: ReadWatcher | None = None
         self._supervisor: Supervisor | None = None
 
     @property
@@ -108,14 +120,16 @@ class Attempt:
 
     async def run(self) -> None:
         last_event = await self._train()
+        if self._reads:
+            self._reads.close()
+        await self._blame_a_full_disk(last_event.exited)
         outcome = Outcome.Name(last_event.exited.outcome).removeprefix("OUTCOME_")
         log.info("Ended %s: %s", self.key, outcome)
         self.journal.record(last_event)
         self.stage = Stage.GONE
         self._under_way.set()
         self._on_gone()
-        if self._folder:
-            await asyncio.to_thread(self._folder.cleanup)
+        await self._remove_working_directory()
         await asyncio.to_thread(trim_compile_cache, self._host.settings.compile_cache)
 
     async def _train(self) -> TrainerEvent:
@@ -129,11 +143,42 @@ class Attempt:
             is_bug = not isinstance(error, OSError)
             log.warning("Cannot start %s: %s", self.key, error, exc_info=is_bug)
             return _exited(OUTCOME_HOST_FAULT, f"The worker could not start the trainer: {error}")
-        return await self._supervisor.run(self._profiles)
+        last_event = await self._supervisor.run(self._profiles)
+        if failure := self._supervisor.import_failure:
+            last_event.exited.CopyFrom(await self._explain_import_failure(failure))
+        return last_event
+
+    async def _explain_import_failure(self, failure: str) -> Exited:
+        """A trainer without the job shows whether the host or the job's `env` is at fault."""
+        health = self._host.health
+        if health.can_import.is_set():
+            with suppress(_CalledOffError):
+                await self._unless_called_off(health.check_imports())
+        if self._assignment.spec.env and health.can_import.is_set():
+            detail = f"{failure} They do import without the job's env, so check that first."
+            return Exited(outcome=OUTCOME_FAILED, detail=detail)
+        return Exited(outcome=OUTCOME_HOST_FAULT, detail=failure)
+
+    async def _blame_a_full_disk(self, exited: Exited) -> None:
+        """Unless the job filled it with files of its own, which it would do on any host."""
+        may_be_the_disk = exited.outcome in (OUTCOME_CRASHED, OUTCOME_HOST_FAULT) or (
+            exited.outcome == OUTCOME_FAILED and mentions_no_room(exited.detail)
+        )
+        if not may_be_the_disk or not await self._host.health.check_disk():
+            return
+        await self._remove_working_directory()
+        if (full_disk := await self._host.health.check_disk()) and full_disk not in exited.detail:
+            exited.outcome, exited.detail = OUTCOME_HOST_FAULT, f"{full_disk}\n{exited.detail}"
+
+    async def _remove_working_directory(self) -> None:
+        if self._folder:
+            await asyncio.to_thread(self._folder.cleanup)
 
     async def _prepare(self) -> Launch:
         """Does all that can be done while the devices are still busy, then waits for them."""
         host = self._host
+        if await host.health.check_disk() or host.health.unhealthy_reason:
+            raise OSError(host.health.unhealthy_reason)
         if missing := set(self._assignment.spec.secrets) - set(host.settings.secrets):
             raise OSError(f"it offers no secret {', '.join(sorted(missing))}")
         own_address = await self._unless_called_off(self._announce_rendezvous())
@@ -170,6 +215,7 @@ class Attempt:
         if digest := self._assignment.bundle_digest:
             data = await self._unless_called_off(self._host.bundles.fetch(digest))
             await asyncio.to_thread(bundle.unpack, data, Path(self._folder.name))
+            self._reads = ReadWatcher(Path(self._folder.name), self.journal.record)
         return self._folder.name
 
     def _launch(self, launch: Launch) -> Supervisor:

@@ -1,9 +1,11 @@
 """Fetches jobs' bundles from the coordinator, and keeps the recently used ones."""
 
 import asyncio
+import os
 import re
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -65,18 +67,24 @@ class BundleCache:
             await asyncio.sleep(RETRY_SECONDS)
 
     def _store(self, file: Path, data: bytes) -> None:
-        # No need to be atomic: every read checks the digest.
-        with self._eviction:
-            file.write_bytes(data)
+        """A job can start without this copy, so a failure to keep it is no failure of the job."""
+        partial = file.with_suffix(".partial")
+        with self._eviction, suppress(OSError):
+            try:
+                partial.write_bytes(data)
+                partial.replace(file)
+            finally:
+                partial.unlink(missing_ok=True)
             trim(self._folder, "*.tar.gz", self._max_bytes)
 
 
 def _read_if_intact(file: Path, digest: str) -> bytes | None:
     try:
         data = file.read_bytes()
-    except FileNotFoundError:
+    except OSError:
         return None
-    file.touch()
+    with suppress(OSError):
+        os.utime(file)
     return data if bundle.digest(data) == digest else None
 
 

@@ -10,13 +10,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from quadriga.agent.launcher import import_failure
 from quadriga.v1.worker_pb2 import TpuSlice
 from quadriga.wire.errors import InputError
 
 PROBE_TIMEOUT_SECONDS = 180
 # Some TPU generations have two devices on a chip, and those share its coordinates.
 PROBE_PROGRAM = """
-import json, jax
+import json
+from quadriga.agent.launcher import import_or_exit
+import_or_exit("jax")
+import jax
 devices = jax.local_devices()
 chips = {tuple(d.coords) if d.platform == "tpu" else d.id for d in devices}
 print(json.dumps({
@@ -77,6 +81,8 @@ def probe(environ: Mapping[str, str]) -> Devices:
         )
     except subprocess.TimeoutExpired:
         raise InputError(f"JAX found no devices in {PROBE_TIMEOUT_SECONDS} s. {advice}") from None
+    if failure := import_failure(child.returncode, child.stderr.splitlines()):
+        raise InputError(failure)
     if child.returncode:
         last_line = child.stderr.strip().rpartition("\n")[2]
         raise InputError(f"JAX could not open this host's devices ({last_line}). {advice}")

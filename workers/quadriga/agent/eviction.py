@@ -1,10 +1,13 @@
 """Keeps a cache's folder within its size, by removing the files used longest ago."""
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
 MAX_COMPILE_CACHE_BYTES = 10 * 2**30
+# No write takes this long, so the writer of an older partial file was killed.
+ABANDONED_SECONDS = 600
 
 
 def trim_compile_cache(folder: Path, max_bytes: int = MAX_COMPILE_CACHE_BYTES) -> None:
@@ -14,6 +17,10 @@ def trim_compile_cache(folder: Path, max_bytes: int = MAX_COMPILE_CACHE_BYTES) -
 
 def trim(folder: Path, pattern: str, max_bytes: int) -> None:
     """Other hosts may share the folder, and remove files or forbid their removal."""
+    for file in folder.glob("*.partial"):
+        with suppress(OSError):
+            if time.time() - file.stat().st_mtime > ABANDONED_SECONDS:
+                file.unlink()
     files: dict[Path, os.stat_result] = {}
     for file in folder.glob(pattern):
         with suppress(OSError):
@@ -21,7 +28,7 @@ def trim(folder: Path, pattern: str, max_bytes: int) -> None:
     kept_bytes = 0
     for file in sorted(files, key=lambda file: _last_use(files[file]), reverse=True):
         kept_bytes += files[file].st_size
-        if kept_bytes > max_bytes:
+        if kept_bytes > max_bytes or not files[file].st_size:
             with suppress(OSError):
                 file.unlink()
 

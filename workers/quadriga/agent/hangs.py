@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from quadriga.v1.trainer_pb2 import PHASE_PREPARING, PHASE_READING, PHASE_TRAINING, Phase
+from quadriga.v1.trainer_pb2 import (
+    PHASE_PREPARING,
+    PHASE_READING,
+    PHASE_SAVING,
+    PHASE_TRAINING,
+    Phase,
+)
 
 MIN_TRAINING_TIMEOUT_SECONDS = 60.0
 LONGEST_GAP_FACTOR = 10
-MIN_SLOW_PHASE_TIMEOUT_SECONDS = 30 * 60.0
+SLOW_PHASE_TIMEOUT_SECONDS = 30 * 60.0
 
 _STEADY_PHASES = (PHASE_TRAINING, PHASE_READING)
 
@@ -16,6 +22,8 @@ class Pace:
     """How regularly a trainer reports progress."""
 
     hang_timeout_seconds: float | None
+    start_timeout_seconds: float | None = None
+    save_timeout_seconds: float | None = None
     phase: Phase.ValueType = PHASE_PREPARING
     silent_seconds: float = 0.0
     suspended_seconds: float = 0.0
@@ -41,12 +49,26 @@ class Pace:
     def is_stalled(self) -> bool:
         if self.phase in _STEADY_PHASES:
             return self.silent_seconds >= self._training_timeout_seconds
-        slow_timeout_seconds = max(MIN_SLOW_PHASE_TIMEOUT_SECONDS, self.hang_timeout_seconds or 0.0)
         # A suspended process is neither compiling nor saving.
         return (
-            self.silent_seconds >= slow_timeout_seconds
+            self.silent_seconds >= self._slow_timeout_seconds
             or self.suspended_seconds >= self._training_timeout_seconds
         )
+
+    @property
+    def advice(self) -> str:
+        """For a stalled trainer: what it was doing, and the job's setting that bounds that."""
+        if self.phase in _STEADY_PHASES or self.silent_seconds < self._slow_timeout_seconds:
+            return "The job's hang_timeout_seconds sets this limit."
+        if self.phase == PHASE_SAVING:
+            return "It was saving: the job's save_timeout_seconds sets this limit."
+        return "It was loading or compiling: the job's start_timeout_seconds sets this limit."
+
+    @property
+    def _slow_timeout_seconds(self) -> float:
+        is_saving = self.phase == PHASE_SAVING
+        own = self.save_timeout_seconds if is_saving else self.start_timeout_seconds
+        return own or max(SLOW_PHASE_TIMEOUT_SECONDS, self.hang_timeout_seconds or 0.0)
 
     @property
     def _training_timeout_seconds(self) -> float:

@@ -21,14 +21,14 @@ class Home:
 
 
 @contextmanager
-def open_home(path: Path) -> Iterator[Home]:
+def open_home(path: Path, worker_id: str | None) -> Iterator[Home]:
     """Holds the folder against other agents. Raises InputError."""
     with ExitStack() as stack:
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = stack.enter_context((path / "lock").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            home = Home(_stable_id(path / "id"), path / "bundles", path / "attempts")
+            home = Home(worker_id or _stable_id(path / "id"), path / "bundles", path / "attempts")
             # What an agent that was killed left behind.
             for leftover in home.scratch.glob("attempt-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -44,9 +44,16 @@ def open_home(path: Path) -> Iterator[Home]:
 
 
 def _stable_id(file: Path) -> str:
-    if file.exists() and (stored := file.read_text().strip()):
-        return stored
+    """Only an id that is known to be absent is made anew, and not one that cannot be read."""
+    try:
+        if stored := file.read_text(errors="replace").strip():
+            return stored
+    except FileNotFoundError:
+        if file.is_symlink():
+            raise
     host = re.sub(r"[^a-z0-9]+", "-", socket.gethostname().partition(".")[0].lower()).strip("-")
     worker_id = f"{host[:40] or 'worker'}-{secrets.token_hex(3)}"
-    file.write_text(f"{worker_id}\n")
+    partial = file.with_suffix(".partial")
+    partial.write_text(f"{worker_id}\n")
+    partial.replace(file)
     return worker_id

@@ -15,6 +15,13 @@ import psutil
 MARK_VARIABLE = "QUADRIGA_LINEAGE"
 PATIENCE_SECONDS = 10
 POLL_SECONDS = 0.005
+# The boot time is known only to the second.
+BIRTH_SLACK_SECONDS = 2.0
+
+
+def birth_time(process: psutil.Process) -> float:
+    """In seconds since the boot, which mean the same after the clock has been set."""
+    return process.create_time() - psutil.boot_time()
 
 
 def kill_group(group_id: int) -> None:
@@ -37,10 +44,11 @@ def kill_lineage(group_ids: Iterable[int], mark_prefix: str, born_after: float) 
 
 def _marked(mark_prefix: str, born_after: float) -> list[psutil.Process]:
     marked = []
+    earliest = psutil.boot_time() + born_after
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            if process.create_time() < born_after:
+            if process.create_time() < earliest:
                 continue
             if process.environ().get(MARK_VARIABLE, "").startswith(mark_prefix):
                 marked.append(process)

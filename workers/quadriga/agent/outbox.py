@@ -54,7 +54,10 @@ class Outbox:
         for entry in self._entries:
             if budget_bytes <= 0:
                 break
-            data = entry if isinstance(entry, bytes) else self._read(entry)
+            try:
+                data = entry if isinstance(entry, bytes) else self._read(entry)
+            except OSError:  # The rest stays, for a later request.
+                break
             events.append(TrainerEvent.FromString(data))
             budget_bytes -= len(data)
         return events

@@ -104,6 +104,12 @@ class TrainerProcess:
     def close(self) -> None:
         self._socket.close()
 
+    async def dismiss(self) -> tuple[int, list[str]]:
+        """Tells a process that it gets no job. Returns its exit status and its output's lines."""
+        self.close()
+        output = b"".join([data async for data in self.output()])
+        return await asyncio.shield(self.ended), output.decode(errors="replace").splitlines()
+
     def _wait_and_sweep(self, mark: str, born_after: float) -> int:
         status = self._child.wait()
         lineage.kill_lineage([self.pid], mark, born_after)
@@ -117,7 +123,7 @@ class Spawner:
         self._command = command
         self._env = env
         self._mark_prefix = f"{secrets.token_hex(8)}/"
-        self._born_after = psutil.Process().create_time()
+        self._born_after = lineage.birth_time(psutil.Process()) - lineage.BIRTH_SLACK_SECONDS
         self._numbers = itertools.count()
         self._alive: set[TrainerProcess] = set()
         self._guard: subprocess.Popen[bytes] | None = None

@@ -13,7 +13,7 @@ from quadriga.wire.channels import parse_addresses, split_address
 from quadriga.wire.credentials import CREDENTIAL_VARIABLES, NO_CREDENTIALS, Credentials
 from quadriga.wire.errors import InputError
 
-TRAINER_COMMAND = (sys.executable, "-P", "-m", "quadriga.train.process")
+TRAINER_COMMAND = (sys.executable, "-P", "-m", "quadriga.agent.launcher", "quadriga.train.process")
 MAX_CPU_DEVICES = 1024
 
 

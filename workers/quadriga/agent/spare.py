@@ -7,19 +7,21 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from quadriga.agent.health import Health
+from quadriga.agent.launcher import import_failure
 from quadriga.agent.process import Spawner, TrainerProcess, describe_exit
 
 FIRST_RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 60.0
-# A spare that lived this long did not die of a broken install.
+# A spare that lived this long did not die of starting.
 HEALTHY_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
 
 
 class Spare:
-    def __init__(self, spawner: Spawner) -> None:
-        self._spawner = spawner
+    def __init__(self, spawner: Spawner, health: Health) -> None:
+        self._spawner, self._health = spawner, health
         self._process: TrainerProcess | None = None
         self._taken: asyncio.Future[asyncio.Event] = asyncio.get_running_loop().create_future()
 
@@ -43,6 +45,7 @@ class Spare:
         """Replaces each spare that is taken or dies, until cancelled."""
         retry_seconds = 0.0
         while True:
+            await self._health.can_import.wait()
             started = time.monotonic()
             trouble = await self._offer_one()
             if not trouble or time.monotonic() - started > HEALTHY_SECONDS:
@@ -53,7 +56,7 @@ class Spare:
                 retry_seconds = min(MAX_RETRY_SECONDS, 2 * retry_seconds or FIRST_RETRY_SECONDS)
 
     async def _offer_one(self) -> str | None:
-        """Returns when another spare is due, with what went wrong if this one was of no use."""
+        """Returns when another spare is due, with what went wrong unless `Health` has been told."""
         try:
             process = self._process = self._spawner.spawn({})
         except OSError as error:
@@ -65,7 +68,9 @@ class Spare:
             await self._taken.result().wait()
             return None
         self._process = None
-        process.close()
-        output = b"".join([data async for data in process.output()]).decode(errors="replace")
-        last_line = output.strip().rpartition("\n")[2]
-        return f"{describe_exit(process.ended.result())}. {last_line}".strip()
+        status, lines = await process.dismiss()
+        if failure := import_failure(status, lines):
+            self._health.note_imports(failure)
+            return None
+        last_line = next(filter(str.strip, reversed(lines)), "")
+        return f"{describe_exit(status)}. {last_line}".strip()

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from quadriga.agent.hangs import Pace
 from quadriga.agent.journal import Journal
+from quadriga.agent.launcher import import_failure
 from quadriga.agent.process import TrainerProcess, describe_exit
 from quadriga.v1.job_pb2 import OUTCOME_CRASHED, OUTCOME_STOPPED
 from quadriga.v1.trainer_pb2 import (
@@ -38,10 +39,16 @@ class Supervisor:
         self._launch = launch
         self._journal = journal
         self._under_way = under_way
-        self._pace = Pace(launch.assignment.spec.hang_timeout_seconds or None)
+        spec = launch.assignment.spec
+        self._pace = Pace(
+            hang_timeout_seconds=spec.hang_timeout_seconds or None,
+            start_timeout_seconds=spec.start_timeout_seconds or None,
+            save_timeout_seconds=spec.save_timeout_seconds or None,
+        )
         self._last_word: TrainerEvent | None = None
         self._kill_reason: str | None = None
         self.device_memory: dict[int, DeviceMemory] = {}
+        self.import_failure = ""
 
     async def run(self, profiles: asyncio.Queue[ProfileRequest]) -> TrainerEvent:
         """Returns the `exited` event once the process is gone and its output is read."""
@@ -57,6 +64,7 @@ class Supervisor:
             relay.cancel()
         self._process.close()
         self._journal.end_output()
+        self.import_failure = import_failure(status, self._journal.last_lines)
         # The trainer's own event keeps its time, by which a gang's first cause is told.
         return self._last_word or TrainerEvent(
             exited=explain_exit(status, self._kill_reason, self._journal.last_lines)
@@ -111,7 +119,9 @@ class Supervisor:
 
     async def _report_stall(self, silent_seconds: float) -> None:
         silence = f"No progress for {silent_seconds:g} s."
-        event = TrainerEvent(stalled=Stalled(silent_seconds=silent_seconds))
+        event = TrainerEvent(
+            stalled=Stalled(silent_seconds=silent_seconds, advice=self._pace.advice)
+        )
         is_suspended = self._process.is_suspended
         if is_suspended or self._pace.phase == PHASE_READING:
             # Dated back, because this is the cause of its peers' stalls and not their echo.

@@ -1,4 +1,4 @@
-"""The trainer process: `python -m quadriga.train.process FD`, as an agent starts it.
+"""The trainer process: `python -m quadriga.train.process FD`, which an agent's launcher runs.
 
 It imports everything, and only then waits for its Launch, so a spare one starts at once.
 """
@@ -15,6 +15,7 @@ from types import FrameType
 
 import jax
 
+from quadriga.train import compile_cache
 from quadriga.train.attempt import Attempt, run_attempt
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.store import StaleAttemptError, StorageError
@@ -68,6 +69,7 @@ def train(launch: trainer_pb2.Launch, reporter: Reporter) -> trainer_pb2.Exited:
     os.environ.update(launch.env)
     os.chdir(launch.working_directory)
     spec = spec_from_message(assignment.spec)
+    compile_cache.write_atomically(launch.compile_cache)
     gang = Gang(open_devices(launch, deterministic=spec.deterministic))
     attempt = Attempt(
         number=assignment.attempt,

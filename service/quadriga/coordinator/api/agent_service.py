@@ -1,7 +1,6 @@
 """AgentService: the one call that agents make."""
 
 import random
-import time
 
 import grpc
 
@@ -34,8 +33,12 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
         checks.check_worker(request.worker)
         acknowledgements = _acknowledgements(request)
         earlier_steps = await _read_earlier_steps(leader, request)
+        if request.joining and workers.is_superseded(cluster, request.worker):
+            # It has only just started, so it is the newer agent, whatever its clock says.
+            known = cluster.workers[request.worker.id].info
+            return ReconcileResponse(incarnation_to_exceed=known.incarnation)
         _refuse_superseded(leader, request.worker)
-        workers.reconcile(cluster, request, earlier_steps, time.time())
+        workers.reconcile(cluster, request, earlier_steps, leader.now())
         leader.publish()
         worker, with_its_events = cluster.workers[request.worker.id], leader.covering_commit()
         if _reports_an_exit(request):
@@ -83,6 +86,8 @@ async def _read_earlier_steps(leader: Leader, request: ReconcileRequest) -> repo
         await leader.durable()
         count = min(job.spec.diagnostics_every + 1, MAX_EARLIER_STEPS)
         earlier[job.id] = await leader.read(Reader.history_before, job.number, step, count)
+        if job.training.skipped_steps:
+            earlier[job.id] += await leader.read(Reader.skipped_after, job.number, step)
     return earlier
 
 

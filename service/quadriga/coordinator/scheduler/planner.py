@@ -10,6 +10,7 @@ from quadriga.coordinator.scheduler.quotas import Quotas
 from quadriga.coordinator.scheduler.room import Fleet, Room
 from quadriga.coordinator.state.demand import Demand
 from quadriga.coordinator.state.model import Cause, Job, Worker
+from quadriga.coordinator.state.retries import workers_to_avoid
 from quadriga.v1 import job_pb2
 
 # A burst is spread over several passes, so that calls are answered in between.
@@ -91,7 +92,7 @@ class _Planner:
                 # Jobs behind it may borrow its devices, which shows whether a host is to blame.
                 self._someone_waits = True
                 return None
-        if layout := self._free.fit_avoiding(demand, job.failed_on):
+        if layout := self._free.fit_avoiding(demand, workers_to_avoid(job)):
             # Otherwise a job keeps its devices during its short pause after a failure.
             self._free.take(layout)
             self._promise(layout)

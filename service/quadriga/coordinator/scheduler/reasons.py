@@ -7,7 +7,7 @@ from collections.abc import Collection
 from quadriga.coordinator.scheduler.plan import Plan
 from quadriga.coordinator.state.demand import Demand
 from quadriga.coordinator.state.model import Job, Kind, Worker, worker_state_name
-from quadriga.v1 import worker_pb2
+from quadriga.v1 import job_pb2, worker_pb2
 
 
 def wait_reason(job: Job, plan: Plan, workers: Collection[Worker], now: float) -> str:
@@ -28,7 +28,7 @@ def wait_reason(job: Job, plan: Plan, workers: Collection[Worker], now: float) -
             f"{held}{ahead}."
         )
     if now < job.not_before:
-        return f"Its last attempt failed. It starts again in {math.ceil(job.not_before - now)} s."
+        return _why_pausing(job, now)
     if job.id in plan.promised:
         return "Waiting for other jobs to save and leave the devices that it will get."
     if demand in plan.blocked or quota is not None:
@@ -40,6 +40,14 @@ def _quota(job: Job, quota: int | None) -> str:
     return f"the quota of {job.user or 'its user'} is {quota}"
 
 
+def _why_pausing(job: Job, now: float) -> str:
+    if (cause := job.attempt.cause) and cause.outcome == job_pb2.OUTCOME_STORAGE_FAULT:
+        # No countdown: these pauses are long, and whoever follows the job is shown each change.
+        seconds = round(job.not_before - job.queued_time)
+        return f"Its storage failed. It is tried again after a pause of {seconds} s."
+    return f"Its last attempt failed. It starts again in {math.ceil(job.not_before - now)} s."
+
+
 def _why_unmeetable(demand: Demand, workers: Collection[Worker]) -> str:
     if not workers:
         return "No worker has joined. Start one with `quadriga worker`."
@@ -49,10 +57,11 @@ def _why_unmeetable(demand: Demand, workers: Collection[Worker]) -> str:
         return f"No worker has {' and '.join(sorted(absent or demand.traits))}."
     ready = [worker for worker in suitable if worker.takes_jobs]
     unready = _count_states([worker for worker in suitable if not worker.takes_jobs])
+    example = _first_unhealthy(suitable)
     if not ready:
-        return f"No suitable worker is ready: {unready}."
+        return f"No suitable worker is ready: {unready}.{example}"
     reason = f"It needs {_devices(demand.fewest)}, {_shortfall(demand, ready)}."
-    return f"{reason} Other suitable workers: {unready}." if unready else reason
+    return f"{reason} Other suitable workers: {unready}.{example}" if unready else reason
 
 
 def _shortfall(demand: Demand, ready: list[Worker]) -> str:
@@ -77,6 +86,11 @@ def _count_states(workers: list[Worker]) -> str:
         for worker in workers
     )
     return ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+
+
+def _first_unhealthy(workers: list[Worker]) -> str:
+    unhealthy = (w for w in workers if w.state == worker_pb2.WORKER_STATE_UNHEALTHY)
+    return next((f" Worker {worker.id}: {worker.unhealthy_reason}" for worker in unhealthy), "")
 
 
 def _devices(count: int) -> str:

@@ -15,6 +15,8 @@ def note_failure(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
     """A failure before the first step counts against the host, unless the job fails elsewhere."""
     if cause.outcome not in _SUSPICIOUS or job.attempt.has_stepped:
         return
+    if not cause.uses_retry:  # Its worker is unhealthy, and will say by itself when that is over.
+        return
     if cause.worker_id not in job.failed_on:
         job.failed_on.append(cause.worker_id)
     for worker in _known(cluster, job.failed_on):

@@ -3,9 +3,10 @@
 from quadriga.coordinator.state.model import Cause, Job, outcome_name
 from quadriga.v1 import job_pb2
 
-# Storage that is full or misconfigured rarely mends itself.
-STORAGE_RETRIES = 2
-STORAGE_BACKOFF_SECONDS = 3.0
+# The pauses add up to a minute: enough for storage that is only away, and little for a person
+# who waits for storage that is full or misconfigured.
+STORAGE_RETRIES = 6
+MAX_STORAGE_BACKOFF_SECONDS = 30.0
 MAX_BACKOFF_SECONDS = 10.0
 
 _GAVE_WAY = (job_pb2.OUTCOME_STOPPED, job_pb2.OUTCOME_PREEMPTED, job_pb2.OUTCOME_DRAINED)
@@ -40,10 +41,20 @@ def charge(job: Job, cause: Cause) -> str | None:
 
 
 def backoff_seconds(job: Job, cause: Cause) -> float:
-    """Only a job that keeps failing before its first step waits, from the second time on."""
+    """A job waits for its storage, and when it keeps failing before its first step."""
     if cause.outcome == job_pb2.OUTCOME_STORAGE_FAULT:
-        return STORAGE_BACKOFF_SECONDS * job.retries.storage_faults
+        return min(MAX_STORAGE_BACKOFF_SECONDS, 2.0 ** (job.retries.storage_faults - 1))
     false_starts = job.retries.false_starts
     if false_starts < 2 or cause.outcome in (*_GAVE_WAY, job_pb2.OUTCOME_WORKER_LOST):
         return 0.0
     return min(MAX_BACKOFF_SECONDS, 2.0 ** min(false_starts - 2, 10))
+
+
+def workers_to_avoid(job: Job) -> list[str]:
+    """Where it has just failed. That includes storage faults: a mount may be gone on one host."""
+    recent = job.attempts[-STORAGE_RETRIES:] if job.retries.storage_faults else []
+    return job.failed_on + [
+        attempt.cause.worker_id
+        for attempt in recent
+        if attempt.cause and attempt.cause.outcome == job_pb2.OUTCOME_STORAGE_FAULT
+    ]

@@ -67,7 +67,7 @@ def _has_stopped(job: Job, stop: Cause, now: float) -> bool:
     if cannot_save or len(exits) == len(attempt.ranks):
         return True
     if attempt.saving:
-        return now >= stop.time + SAVE_SECONDS
+        return now >= stop.time + (job.spec.save_timeout_seconds or SAVE_SECONDS)
     speed = goodput.steps_per_second(job, now)
     grace = CANCEL_SECONDS if job.cancel_requested else STOP_SECONDS
     return now >= stop.time + grace + (3 / speed if speed else 0.0)

@@ -1,6 +1,6 @@
 """A worker's life: it joins, calls, drains, and falls silent or leaves."""
 
-from quadriga.coordinator.state import jobs, profiles, quarantine
+from quadriga.coordinator.state import clocks, jobs, profiles, quarantine
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.coordinator.state.model import Cause, Worker
 from quadriga.coordinator.state.reports import EarlierSteps, apply_report
@@ -10,6 +10,7 @@ from quadriga.v1.agent_service_pb2 import ReconcileRequest
 # A cancelled call may overtake its successor, so one request without a trainer proves nothing.
 FORGOTTEN_SECONDS = 3.0
 NEVER_STARTED_SECONDS = 60.0
+MAX_REASON_LENGTH = 1_000
 
 
 def is_superseded(cluster: Cluster, info: worker_pb2.WorkerInfo) -> bool:
@@ -30,6 +31,10 @@ def reconcile(
     if worker.lost:
         worker.lost = False
         cluster.save_worker(worker)
+    if (reason := request.unhealthy_reason[:MAX_REASON_LENGTH]) != worker.unhealthy_reason:
+        worker.unhealthy_reason = reason
+        cluster.save_worker(worker)
+    clocks.correct_event_times(worker, request, now)
     if (request.draining or request.leaving) and not worker.draining:
         worker.draining = True
         _vacate(cluster, worker, f"The agent on {worker.id} shut down.", now)

@@ -13,6 +13,8 @@ from quadriga.wire.errors import InputError
 READER_COUNT = 4
 
 _EXAMPLES = "Use postgresql://USER@HOST/DATABASE or sqlite:////absolute/path.db."
+# SQLite calls a full disk an I/O error when its shared memory cannot grow. 53100 is PostgreSQL's.
+_DISK_FULL = ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE", "53100")
 # libpq's defaults take many minutes to notice that a server has vanished.
 _POSTGRES_DEFAULTS = {
     "connect_timeout": "3",
@@ -66,7 +68,10 @@ def create_engine(url: URL) -> Engine:
 
 def describe_error(error: BaseException) -> str:
     """The driver's own first line, without SQLAlchemy's statement and link."""
-    return str(getattr(error, "orig", error)).strip().partition("\n")[0] or "it did not answer"
+    original = getattr(error, "orig", error)
+    line = str(original).strip().partition("\n")[0] or "it did not answer"
+    code = getattr(original, "sqlite_errorname", None) or getattr(original, "sqlstate", None)
+    return f"{line.rstrip('.')}. Its disk is full: free some space" if code in _DISK_FULL else line
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:

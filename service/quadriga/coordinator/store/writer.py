@@ -1,6 +1,7 @@
 """The one connection that may write, and the lock that says so."""
 
 import fcntl
+import os
 from contextlib import ExitStack
 from operator import itemgetter
 from pathlib import Path
@@ -10,7 +11,7 @@ import alembic.config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, Engine, Table, func, select, text
-from sqlalchemy.exc import InvalidRequestError
+from sqlalchemy.exc import InvalidRequestError, SQLAlchemyError
 
 from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.batch import Batch, Row
@@ -23,6 +24,15 @@ SILENCE_SECONDS = 6
 _ROWS_PER_STATEMENT = 250
 
 
+class VanishedError(SQLAlchemyError):
+    """An empty database in the place of one that is away would end every job that runs."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "it has gone or is empty. Put it back, or restart the coordinator to begin a new one"
+        )
+
+
 class Writer:
     """In PostgreSQL the lock belongs to the very session that writes, and that is the fence:
     whoever has lost the lock has lost the means to write with it.
@@ -33,11 +43,14 @@ class Writer:
         self._resources = resources
 
     @classmethod
-    def acquire(cls, engine: Engine) -> "Writer | None":
+    def acquire(cls, engine: Engine, *, must_exist: bool = False) -> "Writer | None":
         """None while another coordinator leads on PostgreSQL. SQLite has no standby."""
         with ExitStack() as resources:
             if is_sqlite(engine.url):
-                _lock_file(Path(str(engine.url.database)), resources)
+                file = Path(str(engine.url.database))
+                if must_exist and not os.access(file, os.F_OK):
+                    raise VanishedError
+                _lock_file(file, resources)
             connection = resources.enter_context(engine.connect())
             # Back in the pool, the session would keep its lock.
             connection.detach()
@@ -45,7 +58,7 @@ class Writer:
                 return None
             return cls(connection, resources.pop_all())
 
-    def migrate(self) -> None:
+    def migrate(self, *, must_exist: bool = False) -> None:
         """Raises InputError for a database that a newer version has written."""
         config = alembic.config.Config(attributes={"connection": self._connection})
         folder = Path(__file__).with_name("migrations")
@@ -53,6 +66,8 @@ class Writer:
         known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
         with self._connection.begin():
             found = MigrationContext.configure(self._connection).get_current_revision()
+            if must_exist and not found:
+                raise VanishedError
             if found and found not in known:
                 raise InputError(
                     f"The database has schema {found}, and this Quadriga knows up to {max(known)}. "
