@@ -27,7 +27,11 @@ def worker(
         ),
     ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Go beyond loopback without credentials.")
+        bool,
+        typer.Option(
+            "--insecure",
+            help="Without credentials, go beyond loopback or serve another user's coordinator.",
+        ),
     ] = False,
     cpu_devices: Annotated[
         int | None,

@@ -62,7 +62,7 @@ def main(options_json: str) -> int:
 async def _serve(settings: Settings, home: Home, devices: Devices) -> None:
     info = _describe(settings, home, devices)
     environ = base_environment(os.environ, settings.secrets, devices.platform)
-    link = Link(settings.coordinators, settings.credentials)
+    link = Link(settings.coordinators, settings.credentials, insecure=settings.insecure)
     spawner = Spawner(settings.trainer_command, environ)
     health = Health(settings.home, spawner, lambda: link.announce(is_urgent=True))
     host = Host(

@@ -41,6 +41,7 @@ from quadriga.v1.trainer_pb2 import (
 )
 from quadriga.wire import bundle
 from quadriga.wire.errors import InputError
+from quadriga.wire.homes import PRIVATE_FOLDER
 
 T = TypeVar("T")
 
@@ -212,6 +213,8 @@ class Attempt:
         self._folder = tempfile.TemporaryDirectory(
             prefix="attempt-", dir=self._host.scratch, ignore_cleanup_errors=True
         )
+        with suppress(OSError):  # JAX would let everyone read it. A job can do without it.
+            self._host.settings.compile_cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         if digest := self._assignment.bundle_digest:
             data = await self._unless_called_off(self._host.bundles.fetch(digest))
             await asyncio.to_thread(bundle.unpack, data, Path(self._folder.name))

@@ -34,6 +34,7 @@ class Settings:
     exit_with_stdin: bool
     trainer_command: tuple[str, ...]
     security: Security | None
+    insecure: bool
 
     @property
     def credentials(self) -> Credentials:
@@ -84,6 +85,7 @@ def parse_settings(
         print_json=print_json,
         exit_with_stdin=exit_with_stdin,
         trainer_command=tuple(trainer_command),
+        insecure=insecure,
         security=parse_security(
             credentials, insecure, filter(None, [*coordinators, http]), environ
         ),
