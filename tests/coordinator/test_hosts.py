@@ -36,6 +36,7 @@ def test_an_agent_rejoins_with_a_new_home_after_its_clock_was_set_back(coordinat
         agent.close()
 
 
+@pytest.mark.slow
 def test_a_job_does_not_wait_out_the_hour_by_which_the_coordinators_clock_was_set_back(
     start_coordinator, tmp_path, monkeypatch
 ):
@@ -70,6 +71,7 @@ def test_a_cancel_on_a_full_database_says_so_and_works_once_there_is_room(tmp_pa
             coordinator.kill()
 
 
+@pytest.mark.slow
 def test_a_database_that_has_lost_its_tables_is_not_begun_anew_under_running_jobs(
     postgres, start_coordinator
 ):
