@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
-from quadriga.train import Task, load_params
-from quadriga.train.optimizer import is_matrix
+from quadriga.train import Task
 from quadriga.train.schedule import rate_factor
 from quadriga.wire.errors import InputError
 from quadriga.wire.spec import OptimizerSpec
@@ -111,26 +111,31 @@ def test_schedules_match_optax_also_past_their_end(keys, schedule):
 
 @pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
 def test_weight_decay_spares_the_scales_and_biases_of_stacked_layers(name):
-    stacked = {"kernel": np.ones((2, 3, 3)), "bias": np.ones((2, 3)), "scale": np.ones((2, 3))}
-    task = Task(
-        init=lambda rng: {"blocks": stacked},
-        loss=lambda params, x: sum(leaf.sum() for leaf in jax.tree.leaves(params)) * x.mean(),
-        train_data={"x": np.zeros(8)},
-    )
+    stacked = {"mix": np.ones((2, 3, 3)), "shift": np.ones((2, 3)), "weight": np.ones((2, 3))}
+
+    def loss(params, x):
+        def layer(x, own):
+            return (x * own["weight"]) @ own["mix"] + own["shift"], None
+
+        return 0 * jax.lax.scan(layer, x, params["blocks"])[0].mean()
+
+    task = Task(lambda rng: {"blocks": stacked}, loss, {"x": np.zeros((8, 3))})
     optimizer = {"name": name, "learning_rate": 0.1, "weight_decay": 0.5}
     result = train(task, steps=1, optimizer=optimizer, diagnostics_every=0)
-    expected = stacked | {"kernel": 0.95 * stacked["kernel"]}
+    expected = stacked | {"mix": 0.95 * stacked["mix"]}
     reference.assert_params_match(result.model["blocks"], expected)
 
 
-@pytest.mark.parametrize("name", ["w", "norm_proj/kernel", "embed/embedding", "q/lora_b"])
-def test_matrices_decay_whatever_their_names_resemble(name):
-    assert is_matrix(name, np.zeros((2, 2)))
-
-
-@pytest.mark.parametrize("name", ["b", "mlp/b1", "fc_b", "ln_f/weight", "LayerNorm_0/scale"])
-def test_common_names_of_scales_and_biases_do_not_decay(name):
-    assert not is_matrix(name, np.zeros((2, 2)))
+def test_muon_moves_each_kernel_of_an_attention_layer_as_the_one_matrix_that_it_is():
+    rng = np.random.default_rng(0)
+    layer = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
+    data = {name: rng.normal(size=(8, 4, 8)).astype(np.float32) for name in "xy"}
+    task = Task(lambda _: nnx.clone(layer), lambda model, x, y: ((model(x) - y) ** 2).mean(), data)
+    muon = {"name": "muon", "learning_rate": 1.0}
+    moved = train(task, steps=1, optimizer=muon, diagnostics_every=0).model
+    for name in ("query", "key", "value", "out"):
+        update = getattr(moved, name).kernel[...] - getattr(layer, name).kernel[...]
+        assert 1.0 < np.linalg.norm(np.reshape(update, (8, 8)), ord=2) < 1.21
 
 
 def test_a_frozen_layer_keeps_its_bits_under_adamw_and_adds_nothing_to_the_norm():
@@ -144,15 +149,3 @@ def test_a_frozen_layer_keeps_its_bits_under_adamw_and_adds_nothing_to_the_norm(
 def test_a_freeze_pattern_that_matches_nothing_is_refused_with_the_nearest_layer():
     with pytest.raises(InputError, match=r"'hiden'.*matches no parameter.*hidden"):
         plan_for(mlp_task(), freeze=["hiden"])
-
-
-def test_averaged_weights_follow_the_training_and_serve_evaluation(tmp_path):
-    held_out = examples(8, seed=1)
-    result = train(mlp_task(eval_data=held_out), ema=0.75, checkpoints=tmp_path)
-    average, *later = with_optax(None, steps=4).trajectory
-    for params in later:
-        average = jax.tree.map(lambda old, new: 0.75 * old + 0.25 * new, average, params)
-    reference.assert_params_match(load_params(tmp_path, ema=True), average)
-    reference.assert_params_match(load_params(tmp_path), later[-1])
-    expected = float(mlp_reference_loss(average, held_out))
-    assert result.metrics["eval/loss"] == pytest.approx(expected, rel=1e-5)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from quadriga.cli.job_text import count, number
@@ -18,16 +18,11 @@ _MOST_EXAMPLES = 10
 
 def check_report(report: Report) -> str:
     leaves, memory = report["parameters"], report["bytes_per_device"]
-    rows = [
-        (leaf["name"], _shape(leaf), leaf["role"], leaf["sharding"])
-        for leaf in leaves[:_MOST_PARAMETERS]
-    ]
     trained = sum(math.prod(leaf["shape"]) for leaf in leaves if leaf["trained"])
     others = sum(math.prod(leaf["shape"]) for leaf in leaves) - trained
     sizes = [(use, _size(size)) for use, size in {**memory, "total": sum(memory.values())}.items()]
     sections = [
-        table([("PARAMETER", "SHAPE", "ROLE", "SHARDING"), *rows])
-        + _more(leaves, _MOST_PARAMETERS),
+        _parameter_table(leaves) + _more(leaves, _MOST_PARAMETERS),
         f"{trained:,} numbers are trained and {others:,} are not. "
         f"{count(report['devices'], 'device')}, microbatches of {report['microbatch_size']}.",
         "Memory per device (activations before fusion, so on the high side):\n"
@@ -39,6 +34,29 @@ def check_report(report: Report) -> str:
         *(f"Warning: {warning}" for warning in report["warnings"]),
     ]
     return "\n\n".join(sections)
+
+
+def _parameter_table(leaves: Sequence[Report]) -> str:
+    """Weight decay and Muon have a column each in a job that uses them."""
+    columns: dict[str, Callable[[Report], str]] = {
+        "PARAMETER": lambda leaf: leaf["name"],
+        "SHAPE": _shape,
+        "ROLE": lambda leaf: leaf["role"],
+    }
+    if any(leaf["decays"] for leaf in leaves):
+        columns["DECAYS"] = lambda leaf: "yes" if leaf["decays"] else "no"
+    if any(leaf["muon"] for leaf in leaves):
+        columns["MUON"] = _muon
+    columns["SHARDING"] = lambda leaf: leaf["sharding"]
+    rows = [tuple(cell(leaf) for cell in columns.values()) for leaf in leaves[:_MOST_PARAMETERS]]
+    return table([tuple(columns), *rows])
+
+
+def _muon(leaf: Report) -> str:
+    if not (muon := leaf["muon"]):
+        return "no"
+    stack = f"{muon['matrices']} of " if muon["matrices"] > 1 else ""
+    return f"{stack}{muon['inputs']} -> {muon['outputs']}"
 
 
 def _xla_memory(report: Report) -> Iterator[str]:

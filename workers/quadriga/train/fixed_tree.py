@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from quadriga.train.norms import is_complex
 from quadriga.train.slots import Slots
 from quadriga.train.tally import Contribution, Tally, empty_like
 
@@ -23,21 +24,22 @@ def sum_in_fixed_tree(
     """The tally of all devices' microbatches, on each device. Its `grads` are the sum."""
     contribution = jax.jit(contribution)
     empty = empty_like(jax.eval_shape(contribution, jnp.int32(0)))
-    zeros, unravel = ravel_pytree((empty.grads, empty.sums))
+    zeros, unravel = ravel_pytree(_as_pairs((empty.grads, empty.sums)))
 
     # Like a binary counter, the stack holds one finished branch for each set bit of the round.
     def add_round(index: jax.Array, carried: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         stack, peaks = carried
         tally = contribution(index)
         height = jax.lax.population_count(index)
-        stack = _write_row(stack, height, jax.tree.leaves((tally.grads, tally.sums)))
+        stack = _write_row(stack, height, jax.tree.leaves(_as_pairs((tally.grads, tally.sums))))
         is_last = index == rounds - 1
         stack = _fold(stack, height, jnp.where(is_last, 1, jax.lax.population_count(index + 1)))
         return stack, jax.tree.map(jnp.maximum, peaks, tally.peaks)
 
     stack = jnp.zeros((slots.rounds.bit_length(), zeros.size), zeros.dtype)
     stack, peaks = jax.lax.fori_loop(jnp.int32(0), rounds, add_round, (stack, empty.peaks))
-    grads, sums = unravel(_sum_across(stack[0], slots.devices, axis_name))
+    total = unravel(_sum_across(stack[0], slots.devices, axis_name))
+    grads, sums = jax.tree.map(_from_pair, (empty.grads, empty.sums), total)
     return Tally(grads, sums, jax.lax.pmax(peaks, axis_name))
 
 
@@ -51,6 +53,15 @@ def in_isolation(function: Callable[[], T], one: jax.Array) -> T:
     shapes = jax.eval_shape(function)
     result: T = jax.lax.cond(one > 0, function, lambda: jax.tree.map(jnp.zeros_like, shapes))
     return result
+
+
+def _as_pairs(tree: Any) -> Any:
+    """Complex leaves as two real ones, or one of them would make the whole stack complex."""
+    return jax.tree.map(lambda leaf: (leaf.real, leaf.imag) if is_complex(leaf) else leaf, tree)
+
+
+def _from_pair(like: jax.Array, found: Any) -> Any:
+    return jax.lax.complex(*found) if is_complex(like) else found
 
 
 def _write_row(stack: jax.Array, row: jax.Array, leaves: list[jax.Array]) -> jax.Array:

@@ -17,11 +17,13 @@ class Monitor(NamedTuple):
     recent: ArrayLike
     """The last finite losses and gradient norms, as two rows."""
     non_finite_in_a_row: ArrayLike
+    skipped_steps: ArrayLike
+    """How many of the steps so far changed nothing."""
 
 
 def new_monitor() -> Monitor:
     recent = np.full((2, SPIKE_WINDOW), np.nan, np.float32)
-    return Monitor(np.zeros(2, np.float32), recent, np.int32(0))
+    return Monitor(np.zeros(2, np.float32), recent, np.int32(0), np.int32(0))
 
 
 def noise_sample(

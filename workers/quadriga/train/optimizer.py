@@ -1,30 +1,24 @@
 """The job's optimizer, or the task's own, as one Optax transformation over named leaves."""
 
 import functools
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import optax
 from optax.contrib import MuonDimensionNumbers
 
 from quadriga.train.model import Leaves, ModelLayout
+from quadriga.train.paths import short_name
+from quadriga.train.roles import Role, role_of
 from quadriga.train.splits import Split
 from quadriga.train.task import Task
 from quadriga.train.tracing import Trace
+from quadriga.train.weight_uses import Matrix, find_uses
 from quadriga.wire.spec import JobSpec, OptimizerSpec
 
 MUON_MOMENTUM = 0.95
 ADAM_SHARE_OF_MUON_RATE = 0.4
-
-_SCALE_OR_BIAS = re.compile(
-    r"(^|[/_])(bias(es)?|scales?|gain|gamma|beta|offset|(?<!lora_)b)_?\d*$"
-    r"|(norm|(^|[/_])ln)(_?\d+|_f)?(/weight)?$",
-    re.IGNORECASE,
-)
-_INPUT_OR_OUTPUT = re.compile(r"embed|(^|/)(wte|wpe|(lm_)?head)(/|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -38,36 +32,69 @@ class UpdateRule:
     model_splits: dict[str, Split]
 
     @functools.cached_property
+    def roles(self) -> dict[str, Role]:
+        """Of each parameter that is not frozen."""
+        uses = find_uses(self.trace.program, self.trace.differentiated, len(self.model_splits))
+        return {name: role_of(name, self.model_splits[name].shape, uses[name]) for name in uses}
+
+    @property
+    def is_muon(self) -> bool:
+        return self.task.optimizer is None and self.spec.optimizer.name == "muon"
+
+    def muon_matrix(self, name: str) -> Matrix | None:
+        """The axes of a parameter that Muon trains."""
+        return self.roles[name].hidden_matrix if self.is_muon else None
+
+    def decays(self, name: str) -> bool | None:
+        """None under the task's own optimizer, which does not say."""
+        if self.task.optimizer is not None:
+            return None
+        if not self.spec.optimizer.weight_decay:
+            return False
+        return self.muon_matrix(name) is not None if self.is_muon else self.roles[name].can_decay
+
+    def guess_warning(self, trained: Iterable[str]) -> str | None:
+        """Names the parameters whose treatment rests on their shape and name alone."""
+        matters = self.is_muon or (self.task.optimizer is None and self.spec.optimizer.weight_decay)
+        names = [short_name(name) for name in trained if matters and self.roles[name].is_guess]
+        if not names:
+            return None
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        return (
+            f"The loss does not show whether {', '.join(names[:5])}{more} are matrices, so their "
+            "shapes and names decide about weight decay and Muon. `quadriga check` shows the "
+            "result; to change it, give the task its own optimizer."
+        )
+
+    @functools.cached_property
     def splits(self) -> dict[str, Split]:
         """Muon needs whole matrices, so it takes a stack of them by layers, and gathers none."""
 
-        def by_layers(name: str, split: Split) -> bool:
-            is_muon = self.task.optimizer is None and self.spec.optimizer.name == "muon"
-            like = jax.ShapeDtypeStruct(split.shape, "float32")
-            return is_muon and split.fsdp_axis is not None and is_muon_stack(name, like)
+        def by_layers(name: str, split: Split) -> Split:
+            is_cut = split.fsdp_axis is not None and name in self.trace.differentiated
+            matrix = self.muon_matrix(name) if is_cut else None
+            stack = matrix.stack_axes(split.shape) if matrix else ()
+            return Split(split.shape, stack[0]) if stack else split
 
-        return {
-            name: Split(split.shape, 0) if by_layers(name, split) else split
-            for name, split in self.model_splits.items()
-        }
+        return {name: by_layers(name, split) for name, split in self.model_splits.items()}
 
     def optimizer(self, params: Leaves, rate_factor: Any) -> optax.GradientTransformation:
         if self.task.optimizer is not None:
             return task_optimizer(self.task.optimizer, self.layout)
-        return job_optimizer(self.spec.optimizer, params, rate_factor)
+        roles = {name: self.roles[name] for name in params}
+        return job_optimizer(self.spec.optimizer, roles, rate_factor)
 
 
-def is_matrix(name: str, leaf: Any) -> bool:
-    """Whether weight decay applies. Names count, as stacking layers gives a bias two axes."""
-    return leaf.ndim >= 2 and not _SCALE_OR_BIAS.search(name)
+def muon_momentum(spec: OptimizerSpec) -> float:
+    return MUON_MOMENTUM if spec.momentum is None else spec.momentum
 
 
 def job_optimizer(
-    spec: OptimizerSpec, params: Mapping[str, Any], rate_factor: Any
+    spec: OptimizerSpec, roles: Mapping[str, Role], rate_factor: Any
 ) -> optax.GradientTransformation:
     """The optimizer at one step's rate. Its state does not depend on that rate."""
     rate = spec.learning_rate * rate_factor
-    decayed = {name: is_matrix(name, leaf) for name, leaf in params.items()}
+    decayed = {name: role.can_decay for name, role in roles.items()}
     if spec.name == "sgd":
         return optax.chain(
             optax.trace(spec.momentum) if spec.momentum else optax.identity(),
@@ -81,12 +108,15 @@ def job_optimizer(
         adam_rate = ADAM_SHARE_OF_MUON_RATE * spec.learning_rate
     return optax.contrib.muon(
         rate,
-        beta=MUON_MOMENTUM if spec.momentum is None else spec.momentum,
+        beta=muon_momentum(spec),
         weight_decay=spec.weight_decay,
         adam_learning_rate=adam_rate * rate_factor,
         adam_b1=spec.b1,
         adam_b2=spec.b2,
-        muon_weight_dimension_numbers={n: _muon_axes(n, leaf) for n, leaf in params.items()},
+        muon_weight_dimension_numbers={
+            name: role.hidden_matrix and MuonDimensionNumbers(*role.hidden_matrix)
+            for name, role in roles.items()
+        },
     )
 
 
@@ -101,16 +131,3 @@ def task_optimizer(
         return layout.from_optimizer_tree(updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(as_tree(params)), update)
-
-
-def is_muon_stack(name: str, leaf: Any) -> bool:
-    return leaf.ndim == 3 and _muon_axes(name, leaf) is not None
-
-
-def _muon_axes(name: str, leaf: jax.Array) -> MuonDimensionNumbers | None:
-    """How Muon sees a hidden matrix; None leaves the leaf to Adam."""
-    if not is_matrix(name, leaf) or _INPUT_OR_OUTPUT.search(name):
-        return None
-    if leaf.ndim == 3:  # A stack of matrices.
-        return MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-    return MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)

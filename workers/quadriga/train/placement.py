@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from quadriga.train.arrays import Placed, PlacedState, SavedState, Sliceable, Weights
+from quadriga.train.carry_over import with_muon_sides, with_skipped_steps
 from quadriga.train.errors import TaskError, definition_of, explained
 from quadriga.train.gang import Gang
 from quadriga.train.initial import InitialModel
@@ -70,7 +71,10 @@ class Placement:
 
     def restore(self, saved: SavedState, origin: str, *, casts_floats: bool) -> TrainState:
         """Refuses anything but a match, naming the leaves."""
-        found, wanted = _flat(saved), _flat(by_part_and_name(self.shapes))
+        parts, saved = by_part_and_name(self.shapes), with_skipped_steps(saved)
+        if self._plan.update_rule.is_muon:
+            saved = with_muon_sides(saved, parts["optimizer"], self._plan.spec.optimizer)
+        found, wanted = _flat(saved), _flat(parts)
         stored = {n: jax.eval_shape(plain, x) if is_key(x) else x for n, x in wanted.items()}
         if mismatch := differences(found, stored, casts_floats=casts_floats):
             raise TaskError(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from quadriga.train.model import Leaves, is_key
 from quadriga.train.monitor import Monitor, new_monitor
-from quadriga.train.norms import is_real
+from quadriga.train.norms import is_complex, is_real
 from quadriga.train.paths import named_leaves
 from quadriga.train.plan import Plan
 from quadriga.train.splits import Grid, Split, optimizer_split, resized
@@ -26,7 +26,9 @@ class TrainState(NamedTuple):
 
     @property
     def eval_model(self) -> Leaves:
-        return self.model | self.ema
+        """With the averaged weights, in the model's own types: the average may be wider."""
+        dtypes = {name: self.model[name].dtype for name in self.ema}
+        return self.model | {name: mean.astype(dtypes[name]) for name, mean in self.ema.items()}
 
 
 def initial_state(plan: Plan, leaves: Leaves) -> TrainState:
@@ -90,7 +92,7 @@ def differences(
         return "absent" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
 
     def fits(was: Any, now: Any) -> bool:
-        if casts_floats and is_real(was) and is_real(now):
+        if casts_floats and any(kind(was) and kind(now) for kind in (is_real, is_complex)):
             return bool(tuple(was.shape) == now.shape)
         return describe(was) == describe(now)
 

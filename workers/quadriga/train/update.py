@@ -1,5 +1,6 @@
 """From a step's summed gradient to the next state, and what is measured on the way."""
 
+import math
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from quadriga.train.errors import TaskError
 from quadriga.train.gradient import merged_state
 from quadriga.train.keys import init_key
 from quadriga.train.model import Leaves
-from quadriga.train.norms import is_real, squares_by_layer
+from quadriga.train.norms import is_complex, is_inexact, squares_by_layer
 from quadriga.train.plan import Plan
 from quadriga.train.readings import Readings, Signal
 from quadriga.train.schedule import rate_factor
@@ -57,7 +58,8 @@ def finish_step(
     readings = Readings.of(values)
     if spec.diagnostics_every:
         readings += Readings(layer_norms, _per_layer(plan, names.GRAD_NORM)) + diagnostics
-    return updated._replace(step=step, monitor=monitor.Monitor(noise, recent, in_a_row)), readings
+    watching = monitor.Monitor(noise, recent, in_a_row, state.monitor.skipped_steps + ~applies)
+    return updated._replace(step=step, monitor=watching), readings
 
 
 def _apply_if(
@@ -72,7 +74,8 @@ def _apply_if(
 
     @jax.jit
     def update(state: TrainState, total: Tally) -> tuple[TrainState, Leaves]:
-        grads = jax.tree.map(lambda grad: grad * grad_scale, total.grads)
+        # For a complex weight, the steepest ascent is the conjugate of what jax.grad returns.
+        grads = jax.tree.map(lambda grad: jnp.conj(grad) * grad_scale, total.grads)
         updated, updates = _apply(plan, state, total, grads, factor)
         return _where(applies, updated, state), updates
 
@@ -105,9 +108,21 @@ def _apply(
         given = plan.layout.assemble(model, init_key(plan.spec.seed), train=True)
         returned = plan.task.after_update(given, state.step + 1)
         model |= plan.layout.leaves(given if returned is None else returned)
-    rest = 1 - (plan.spec.ema or 0.0)
-    ema = {name: mean + rest * (model[name] - mean) for name, mean in state.ema.items()}
+    share = newest_share(plan.spec.ema or 0.0, state.step + 1 - state.monitor.skipped_steps)
+    ema = {name: mean + share * (model[name] - mean) for name, mean in state.ema.items()}
     return state._replace(model=model, optimizer=optimizer_state, ema=ema), updates
+
+
+def newest_share(decay: float, count: jax.Array) -> jax.Array:
+    """The weight of the newest of `count` values in their exponential average.
+
+    It is 1 for the first, so the initial weights have no part in the average.
+    """
+    if not decay:
+        return jnp.float32(1)
+    # 1 - decay**count would lose most of its digits in float32.
+    share = (decay - 1) / jnp.expm1(jnp.float32(count) * math.log(decay))
+    return jnp.where(count > 1, share, 1)
 
 
 def _where(condition: jax.Array, new: TrainState, old: TrainState) -> TrainState:
@@ -116,7 +131,8 @@ def _where(condition: jax.Array, new: TrainState, old: TrainState) -> TrainState
     def choose(path: Any, new: Any, old: jax.Array) -> Any:
         if new is old:
             return old
-        if jnp.shape(new) != old.shape or (is_real(new) and not is_real(old)):
+        is_cut_down = any(kind(new) and not kind(old) for kind in (is_inexact, is_complex))
+        if jnp.shape(new) != old.shape or is_cut_down:
             raise TaskError(
                 f"The update turns {jax.tree_util.keystr(path, simple=True, separator='/')} from "
                 f"{jax.typeof(old).str_short()} into {jax.typeof(new).str_short()}. "

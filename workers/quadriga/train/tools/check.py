@@ -41,6 +41,7 @@ from quadriga.train.task_loader import load_task
 from quadriga.train.tools.command import run_command
 from quadriga.train.tracing import as_only_device, with_own_axis
 from quadriga.train.trainer import Trainer
+from quadriga.train.weight_uses import Matrix
 from quadriga.wire import metric_names
 from quadriga.wire.errors import InputError
 from quadriga.wire.spec import JOB_ID, JobSpec, ParallelismSpec, most_devices, parse_spec
@@ -183,14 +184,23 @@ def _describe(plan: Plan, name: str, leaf: Any) -> dict[str, Any]:
         role = "state"
     else:
         role = "no gradient" if name in plan.layout.parameters else "constant"
+    rule, is_trained = plan.update_rule, role == "trained"
+    matrix = rule.muon_matrix(name) if is_trained else None
     return {
         "name": name,
         "shape": list(leaf.shape),
         "dtype": str(leaf.dtype),
-        "trained": role == "trained",
+        "trained": is_trained,
         "role": role,
+        "decays": is_trained and rule.decays(name),
+        "muon": matrix and _as_matrices(leaf.shape, matrix),
         "sharding": _sharding(plan, plan.splits[name]),
     }
+
+
+def _as_matrices(shape: tuple[int, ...], matrix: Matrix) -> dict[str, int]:
+    axes = {"matrices": matrix.stack_axes(shape), **matrix._asdict()}
+    return {key: math.prod(shape[axis] for axis in group) for key, group in axes.items()}
 
 
 def _sharding(plan: Plan, split: Split) -> str:
