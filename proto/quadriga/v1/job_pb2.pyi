@@ -302,7 +302,8 @@ class Job(google.protobuf.message.Message):
     @property
     def files_read(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What its trainers have opened in the bundle: files, folders as "data/", and patterns such as
-        "data/*.png" or "data/**" in place of many. "**" if that is not known.
+        "data/*.png" or "data/**" in place of many. "data/." is a folder that the task itself has
+        listed, and not only an import. "**" if what was opened is not known.
         """
 
     @property

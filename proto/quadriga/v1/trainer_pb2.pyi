@@ -321,7 +321,9 @@ class TrainerEvent(google.protobuf.message.Message):
 
     @property
     def files_read(self) -> global___FilesRead:
-        """From the agent: once before the trainer starts, and then as it opens files."""
+        """From the agent, once before the trainer starts and then as it opens files; and from
+        every rank, when the task lists a folder.
+        """
 
     def __init__(
         self,
@@ -353,7 +355,7 @@ class FilesRead(google.protobuf.message.Message):
     PATHS_FIELD_NUMBER: builtins.int
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Names in the bundle. A folder's ends in "/", and "**" says that some may have been missed."""
+        """Written as Job.files_read is. "**" says that some may have been missed."""
 
     def __init__(
         self,

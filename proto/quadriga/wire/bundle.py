@@ -56,6 +56,16 @@ def check(data: bytes | bytearray) -> None:
     _read(data)
 
 
+def file_digests(data: bytes) -> dict[str, str]:
+    """For each file's name, a text that changes with its contents or its executable bit."""
+    plain, entries = _read(data)
+    return {
+        entry.name: f"{digest(_contents(plain, entry))} {_plain_mode(entry.mode)}"
+        for entry in entries
+        if not entry.isdir()
+    }
+
+
 def unpack(data: bytes, destination: Path | str) -> None:
     """Raises InputError, having written nothing, for an archive that is not plain and small."""
     plain, entries = _read(data)
@@ -64,7 +74,7 @@ def unpack(data: bytes, destination: Path | str) -> None:
         path = Path(destination, entry.name)
         (path if entry.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
         if not entry.isdir():
-            path.write_bytes(plain[entry.offset_data : entry.offset_data + entry.size])
+            path.write_bytes(_contents(plain, entry))
             path.chmod(_plain_mode(entry.mode))
 
 
@@ -82,6 +92,10 @@ def _read(data: bytes | bytearray) -> tuple[bytes, list[tarfile.TarInfo]]:
         raise InputError(f"The bundle is not a whole .tar.gz file: {error}.") from None
     _check_no_file_is_a_folder(entries)
     return plain, entries
+
+
+def _contents(plain: bytes, entry: tarfile.TarInfo) -> bytes:
+    return plain[entry.offset_data : entry.offset_data + entry.size]
 
 
 def _checked_entries(tar: tarfile.TarFile) -> list[tarfile.TarInfo]:

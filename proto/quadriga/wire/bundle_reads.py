@@ -1,7 +1,7 @@
 """Sets of a bundle's paths that stay small however many files a task reads.
 
-An entry is a file's name, a listed folder as "data/", or one of the patterns that stand in for
-many entries: "data/*.png", "data/*/", "data/**" and "**".
+An entry is a file's name, an opened folder as "data/", one that the task itself has listed as
+"data/.", or a pattern that stands in for many: "data/*.png", "data/*/", "data/**" and "**".
 """
 
 import os

@@ -1,12 +1,13 @@
 """A job in words, for people."""
 
+import dataclasses
 import itertools
 import textwrap
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from quadriga.cli.output import table
-from quadriga.client import Attempt, Event, JobStatus, LogLine
+from quadriga.client import Attempt, Event, JobStatus, LogLine, LostSteps
 from quadriga.wire import metric_names as names
 
 _TRAINING_METRICS = (names.LOSS, names.PERPLEXITY, names.GRAD_NORM)
@@ -71,6 +72,20 @@ def news(before: JobStatus | None, after: JobStatus) -> Iterator[str]:
             yield evaluation
 
 
+def killed(job: JobStatus) -> JobStatus:
+    """A job whose trainers are gone before its coordinator knows, with the steps that this cost."""
+    saved = job.checkpoint_step or 0
+    if job.has_ended or job.step <= saved:
+        return job
+    lost = LostSteps(saved + 1, job.step, "Its run was stopped without saving.")
+    return dataclasses.replace(job, lost_steps=lost)
+
+
+def some_of(texts: Sequence[str], separator: str = ", ", most: int = 8) -> str:
+    rest = [f"and {len(texts) - most:,} more"] if len(texts) > most else []
+    return separator.join([*texts[:most], *rest])
+
+
 def without_frames(detail: str) -> str:
     """Of a traceback, the last exception and its message. Other text stays whole."""
     _, header, frames = detail.rpartition("Traceback (most recent call last):\n")
@@ -107,7 +122,27 @@ def count(amount: int, noun: str) -> str:
 
 
 def _headline(job: JobStatus) -> str:
-    return f"Job {job.id} ({job.name}): {job.state} at {steps_text(job)}"
+    unsaved = ""
+    if job.lost_steps:
+        saved = job.lost_steps.first - 1
+        unsaved = f", saved up to step {saved}" if saved else ", with nothing saved"
+    return f"Job {job.id} ({job.name}): {job.state} at {steps_text(job)}{unsaved}"
+
+
+def lost_text(job: JobStatus) -> str:
+    if not (lost := job.lost_steps):
+        return ""
+    steps = f"steps {lost.first} to {lost.last}" if lost.first < lost.last else f"step {lost.last}"
+    return f"{steps}, which no checkpoint holds. {' '.join(lost.reason.splitlines())}"
+
+
+def _skipped_text(job: JobStatus) -> str:
+    if not job.skipped_steps:
+        return ""
+    why = (
+        "non-finite or spikes" if job.spec.get("bad_steps", {}).get("skip_spikes") else "non-finite"
+    )
+    return f"{job.skipped_steps:,} of {count(job.step, 'step')}, as {why}"
 
 
 def _standing(job: JobStatus) -> Iterator[tuple[str, str]]:
@@ -128,6 +163,8 @@ def _results(job: JobStatus) -> Iterator[tuple[str, str]]:
     rows = {
         "training": f"{training_text(job)}  {_metrics_text(aux)}".strip(),
         "evaluation": _evaluation_text(job),
+        "skipped": _skipped_text(job),
+        "lost": lost_text(job),
         "checkpoint": job.checkpoint,
         "best": job.best_checkpoint,
     }
@@ -135,6 +172,8 @@ def _results(job: JobStatus) -> Iterator[tuple[str, str]]:
 
 
 def _setup(job: JobStatus) -> Iterator[tuple[str, str]]:
+    if job.init_from:
+        yield "init_from", job.init_from
     if job.trained_parameters:
         yield "parameters", f"{job.trained_parameters:,} trained"
     microbatches = f" in microbatches of {job.microbatch_size:,}" if job.microbatch_size else ""

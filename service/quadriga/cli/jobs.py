@@ -51,6 +51,8 @@ def status(
     """Show where a job stands, its attempts and its error."""
     with connect(coordinator, home) as link:
         job = link.client.job(id).status()
+        if not link.has_workers:
+            job = job_text.killed(job)
         if as_json:
             show_json(job)
         else:

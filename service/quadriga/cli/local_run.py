@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import os
+import shutil
 import signal
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import typer
@@ -12,7 +15,7 @@ import typer
 from quadriga.cli.children import ChildDiedError
 from quadriga.cli.follow import follow, note_page
 from quadriga.cli.home import Claim, Home
-from quadriga.cli.job_text import count
+from quadriga.cli.job_text import count, killed
 from quadriga.cli.local_service import ANY_PORT, LocalDevices, LocalService
 from quadriga.cli.output import EXIT_JOB_UNFINISHED, note, to_json
 from quadriga.client import Client, CoordinatorError, Job, JobStatus, WorkerStatus
@@ -43,6 +46,10 @@ class LocalRun(contextlib.ExitStack):
             self.callback(signal.signal, number, signal.signal(number, self._count_interrupt))
         self._service = LocalService(home, http, checkpoints)
         self.callback(self._service.close)
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._interrupts > 0
 
     def start_workers(self, count: int | None, cpu_devices: int | None, spec: JobSpec) -> None:
         self._service.start_workers(count or 1, cpu_devices, spec.secrets)
@@ -88,6 +95,8 @@ class LocalRun(contextlib.ExitStack):
         *,
         allow_changed_data: bool = False,
         overrides: Sequence[str] = (),
+        bundle: bytes = b"",
+        new_files: Sequence[str] = (),
     ) -> Job:
         job = self._client.job(id)
         self._wait_until(lambda: job.status().has_ended)
@@ -96,12 +105,19 @@ class LocalRun(contextlib.ExitStack):
             return job  # It had finished, and only its last report was missing.
         self._seen_log_sequence = max((line.sequence for line in job.logs()), default=0)
         is_resized = resources != parse_spec(status.spec).resources
-        job.resume(
+        resumed = job.resume(
             steps,
             resources=dataclasses.asdict(resources) if is_resized else None,
             allow_changed_data=allow_changed_data,
             overrides=overrides,
+            bundle_digest=self._client.upload(bundle) if bundle else "",
+            new_files=new_files,
         )
+        if resumed.checkpoint_location != status.checkpoint_location:
+            note(
+                f"This home is a copy. The job's checkpoints in {status.checkpoint_location} are "
+                f"left to the original, and it goes on in {resumed.checkpoint_location}."
+            )
         note(f"Continuing job {id} ({status.name}) from step {status.checkpoint_step or 0}.")
         return job
 
@@ -115,6 +131,7 @@ class LocalRun(contextlib.ExitStack):
                 _write_history(job, history)
             note(f"To continue the job: {self._home.command('resume', job.id)}")
             raise
+        self._seen_log_sequence = 0
         _write_history(job, history)
         if self._interrupts < 2 and self._client.jobs(["RUNNING"]):
             self._service.stop_workers(give_up=lambda: self._interrupts > 1)
@@ -142,7 +159,7 @@ class LocalRun(contextlib.ExitStack):
             return follow(job, logs_after=self._seen_log_sequence, tick=tick)
         except _KilledError:
             self._service.end_workers()
-            return job.status()
+            return killed(job.status())
         except CoordinatorError:
             self._service.check()  # A dead coordinator is the better explanation.
             raise
@@ -183,9 +200,27 @@ def check_writable(history: Path | None) -> None:
 
 def _write_history(job: Job, history: Path | None) -> None:
     if history:
-        job.status()  # An earlier history is not emptied unless there is one to put in its place.
-        with _explaining_write_errors(history), history.open("w") as file:
-            file.writelines(f"{to_json(row)}\n" for row in job.iter_metrics())
+        with _explaining_write_errors(history):
+            write_whole(history, (f"{to_json(row)}\n" for row in job.iter_metrics()))
+
+
+def write_whole(path: Path, lines: Iterable[str]) -> None:
+    """What the file held stays, unless every line could be both fetched and written."""
+    target = path.resolve()
+    # A pipe or a device cannot be replaced, nor can a file in a folder that is not ours.
+    is_replaced = target.is_file() and not path.absolute().is_relative_to("/dev")
+    is_replaced &= os.access(target.parent, os.W_OK)
+    beside = target.parent if is_replaced else None
+    with tempfile.TemporaryDirectory(prefix=".history-", dir=beside) as folder:
+        partial = Path(folder, "partial")
+        with partial.open("w") as file:
+            file.writelines(lines)
+        if is_replaced:
+            shutil.copymode(target, partial)
+            shutil.move(partial, target)
+        else:
+            with partial.open() as whole, path.open("w") as file:
+                shutil.copyfileobj(whole, file)
 
 
 @contextlib.contextmanager

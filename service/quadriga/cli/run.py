@@ -5,14 +5,14 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from quadriga.cli import job_text, run_plan
 from quadriga.cli.home import Home
 from quadriga.cli.local_run import LocalRun, check_writable
-from quadriga.cli.local_service import ANY_PORT, connect, existing_home
+from quadriga.cli.local_service import ANY_PORT, LocalDevices, connect, existing_home
 from quadriga.cli.options import (
     AsJson,
     Coordinator,
@@ -25,9 +25,13 @@ from quadriga.cli.options import (
     WorkerCount,
 )
 from quadriga.cli.output import exit_unless_succeeded, note, show, show_json
-from quadriga.client import Job, JobStatus
+from quadriga.client import Client, Job, JobStatus
 from quadriga.wire.errors import InputError
 from quadriga.wire.spec import JobSpec, parse_spec, spec_to_dict
+
+if TYPE_CHECKING:
+    from quadriga.cli.run_choice import Choice
+    from quadriga.client.submission import Submission
 
 
 def run(
@@ -52,10 +56,15 @@ def run(
         str | None,
         typer.Option(metavar="URL", help="A folder, gs:// or s3://. Default: HOME/checkpoints."),
     ] = None,
+    start_over: Annotated[
+        bool,
+        typer.Option("--start-over", help="Start a new job, and leave the earlier one as it is."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a job on this machine. Run it again to continue after an interruption."""
     # Imported here so that the other commands do not pay for YAML and tar.
+    from quadriga.cli.run_choice import choose
     from quadriga.client.submission import prepare
 
     run_home = Home.at(home) if home else Home.default_for(job_file.parent)
@@ -65,6 +74,8 @@ def run(
     with _blaming(job_file):
         run_plan.check_offered(spec, os.environ)
     check_writable(history)
+    if not start_over:
+        _check_database_is_there(run_home)
     run_home.create()
     with run_home.claim() as claim:
         if isinstance(claim, str):
@@ -74,21 +85,73 @@ def run(
         with LocalRun(run_home, claim, http, checkpoints) as local:
             local.start_workers(workers, cpu_devices, spec)
             client = local.connect()
-            earlier = run_plan.job_to_continue(submission, client.iter_jobs())
+            choice = choose(submission, client.iter_jobs(), client.bundle)
+            if start_over:
+                choice = dataclasses.replace(choice, differences=["--start-over is given"])
             devices = local.wait_for_devices()
-            with _blaming(job_file):
-                asked = run_plan.as_first_asked(earlier, spec) if earlier else spec
-                resources = run_plan.fit(asked, devices)
-            local.make_way(devices, earlier)
-            if earlier:
-                job = local.resume(earlier.id, resources)
-            else:
-                fitted = dataclasses.replace(spec, resources=resources)
-                request_id = run_plan.new_request_id(submission)
-                job = client.send(dataclasses.replace(submission, spec=fitted), request_id)
-                note(f"Submitted job {job.id} ({spec.name}).")
-            status = local.see_through(job, history)
+            while True:
+                job = _start(local, client, run_home, job_file, submission, choice, devices)
+                status = local.see_through(job, history)
+                if status.state != "CANCELLED" or local.is_interrupted or not choice.continued:
+                    break
+                # The task may have turned out to read a file that is new, which cancels the job.
+                choice = choose(submission, client.iter_jobs(), client.bundle)
+                if choice.continued and choice.continued.id == job.id:
+                    break
     _finish(status, run_home, as_json)
+
+
+def _start(
+    local: LocalRun,
+    client: Client,
+    home: Home,
+    job_file: Path,
+    submission: "Submission",
+    choice: "Choice",
+    devices: LocalDevices,
+) -> Job:
+    from quadriga.cli.run_choice import settings_from_resume
+
+    spec, earlier = submission.spec, choice.continued
+    with _blaming(job_file):
+        asked = run_plan.as_first_asked(earlier, spec) if earlier else spec
+        resources = run_plan.fit(asked, devices)
+    local.make_way(devices, earlier)
+    if not earlier:
+        if left := choice.job:
+            note(
+                f"Leaving job {left.id} ({left.name}) at {job_text.steps_text(left)}, since "
+                f"{job_text.some_of(choice.differences, '; ')}.\n"
+                f"To continue that one as it was: {home.command('resume', left.id)}"
+            )
+        fitted = dataclasses.replace(spec, resources=resources)
+        request_id = run_plan.new_request_id(spec)
+        job = client.send(dataclasses.replace(submission, spec=fitted), request_id)
+        note(f"Submitted job {job.id} ({spec.name}).")
+        return job
+    job = local.resume(
+        earlier.id,
+        resources,
+        bundle=submission.bundle if choice.unread_files else b"",
+        # A job that has not trained yet has nothing that a new file could be at odds with.
+        new_files=choice.new_files if earlier.step or earlier.checkpoint else (),
+    )
+    if choice.unread_files:
+        names = job_text.some_of(choice.unread_files)
+        note(f"It has not read these files, and gets them as they are now: {names}")
+    if kept := settings_from_resume(earlier, spec):
+        note(f"It keeps what `resume` has set: {job_text.some_of(kept)}")
+    return job
+
+
+def _check_database_is_there(home: Home) -> None:
+    """Without it no earlier job would be found, and training would begin again at step 1."""
+    has_saved = (home.path / "run.lock").exists() and any(home.path.glob("checkpoints/*/step-*"))
+    if has_saved and not (home.path / "quadriga.db").exists():
+        raise InputError(
+            f"{home.path} has checkpoints, but its quadriga.db is missing. Put that back, or add "
+            "--start-over."
+        )
 
 
 def resume(
@@ -197,6 +260,8 @@ def _finish(job: JobStatus, home: Home, as_json: bool) -> None:
         show_json(job)
         if error:
             note(f"The job failed: {error}")
+        if job.lost_steps:
+            note(f"Lost: {job_text.lost_text(job)}")
     else:
         show(job_text.summarize(dataclasses.replace(job, error=error)))
     if job.state in ("SUCCEEDED", "FAILED"):

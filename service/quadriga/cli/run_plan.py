@@ -1,25 +1,16 @@
-"""What `run` decides: which devices a job takes, and whether it continues an earlier job."""
-
-from __future__ import annotations
+"""Which of the local devices a job of `run` takes."""
 
 import dataclasses
-import hashlib
-import json
 import uuid
-from collections.abc import Iterable, Mapping
-from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from quadriga.cli.job_text import count
 from quadriga.cli.local_service import LocalDevices
 from quadriga.client import JobStatus
 from quadriga.wire.errors import InputError, one_of
-from quadriga.wire.spec import JobSpec, ResourceSpec, most_devices_that_divide, spec_to_dict
+from quadriga.wire.spec import JobSpec, ResourceSpec, most_devices_that_divide
 
-if TYPE_CHECKING:
-    from quadriga.client.submission import Submission
-
-# A request id is KIND-FINGERPRINT-RANDOM. The kind says who chose the device count.
+# A request id is KIND-RANDOM. The kind says who chose the device count.
 _FITTED, _SIZED = "run", "run+resources"
 
 
@@ -73,37 +64,22 @@ def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
 
 def as_first_asked(job: JobStatus, spec: JobSpec) -> JobSpec:
     """An earlier job's `spec`, ready to be fitted again. Its microbatch size stays as it was."""
-    resources = spec.resources
-    if job.request_id.startswith(f"{_FITTED}-"):
-        resources = dataclasses.replace(resources, devices=None)
-    return dataclasses.replace(spec, resources=resources, microbatch_size=job.microbatch_size)
+    spec = without_fitted_devices(job, spec)
+    return dataclasses.replace(spec, microbatch_size=job.microbatch_size)
 
 
-def new_request_id(submission: Submission) -> str:
-    return _request_prefix(submission) + uuid.uuid4().hex[:12]
+def without_fitted_devices(job: JobStatus, spec: JobSpec) -> JobSpec:
+    if not job.request_id.startswith(f"{_FITTED}-"):
+        return spec
+    return dataclasses.replace(spec, resources=dataclasses.replace(spec.resources, devices=None))
 
 
-def job_to_continue(submission: Submission, newest_first: Iterable[JobStatus]) -> JobStatus | None:
-    prefix = _request_prefix(submission)
-    job = next((job for job in newest_first if job.request_id.startswith(prefix)), None)
-    if not job or job.state == "SUCCEEDED" or job.steps != submission.spec.steps:
-        return None
-    # The fix for a failure may be in any file, and a job keeps the bundle that it started with.
-    if job.state == "FAILED" and job.bundle_digest != submission.bundle_digest:
-        return None
-    return job
+def new_request_id(spec: JobSpec) -> str:
+    return f"{_SIZED if spec.resources.is_sized else _FITTED}-{uuid.uuid4().hex}"
 
 
-def _request_prefix(submission: Submission) -> str:
-    """The same for the same spec, code and named files, whatever else lies in the folder."""
-    contents = {
-        name: hashlib.sha256(path.read_bytes()).hexdigest()
-        for name, path in submission.files.items()
-        if name.endswith(".py") or any(map(PurePosixPath(name).is_relative_to, submission.named))
-    }
-    identity = json.dumps([spec_to_dict(submission.spec), contents], sort_keys=True)
-    kind = _SIZED if submission.spec.resources.is_sized else _FITTED
-    return f"{kind}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}-"
+def is_from_run(job: JobStatus) -> bool:
+    return job.request_id.startswith((f"{_FITTED}-", f"{_SIZED}-"))
 
 
 def _placeable_counts(devices: LocalDevices) -> set[int]:

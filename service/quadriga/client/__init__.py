@@ -9,7 +9,15 @@ from quadriga.client.errors import (
     UnreachableError,
 )
 from quadriga.client.job import Job
-from quadriga.client.records import Attempt, Event, JobStatus, LogLine, TokenStatus, WorkerStatus
+from quadriga.client.records import (
+    Attempt,
+    Event,
+    JobStatus,
+    LogLine,
+    LostSteps,
+    TokenStatus,
+    WorkerStatus,
+)
 from quadriga.wire.errors import InputError
 
 __all__ = [
@@ -22,6 +30,7 @@ __all__ = [
     "Job",
     "JobStatus",
     "LogLine",
+    "LostSteps",
     "NotFoundError",
     "StateError",
     "TokenStatus",

@@ -56,11 +56,14 @@ class Client:
         credentials: Path | str | Credentials | None = None,
         outage_seconds: float = 600.0,
     ) -> None:
-        addresses = addresses or os.environ.get("QUADRIGA_COORDINATOR") or DEFAULT_COORDINATOR
+        named = addresses or os.environ.get("QUADRIGA_COORDINATOR")
+        addresses = named or DEFAULT_COORDINATOR
         text = addresses if isinstance(addresses, str) else ",".join(addresses)
         if not isinstance(credentials, Credentials):
             credentials = find_credentials(credentials, token, ca)
-        self._connection = Connection(parse_addresses(text), credentials, outage_seconds)
+        self._connection = Connection(
+            parse_addresses(text), credentials, outage_seconds, is_default=not named
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +100,7 @@ class Client:
         try:
             return self._queue(request)
         except StateError:  # The coordinator does not have this bundle yet.
-            self._upload(submission.bundle)
+            self.upload(submission.bundle)
             return self._queue(request)
 
     def job(self, id: str) -> Job:
@@ -139,11 +142,27 @@ class Client:
             )
         )
 
+    def upload(self, bundle: bytes) -> str:
+        """Stores a job's folder, and returns its digest."""
+        from quadriga.wire.bundle import CHUNK_BYTES
+
+        def chunks() -> Iterator[rpc.UploadBundleRequest]:
+            for start in range(0, len(bundle), CHUNK_BYTES):
+                yield rpc.UploadBundleRequest(chunk=bundle[start : start + CHUNK_BYTES])
+
+        return self._connection.call(
+            lambda stub: stub.UploadBundle(chunks(), timeout=_TRANSFER_TIMEOUT_SECONDS).digest
+        )
+
     def whoami(self) -> TokenStatus | None:
         """This client's token, or None if the coordinator checks no tokens."""
         request = access_rpc.WhoAmIRequest()
         response = self._connection.ask(lambda stub: stub.access.WhoAmI, request)
         return token_status(response.token) if response.HasField("token") else None
+
+    def is_own(self, job: JobStatus) -> bool:
+        """Whether this caller is known to have submitted the job."""
+        return self._connection.is_callers_job(job.user, job.create_time or 0.0)
 
     def create_token(self, name: str, role: str = "user") -> tuple[str, TokenStatus]:
         """The token is drawn here, and the coordinator is sent only its hash."""
@@ -181,17 +200,6 @@ class Client:
     def _queue(self, request: rpc.SubmitJobRequest) -> Job:
         response = self._connection.ask(lambda stub: stub.SubmitJob, request)
         return self.job(response.job.id)
-
-    def _upload(self, data: bytes) -> None:
-        from quadriga.wire.bundle import CHUNK_BYTES
-
-        def chunks() -> Iterator[rpc.UploadBundleRequest]:
-            for start in range(0, len(data), CHUNK_BYTES):
-                yield rpc.UploadBundleRequest(chunk=data[start : start + CHUNK_BYTES])
-
-        self._connection.call(
-            lambda stub: stub.UploadBundle(chunks(), timeout=_TRANSFER_TIMEOUT_SECONDS)
-        )
 
 
 def _state_number(state: str) -> job_pb2.JobState.ValueType:

@@ -13,11 +13,12 @@ from quadriga.v1 import job_service_pb2 as rpc
 from quadriga.v1 import spec_pb2
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
 from quadriga.wire import schema
+from quadriga.wire.bundle_reads import with_names
 from quadriga.wire.spec import ResourceSpec
 
 _PAGE_SIZE = 5_000
-# Large checkpoints take long to remove.
-_DELETE_TIMEOUT_SECONDS = 1800.0
+# Large checkpoints take long to remove, or to copy for a job in a copied home.
+_CHECKPOINT_TIMEOUT_SECONDS = 1800.0
 _PROFILE_POLL_SECONDS = 0.25
 
 
@@ -101,7 +102,7 @@ class Job:
         """Removes a job that has ended, and returns its last status."""
         request = rpc.DeleteJobRequest(id=self.id, checkpoints=checkpoints)
         response = self._connection.ask(
-            lambda stub: stub.DeleteJob, request, _DELETE_TIMEOUT_SECONDS
+            lambda stub: stub.DeleteJob, request, _CHECKPOINT_TIMEOUT_SECONDS
         )
         return job_status(response.job)
 
@@ -112,16 +113,21 @@ class Job:
         resources: Mapping[str, object] | None = None,
         allow_changed_data: bool = False,
         overrides: Sequence[str] | Mapping[str, object] = (),
+        bundle_digest: str = "",
+        new_files: Iterable[str] = (),
     ) -> JobStatus:
         """Queues a job that has ended, with a new total of `steps` or on other `resources`.
 
         `overrides` may change parallelism, precision, microbatch_size and deterministic.
+        `bundle_digest` and `new_files` are for `quadriga run`; see ResumeJobRequest.
         """
         request = rpc.ResumeJobRequest(
             id=self.id,
             steps=steps,
             request_id=str(uuid.uuid4()),
             allow_changed_data=allow_changed_data,
+            bundle_digest=bundle_digest,
+            new_files=with_names([], new_files),
         )
         if overrides:
             from quadriga.wire.job_file import step_settings  # It loads YAML.
@@ -131,7 +137,9 @@ class Job:
         if resources is not None:
             checked = schema.read(ResourceSpec, resources, "resources.")
             request.resources.CopyFrom(spec_pb2.ResourceSpec(**dataclasses.asdict(checked)))
-        response = self._connection.ask(lambda stub: stub.ResumeJob, request)
+        response = self._connection.ask(
+            lambda stub: stub.ResumeJob, request, _CHECKPOINT_TIMEOUT_SECONDS
+        )
         return job_status(response.job)
 
     def _get(self) -> rpc.GetJobResponse:

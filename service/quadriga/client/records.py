@@ -39,6 +39,13 @@ class Event:
 
 
 @dataclass(frozen=True)
+class LostSteps:
+    first: int
+    last: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class JobStatus:
     id: str
     name: str
@@ -46,11 +53,14 @@ class JobStatus:
     state: str
     step: int
     steps: int
+    skipped_steps: int
+    lost_steps: LostSteps | None
     metrics: dict[str, float]
     checkpoint: str | None
     checkpoint_step: int | None
     best_checkpoint: str | None
     checkpoint_location: str
+    init_from: str | None
     attempts: list[Attempt]
     error: str | None
     wait_reason: str | None
@@ -67,7 +77,9 @@ class JobStatus:
     end_time: float | None
     request_id: str
     bundle_digest: str | None
+    files_read: list[str]
     spec: dict[str, Any]
+    submitted_spec: dict[str, Any]
 
     @property
     def has_ended(self) -> bool:
@@ -111,6 +123,7 @@ class TokenStatus:
 
 
 def job_status(job: job_pb2.Job) -> JobStatus:
+    lost = job.lost_steps
     return JobStatus(
         id=job.id,
         name=job.spec.name,
@@ -118,11 +131,14 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         state=job_pb2.JobState.Name(job.state).removeprefix("JOB_STATE_"),
         step=job.step,
         steps=job.spec.steps,
+        skipped_steps=job.skipped_steps,
+        lost_steps=LostSteps(lost.first, lost.last, lost.reason) if lost.last else None,
         metrics=dict(sorted(job.metrics.items())),
         checkpoint=job.checkpoint.path or None,
         checkpoint_step=job.checkpoint.step if job.checkpoint.path else None,
         best_checkpoint=job.best_checkpoint.path or None,
         checkpoint_location=job.checkpoint_location,
+        init_from=job.setup.init_from or None,
         attempts=[_attempt(attempt) for attempt in job.attempts],
         error=job.error or None,
         wait_reason=job.wait_reason or None,
@@ -139,7 +155,11 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         end_time=_unix_seconds(job.end_time),
         request_id=job.request_id,
         bundle_digest=job.bundle_digest or None,
+        files_read=list(job.files_read),
         spec=_spec_keys(job.spec),
+        submitted_spec=_spec_keys(
+            job.submitted_spec if job.HasField("submitted_spec") else job.spec
+        ),
     )
 
 

@@ -63,6 +63,9 @@ class Collector:
         async with leader.bundle_lock(digest):
             # A job may have taken it up since the query, and not be stored yet.
             await leader.durable()
+            # Only a job's record names its trial bundle, and every such job is in memory.
+            if any(job.trial_bundle_digest == digest for job in leader.cluster.jobs.values()):
+                return
             if await leader.read(Reader.unused_bundles, stored_before, digest):
                 positions = await leader.read(Reader.bundle_positions, digest)
                 for batch in deletions.bundle(digest, positions):

@@ -10,7 +10,7 @@ from quadriga.wire.errors import InputError
 @pytest.fixture
 def database(tmp_path):
     with closing(sqlite3.connect(tmp_path / "quadriga.db")) as connection:
-        connection.execute("CREATE TABLE jobs (id)")
+        connection.execute("CREATE TABLE alembic_version (version_num)")
     return tmp_path / "quadriga.db"
 
 
@@ -26,6 +26,9 @@ def test_a_backup_that_fails_says_why_and_leaves_nothing(database, tmp_path):
         back_up(tmp_path / "absent.db", tmp_path / "copy.db")
     with pytest.raises(InputError, match="No such file or directory"):
         back_up(database, tmp_path / "absent" / "copy.db")
+    database.write_text("")
+    with pytest.raises(InputError, match="no such table"):
+        back_up(database, tmp_path / "copy.db")
     database.write_text("This is no database, though it is long enough to be one.")
     with pytest.raises(InputError, match="not a database"):
         back_up(database, tmp_path / "copy.db")

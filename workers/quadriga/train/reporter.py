@@ -115,6 +115,9 @@ class Reporter:
             )
         )
 
+    def listed(self, entry: str) -> None:
+        self._send(files_read=trainer_pb2.FilesRead(paths=[entry]))
+
     def profiled(self, result: trainer_pb2.Profiled) -> None:
         self._send(profiled=result)
 

@@ -1,6 +1,7 @@
-"""Removes a deleted job's checkpoints. It is the only time that the coordinator touches them."""
+"""Removes a deleted job's checkpoints, if they are in reach and are its alone."""
 
 import asyncio
+import re
 from typing import Any
 
 import grpc
@@ -9,13 +10,21 @@ from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.state.model import Job
 
 
-async def check_in_reach(job: Job) -> None:
+async def check_removable(job: Job) -> None:
     """A coordinator need not see the workers' storage, and must not mistake that for success."""
     location = job.checkpoint_location
+    if job.shares_checkpoints:
+        raise _shared(f"This home is a copy, and {location} belongs to the original.")
     try:
-        if await asyncio.to_thread(_exists, location) or not job.training.checkpoint:
+        if await asyncio.to_thread(_exists, location):
+            if await asyncio.to_thread(_newest_claim, location) > len(job.attempts):
+                raise _shared(f"Another coordinator has continued job {job.id} in {location}.")
+            return
+        if not job.training.checkpoint:
             return
         problem = "it finds nothing there"
+    except RefusalError:
+        raise
     except Exception as error:  # Each kind of bucket has errors of its own.
         problem = str(error)
     raise RefusalError(
@@ -28,7 +37,7 @@ async def check_in_reach(job: Job) -> None:
 
 async def remove(job: Job) -> None:
     try:
-        await asyncio.to_thread(_remove, job.checkpoint_location)
+        await asyncio.to_thread(_remove, job.checkpoint_location, bool(job.training.checkpoint))
     except Exception as error:
         raise RefusalError(
             grpc.StatusCode.FAILED_PRECONDITION,
@@ -38,17 +47,41 @@ async def remove(job: Job) -> None:
         ) from None
 
 
-def _exists(location: str) -> bool:
-    return bool(_file_system(location).exists(location))
-
-
-def _remove(location: str) -> None:
-    if _exists(location):
-        _file_system(location).rm(location, recursive=True)
-
-
-def _file_system(location: str) -> Any:
+def file_system(location: str) -> Any:
     import fsspec  # Here, since few coordinators ever need it.
 
     scheme, is_url, _ = location.partition("://")
     return fsspec.filesystem(scheme if is_url else "file", use_listings_cache=False)
+
+
+def attempt_number(name: str) -> int:
+    """Of the attempt that wrote this path in a job's folder, or 0 if the path does not say."""
+    match = re.search(r"(?:^attempts/|attempt-)(\d+)", name)
+    return int(match[1]) if match else 0
+
+
+def _shared(finding: str) -> RefusalError:
+    message = f"Nothing was deleted. {finding} Delete the job without --checkpoints."
+    return RefusalError(grpc.StatusCode.FAILED_PRECONDITION, "CHECKPOINTS_SHARED", message)
+
+
+def _exists(location: str) -> bool:
+    """fsspec's own `exists` takes any failure for a no."""
+    try:
+        file_system(location).info(location)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _newest_claim(location: str) -> int:
+    claims = f"{location}/attempts"
+    paths = file_system(claims).ls(claims, detail=False) if _exists(claims) else []
+    return max((attempt_number(f"attempts/{p.rpartition('/')[2]}") for p in paths), default=0)
+
+
+def _remove(location: str, must_exist: bool) -> None:
+    if _exists(location):
+        file_system(location).rm(location, recursive=True)
+    elif must_exist:
+        raise OSError("it no longer finds anything there")

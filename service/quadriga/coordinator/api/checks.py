@@ -48,7 +48,6 @@ def resumed_spec(job: Job, request: ResumeJobRequest) -> spec_pb2.JobSpec:
     spec.CopyFrom(job.spec)
     if request.HasField("steps"):
         spec.steps = request.steps
-    spec.checkpoint.allow_changed_data |= request.allow_changed_data
     if request.HasField("step_settings"):
         for field in request.step_settings.DESCRIPTOR.fields:
             spec.ClearField(field.name)  # type: ignore[arg-type]

@@ -8,15 +8,23 @@ from collections.abc import AsyncIterator
 import grpc
 
 from quadriga.coordinator.access import ForbiddenError, Role
-from quadriga.coordinator.api import bundles, checkpoint_removal, checks, paging, views
+from quadriga.coordinator.api import (
+    bundles,
+    checkpoint_copy,
+    checkpoint_removal,
+    checks,
+    paging,
+    views,
+)
 from quadriga.coordinator.api.admission import current_caller
 from quadriga.coordinator.api.calls import Context, RefusalError
 from quadriga.coordinator.api.lookup import find_by_request, find_job, find_own_job, newest_jobs
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
+from quadriga.coordinator.relocation import home_of
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.signals import wait_at_most
-from quadriga.coordinator.state import jobs, profiles, removal, workers
+from quadriga.coordinator.state import jobs, profiles, reads, removal, workers
 from quadriga.coordinator.state.model import Job
 from quadriga.coordinator.store.reader import Reader
 from quadriga.coordinator.web.address import job_url
@@ -35,6 +43,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         self._page_url = page_url
         self._election = election
         self._checkpoint_root = settings.checkpoint_root
+        self._home = str(home_of(settings.database) or "")
         self._max_queued_jobs = settings.policy.max_queued_jobs
 
     async def UploadBundle(
@@ -48,7 +57,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
     ) -> AsyncIterator[pb.DownloadBundleResponse]:
         leader = self._election.require_leader()
         checks.check_digest("digest", request.digest)
-        in_use = (job.bundle_digest for job in leader.cluster.running.values())
+        in_use = (job.bundle_to_run for job in leader.cluster.running.values())
         if current_caller().role is Role.WORKER and request.digest not in in_use:
             raise ForbiddenError("A worker may fetch only the bundles of running jobs.")
         if not (count := await leader.read(Reader.bundle_chunk_count, request.digest)):
@@ -82,6 +91,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
                     request_id=request.request_id,
                     request_digest=digest,
                     user=user,
+                    home=self._home,
                 )
         await leader.scheduled_if_quick()
         return pb.SubmitJobResponse(job=await _durable_view(leader, job))
@@ -120,18 +130,40 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
     ) -> pb.ResumeJobResponse:
         leader = self._election.require_leader()
         checks.check_id("request_id", request.request_id)
-        job, digest = await find_own_job(leader, request.id), checks.request_digest(request)
-        if first_digest := job.resume_requests.get(request.request_id):
-            checks.check_repeat(request.request_id, first_digest, digest, job)
-        else:
-            spec = checks.resumed_spec(job, request)
-            checks.check_room_in_queue(leader.cluster, job.user, self._max_queued_jobs)
-            jobs.resume(leader.cluster, job, spec, time.time())
-            if request.request_id:
-                requests = [*job.resume_requests.items(), (request.request_id, digest)]
-                job.resume_requests = dict(requests[-REMEMBERED_RESUMES:])
+        async with bundles.kept(leader, request.bundle_digest):
+            job = await find_own_job(leader, request.id)
+            if job.shares_checkpoints:
+                checks.resumed_spec(job, request)  # A bad request is refused before a long copy.
+                job = await self._with_own_checkpoints(leader, job)
+            self._resume(leader, job, request)
         await leader.scheduled()
         return pb.ResumeJobResponse(job=await _durable_view(leader, job))
+
+    def _resume(self, leader: Leader, job: Job, request: pb.ResumeJobRequest) -> None:
+        digest = checks.request_digest(request)
+        if first_digest := job.resume_requests.get(request.request_id):
+            checks.check_repeat(request.request_id, first_digest, digest, job)
+            return
+        spec = checks.resumed_spec(job, request)
+        checks.check_room_in_queue(leader.cluster, job.user, self._max_queued_jobs)
+        jobs.resume(leader.cluster, job, spec, time.time())
+        job.allows_changed_data |= request.allow_changed_data
+        if request.bundle_digest:
+            reads.change_bundle(job, request.bundle_digest, request.new_files)
+        if request.request_id:
+            requests = [*job.resume_requests.items(), (request.request_id, digest)]
+            job.resume_requests = dict(requests[-REMEMBERED_RESUMES:])
+
+    async def _with_own_checkpoints(self, leader: Leader, job: Job) -> Job:
+        location = await checkpoint_copy.make(job, self._checkpoint_root)
+        job = await find_job(leader, job.id)
+        if not job.shares_checkpoints:  # Another request was quicker.
+            await checkpoint_copy.discard(location)
+            return await find_job(leader, job.id)
+        job.move_checkpoints(location)
+        job.home, job.shares_checkpoints = self._home, False
+        leader.cluster.save(job)
+        return job
 
     async def ProfileJob(
         self, request: pb.ProfileJobRequest, context: Context
@@ -156,7 +188,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         leader = self._election.require_leader()
         job = await find_own_job(leader, request.id)
         if request.checkpoints and job.has_ended:
-            await checkpoint_removal.check_in_reach(job)
+            await checkpoint_removal.check_removable(job)
             job = await find_job(leader, job.id)  # It may have been resumed or deleted meanwhile.
             checks.check_nobody_starts_from(leader.cluster, job)
         checks.check_deletable(job)

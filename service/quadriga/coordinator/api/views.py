@@ -7,11 +7,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from quadriga.coordinator.access.tokens import Token
 from quadriga.coordinator.scheduler.reasons import wait_reason
-from quadriga.coordinator.state import goodput, profiles, workers
+from quadriga.coordinator.state import goodput, losses, profiles, workers
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.coordinator.state.model import Attempt, Job, Worker
 from quadriga.coordinator.state.training import Checkpoint
-from quadriga.v1 import access_service_pb2, job_pb2, trainer_pb2, worker_pb2
+from quadriga.v1 import access_service_pb2, job_pb2, spec_pb2, trainer_pb2, worker_pb2
+from quadriga.wire.spec_message import set_fields
 
 # A job with many attempts has to fit in a message. The newest keep their whole detail.
 DETAILED_ATTEMPTS = 10
@@ -44,7 +45,12 @@ def job_view(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
         checkpoint_location=job.checkpoint_location,
         seconds_spent=seconds,
         goodput=goodput.goodput(seconds),
+        skipped_steps=training.skipped_in_history,
+        lost_steps=losses.lost_steps(job),
+        files_read=job.files_read,
     )
+    if job.submitted_keys:
+        view.submitted_spec.CopyFrom(spec_pb2.JobSpec(**set_fields(job.spec) | job.submitted_keys))
     if training.setup:
         view.setup.CopyFrom(job_pb2.TrainingSetup(**dataclasses.asdict(training.setup)))
     if job.state == job_pb2.JOB_STATE_QUEUED:
@@ -82,11 +88,11 @@ def assignments(cluster: Cluster, worker: Worker) -> list[trainer_pb2.Assignment
 
 def _assignment(job: Job, rank: int) -> trainer_pb2.Assignment:
     attempt = job.attempt
-    return trainer_pb2.Assignment(
+    assignment = trainer_pb2.Assignment(
         job_id=job.id,
         attempt=attempt.number,
         spec=job.spec,
-        bundle_digest=job.bundle_digest,
+        bundle_digest=job.bundle_to_run,
         devices=attempt.ranks[rank].devices,
         rank=rank,
         gang_size=len(attempt.ranks),
@@ -97,6 +103,9 @@ def _assignment(job: Job, rank: int) -> trainer_pb2.Assignment:
         stop=attempt.stop is not None,
         profile=_profile_request(job),
     )
+    if job.allows_changed_data:
+        assignment.spec.checkpoint.allow_changed_data = True
+    return assignment
 
 
 def _profile_request(job: Job) -> trainer_pb2.ProfileRequest | None:

@@ -28,6 +28,7 @@ def submit(
     request_id: str = "",
     request_digest: str = "",
     user: str = "",
+    home: str = "",
 ) -> Job:
     turn = cluster.next_turn()
     job = Job(
@@ -42,6 +43,8 @@ def submit(
         create_time=now,
         turn=turn,
         queued_time=now,
+        home=home,
+        files_read=[],
     )
     cluster.remember(job)
     cluster.job_counts[job.state] += 1
@@ -100,6 +103,13 @@ def stop(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
         return
     cause.time = now
     attempt.stop = cause
+    _watch(cluster, job)
+
+
+def abort(cluster: Cluster, job: Job, cause: Cause) -> None:
+    """Cancels a running job whose trainers must not save."""
+    job.cancel_requested = True
+    job.attempt.cause = job.attempt.cause or cause
     _watch(cluster, job)
 
 
@@ -165,6 +175,9 @@ def _end_attempt(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
 
 def _finish(cluster: Cluster, job: Job, state: JobState, now: float) -> None:
     job.end_time = now
+    if state == job_pb2.JOB_STATE_CANCELLED:
+        job.trial_bundle_digest = ""
+    job.adopt_trial_bundle()  # An error may speak of its files, and a resume must find them.
     cluster.move(job, state)
 
 

@@ -6,11 +6,13 @@ a migration. Fields with `init=False` are rebuilt when a coordinator starts.
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from quadriga.coordinator.state.demand import Demand, Trait, demand_of, traits_of
 from quadriga.coordinator.state.training import Checkpoint, Training
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
+from quadriga.wire.bundle_reads import EVERYTHING
+from quadriga.wire.spec_message import set_fields
 
 Outcome: TypeAlias = job_pb2.Outcome.ValueType
 JobState: TypeAlias = job_pb2.JobState.ValueType
@@ -42,6 +44,8 @@ class Rank:
     data_wait_seconds: float = 0.0
     probe_seconds: float | None = None
     counted_lines: int = 0
+    # Its agent reports the files that it opens.
+    is_watched: bool = False
     is_flooding: bool = field(default=False, init=False)
     missing_since: float | None = field(default=None, init=False)
 
@@ -142,6 +146,18 @@ class Job:
     profiles: list[Profile] = field(default_factory=list)
     # Its log, history and bundle have been given up for their age.
     expired: bool = False
+    # The folder of the SQLite database that the job's paths are true for.
+    home: str = ""
+    # Its home is a copy, and its checkpoint location is the original's too.
+    shares_checkpoints: bool = False
+    # The value that was submitted for each key of the spec that has changed since.
+    submitted_keys: dict[str, Any] = field(default_factory=dict)
+    # From `resume --allow-changed-data` until a checkpoint has the new data.
+    allows_changed_data: bool = False
+    # state/reads.py explains these three.
+    files_read: list[str] = field(default_factory=lambda: [EVERYTHING])
+    trial_bundle_digest: str = ""
+    new_files: list[str] = field(default_factory=list)
     demand: Demand = field(init=False)
     place: Place = field(init=False)
 
@@ -149,8 +165,27 @@ class Job:
         self.redefine(self.spec, self.turn)
 
     def redefine(self, spec: spec_pb2.JobSpec, turn: int) -> None:
+        if spec is not self.spec:
+            before, after = set_fields(self.spec), set_fields(spec)
+            for key in before.keys() | after.keys():
+                if before.get(key) != after.get(key):
+                    self.submitted_keys.setdefault(key, before.get(key))
         self.spec, self.turn = spec, turn
         self.demand, self.place = demand_of(spec), (-spec.priority, turn)
+
+    def move_checkpoints(self, location: str) -> None:
+        """Changes the paths alone."""
+        known = [self.training.checkpoint, self.training.best_checkpoint]
+        for checkpoint in filter(None, [*known, *(past.checkpoint for past in self.attempts)]):
+            checkpoint.path = f"{location}/{checkpoint.path.rpartition('/')[2]}"
+        self.checkpoint_location = location
+
+    def adopt_trial_bundle(self) -> None:
+        self.bundle_digest, self.trial_bundle_digest = self.bundle_to_run, ""
+
+    @property
+    def bundle_to_run(self) -> str:
+        return self.trial_bundle_digest or self.bundle_digest
 
     @property
     def attempt(self) -> Attempt:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from quadriga.coordinator.state import goodput, jobs, profiles, quarantine, rations
+from quadriga.coordinator.state import goodput, jobs, profiles, quarantine, rations, reads
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.coordinator.state.model import Attempt, Cause, Job, Rank, Worker
 from quadriga.coordinator.state.training import Checkpoint, Event, Setup
@@ -66,6 +66,8 @@ def apply_report(
             if (text := rations.rationed_line(attempt, rank, event.log.text, now)) is not None:
                 time = event.log.time if event.log.HasField("time") else event.time
                 _log(cluster, job, attempt, index, time, text)
+        elif event.HasField("files_read"):
+            reads.note_reads(cluster, job, attempt, rank, event.files_read.paths, now)
         elif is_live:
             if index == 0:
                 _apply_from_rank_0(cluster, job, event, earlier.get(job.id, ()), now)
@@ -93,6 +95,7 @@ def _apply_from_any_rank(
 ) -> None:
     match event.WhichOneof("kind"):
         case "progress":
+            reads.note_progress(job, rank)
             seconds = goodput.reported_seconds(event.progress.seconds_spent)
             rank.data_wait_seconds += seconds.get(goodput.DATA, 0.0)
             if event.progress.HasField("probe_seconds"):
@@ -137,9 +140,7 @@ def _apply_from_rank_0(
         case "progress":
             _progress(cluster, job, event.progress, time, now)
         case "saved":
-            _note_checkpoints(job, event.saved, time)
-            job.training.checkpoint_count += 1
-            job.training.checkpoint_seconds = event.saved.duration_seconds
+            _saved(job, event.saved, time)
         case "job_event":
             said = event.job_event
             message = said.message[:MAX_EVENT_LENGTH]
@@ -190,6 +191,7 @@ def _progress(
     goodput.book_progress(job, goodput.reported_seconds(progress.seconds_spent), min(time, now))
     if attempt.has_stepped and not had_stepped:
         quarantine.note_first_step(cluster, job, now)
+        job.adopt_trial_bundle()
         cluster.news.job_ids.add(job.id)
 
 
@@ -206,12 +208,21 @@ def _ration(
     return values
 
 
+def _saved(job: Job, said: trainer_pb2.Saved, time: float) -> None:
+    _note_checkpoints(job, said, time)
+    job.training.checkpoint_count += 1
+    job.training.checkpoint_seconds = said.duration_seconds
+    # Not before: an attempt that follows a crash meets the same change again.
+    job.allows_changed_data = False
+
+
 def _note_checkpoints(job: Job, said: trainer_pb2.Started | trainer_pb2.Saved, time: float) -> None:
     training = job.training
     if said.checkpoint.step > training.furthest_saved_step:
         training.furthest_saved_step = said.checkpoint.step
         job.retries.failures = job.retries.storage_faults = 0
-    training.checkpoint = _checkpoint(said.checkpoint, time)
+    # That the job had one is what keeps a later trainer from starting over.
+    training.checkpoint = _checkpoint(said.checkpoint, time) or training.checkpoint
     training.best_checkpoint = _checkpoint(said.best_checkpoint, time)
 
 

@@ -21,7 +21,10 @@ def back_up(database: Path, destination: Path) -> None:
         with tempfile.TemporaryDirectory(prefix=".backup-", dir=destination.parent) as folder:
             partial = Path(folder, "partial.db")
             partial.touch(mode=0o600)
-            with closing(sqlite3.connect(database)) as connection:
+            # Without the mode, a database that has just gone away would be made anew, empty.
+            source = f"{database.absolute().as_uri()}?mode=rw"
+            with closing(sqlite3.connect(source, uri=True)) as connection:
+                connection.execute("SELECT 1 FROM alembic_version")  # An empty file is no backup.
                 connection.execute("VACUUM INTO ?", [str(partial)])
             with partial.open("rb") as file:
                 os.fsync(file.fileno())

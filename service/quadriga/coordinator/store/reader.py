@@ -1,5 +1,6 @@
 """Queries. Each takes a connection of its own and blocks, so call them from a thread."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -50,6 +51,10 @@ class Reader:
 
     def jobs_with_ids(self, job_ids: Collection[str]) -> list[Job]:
         return self._jobs(jobs.c.id.in_(job_ids))
+
+    def jobs_of_other_homes(self, home: str) -> list[Job]:
+        """For SQLite only."""
+        return self._jobs(func.instr(jobs.c.record, f'"home":{json.dumps(home)}') == 0)
 
     def job_id_of_request(self, request_id: str) -> str | None:
         with self._engine.connect() as connection:

@@ -31,7 +31,7 @@ jobs = Table(
     Column("end_time", Double),
     Column("spec", LargeBinary, nullable=False),
     Column("record", Text, nullable=False),
-    Column("bundle_digest", Text, info=FIXED),
+    Column("bundle_digest", Text),
     Column("expired", Boolean, nullable=False),
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_request_id", "request_id", unique=True),

@@ -1,0 +1,66 @@
+"""Gives a job in a copied home checkpoints of its own, in place of those it shares."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+import shutil
+
+import grpc
+
+from quadriga.coordinator.api.calls import RefusalError
+from quadriga.coordinator.api.checkpoint_removal import attempt_number, file_system
+from quadriga.coordinator.state.model import Job
+
+
+async def make(job: Job, checkpoint_root: str) -> str:
+    """Returns the new location. The old one is only read."""
+    source, target = job.checkpoint_location, f"{checkpoint_root}/{job.id}-{secrets.token_hex(3)}"
+    try:
+        await asyncio.to_thread(
+            _copy, source, target, len(job.attempts), bool(job.training.checkpoint)
+        )
+    except Exception as error:  # Each kind of bucket has errors of its own.
+        await discard(target)
+        raise RefusalError(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            "CHECKPOINTS_NOT_COPIED",
+            f"This home is a copy, so job {job.id} needs checkpoints of its own, and those in "
+            f"{source} cannot be copied to {target}: {error}. Mend that and try again, or resume "
+            "the job in the original home.",
+        ) from None
+    return target
+
+
+async def discard(location: str) -> None:
+    with contextlib.suppress(Exception):  # No job knows of it, so at worst it takes up room.
+        await asyncio.to_thread(file_system(location).rm, location, recursive=True)
+
+
+def _copy(source: str, target: str, attempts: int, has_checkpoint: bool) -> None:
+    """Leaves out what later attempts in the original home have written."""
+    names = [name for name in _files(source) if attempt_number(name) <= attempts]
+    if has_checkpoint and not any(re.fullmatch(r"step-[^/]+/quadriga\.json", n) for n in names):
+        raise OSError("none is left from before the copy, or their storage is away")
+    reading, writing = file_system(source), file_system(target)
+    for name in names:
+        if "://" not in target:
+            writing.makedirs(f"{target}/{name}".rpartition("/")[0], exist_ok=True)
+        with reading.open(f"{source}/{name}") as old, writing.open(f"{target}/{name}", "wb") as new:
+            shutil.copyfileobj(old, new)
+
+
+def _files(folder: str) -> list[str]:
+    """Unlike fsspec's own `find`, it does not pass over a folder that cannot be read."""
+    try:
+        entries = file_system(folder).ls(folder, detail=True)
+    except FileNotFoundError:
+        return []
+    files = []
+    for entry in entries:
+        name = entry["name"].rstrip("/").rpartition("/")[2]
+        if entry["type"] == "directory":
+            files += [f"{name}/{inner}" for inner in _files(f"{folder}/{name}")]
+        else:
+            files.append(name)
+    return files

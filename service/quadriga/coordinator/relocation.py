@@ -1,0 +1,153 @@
+"""Makes a home that was moved or copied use its own files, and never those of the original.
+
+The database holds absolute paths, since workers need them, and each job records the home that
+they are true for. A coordinator mends those of any other home before it leads.
+"""
+
+import ctypes
+import logging
+import os
+import struct
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from sqlalchemy import URL
+
+from quadriga.coordinator.settings import Settings
+from quadriga.coordinator.state import goodput
+from quadriga.coordinator.state.cluster import Changes
+from quadriga.coordinator.state.model import Cause, Job
+from quadriga.coordinator.state.training import Event
+from quadriga.coordinator.store import upgrades
+from quadriga.coordinator.store.batch import batch_of
+from quadriga.coordinator.store.engine import is_sqlite
+from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.writer import Writer
+from quadriga.v1 import job_pb2, spec_pb2
+
+# From <fcntl.h> and <linux/stat.h>.
+_AT_FDCWD, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET = -100, 0x800, 256, 80
+
+log = logging.getLogger(__name__)
+
+
+def home_of(database: URL) -> Path | None:
+    """None for a database that is no part of a home, and so is not copied with one."""
+    file = Path(str(database.database))
+    return file.parent if is_sqlite(database) and file.name == "quadriga.db" else None
+
+
+def settle_in(settings: Settings, reader: Reader, writer: Writer) -> None:
+    """All in one commit, so a coordinator that dies here leaves it to the next."""
+    home = home_of(settings.database)
+    if not home or not (jobs := reader.jobs_of_other_homes(str(home))):
+        return
+    # A rename keeps a file's time of birth, and every way of copying gives it a new one.
+    copy_time, now = _birth_time(home / "quadriga.db.lock"), time.time()
+    former_homes = {Path(job.home) for job in jobs if job.home}
+    for job in jobs:
+        if not job.home:
+            upgrades.complete(job, reader)
+        if former := _former_home(job, home, settings.checkpoint_root):
+            former_homes.add(former)
+            _move_in(job, former, home, now)
+        elif copy_time > job.create_time:
+            _share(job, now)
+        elif "://" in job.checkpoint_location or _is_folder(job.checkpoint_location):
+            job.home = str(home)
+        # Otherwise its folder is away, and may yet turn up in this home.
+    changes = Changes()
+    for job in jobs:
+        _follow_init_from(job, former_homes - {home}, home)
+        changes.jobs[job.number] = job
+        changes.attempts |= {(job.number, attempt.number): attempt for attempt in job.attempts}
+    writer.commit(batch_of(changes))
+
+
+def _former_home(job: Job, home: Path, checkpoint_root: str) -> Path | None:
+    """Where the home was when the job's folder was made in it. None for a folder outside."""
+    if "://" in job.checkpoint_location:
+        return None
+    location = Path(job.checkpoint_location)
+    # The first release recorded no home, so any folder above its checkpoints may have been it.
+    for former in location.parents:
+        own = home / location.relative_to(former)
+        is_inside = Path(os.path.realpath(own)).is_relative_to(home)
+        if job.home in ("", str(former)) and is_inside and _is_folder(own):
+            return former
+    if job.home:
+        was_inside = location.is_relative_to(job.home)
+        return Path(job.home) if was_inside and not _is_folder(location) else None
+    is_usual = location.parent.name == "checkpoints" and str(location.parent) != checkpoint_root
+    has_no_folder = not job.training.checkpoint and not _is_folder(location)
+    return location.parent.parent if is_usual and has_no_folder else None
+
+
+def _move_in(job: Job, former: Path, home: Path, now: float) -> None:
+    if former != home:
+        job.move_checkpoints(str(home / Path(job.checkpoint_location).relative_to(former)))
+        _requeue(job, f"Its home was moved or copied from {former}.", now)
+        log.info("Job %s has its checkpoints in %s", job.id, job.checkpoint_location)
+    job.home, job.shares_checkpoints = str(home), False
+
+
+def _share(job: Job, now: float) -> None:
+    """The original may still write to the job's folder, so this home only ever reads it."""
+    if job.shares_checkpoints:
+        return
+    job.shares_checkpoints = True
+    message = (
+        f"This home is a copy, and {job.checkpoint_location} belongs to the original. "
+        "Resuming the job copies its checkpoints to a folder of its own."
+    )
+    job.training.add_event(Event(job_pb2.JOB_EVENT_KIND_WARNING, job.training.step, now, message))
+    if not job.has_ended:
+        _requeue(job, message, now)
+        job.state, job.end_time = job_pb2.JOB_STATE_CANCELLED, now
+
+
+def _requeue(job: Job, detail: str, now: float) -> None:
+    """A trainer that still runs writes to the old folder, so its attempt cannot go on here."""
+    if job.state == job_pb2.JOB_STATE_RUNNING:
+        job.attempt.cause = Cause(job_pb2.OUTCOME_STOPPED, detail, time=now)
+        job.attempt.end_time = now
+        goodput.book_end(job, now)
+        job.state, job.queued_time = job_pb2.JOB_STATE_QUEUED, now
+        if job.cancel_requested:
+            job.state, job.end_time = job_pb2.JOB_STATE_CANCELLED, now
+
+
+def _follow_init_from(job: Job, former_homes: Iterable[Path], home: Path) -> None:
+    def moved(text: str) -> str:
+        for former in former_homes:
+            if Path(text).is_relative_to(former) and not Path(text).is_relative_to(home):
+                inside = Path(text).relative_to(former)
+                # By the source job's folder, since one checkpoint in it may have been pruned.
+                if _is_folder(home.joinpath(*inside.parts[:2])):
+                    return str(home / inside)
+        return text
+
+    if job.training.setup:
+        job.training.setup.init_from = moved(job.training.setup.init_from)
+    if (source := moved(job.spec.init_from)) != job.spec.init_from:
+        spec = spec_pb2.JobSpec()
+        spec.CopyFrom(job.spec)
+        spec.init_from = source
+        job.redefine(spec, job.turn)
+
+
+def _is_folder(path: str | Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 - Path.is_dir raises where access is denied
+
+
+def _birth_time(file: Path) -> float:
+    """Where that is not kept, the last change of its status, which is never earlier."""
+    status = ctypes.create_string_buffer(_STATX_BYTES)
+    statx = getattr(ctypes.CDLL(None), "statx", None)
+    if statx and statx(_AT_FDCWD, bytes(file), 0, _STATX_BTIME, status) == 0:
+        (filled,) = struct.unpack_from("I", status)
+        seconds, nanoseconds = struct.unpack_from("qI", status, _BTIME_OFFSET)
+        if filled & _STATX_BTIME:
+            return float(seconds + nanoseconds / 1e9)
+    return file.stat().st_ctime

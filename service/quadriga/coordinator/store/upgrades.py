@@ -1,0 +1,30 @@
+"""Works out what the first release did not record about a job. Doing it twice changes nothing."""
+
+import hashlib
+
+from quadriga.coordinator.state.model import Job
+from quadriga.coordinator.store.reader import Reader
+from quadriga.v1.job_service_pb2 import SubmitJobRequest
+
+
+def complete(job: Job, reader: Reader) -> None:
+    training = job.training
+    if training.skipped_steps and len(job.attempts) > 1 and not job.expired:
+        kept = len(reader.skipped_after(job.number, 0))
+        training.voided_skipped_steps = training.skipped_steps - kept
+    if job.spec.checkpoint.allow_changed_data and _was_submitted_without_allowance(job):
+        job.spec.checkpoint.allow_changed_data = False
+        # It is not known whether a checkpoint of the new data exists, so it lasts for one more.
+        job.allows_changed_data = job.training.step < job.spec.steps
+
+
+def _was_submitted_without_allowance(job: Job) -> bool:
+    """`resume --allow-changed-data` wrote to the spec. The submit's digest tells that apart."""
+    request = SubmitJobRequest(spec=job.spec, bundle_digest=job.bundle_digest)
+    request.spec.checkpoint.allow_changed_data = False
+    for steps in (job.spec.steps, job.spec.optimizer.schedule_steps):
+        request.spec.steps = steps
+        digest = hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()
+        if digest == job.request_digest:
+            return True
+    return False
