@@ -9,18 +9,19 @@ from quadriga.train.arrays import Placed
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.reading import read_whole
-from quadriga.train.checkpoints.resuming import newest_sound
+from quadriga.train.checkpoints.resuming import claim_together, newest_sound
 from quadriga.train.checkpoints.snapshot import Copier
 from quadriga.train.checkpoints.store import CheckpointStore, checkpoint_ids
 from quadriga.train.gang import Gang
 from quadriga.wire.spec import CheckpointSpec
 
 
-def begin(path, attempt, **keys):
+def begin(path, attempt, reported=None, **keys):
     """An attempt's store, the step that it resumes from, and the steps that it found damaged."""
     store, damaged = CheckpointStore(Folder.at(path), attempt, CheckpointSpec(**keys)), []
-    store.claim()
-    restored = newest_sound(store, Gang(jax.devices()), lambda step, message: damaged.append(step))
+    gang = Gang(jax.devices())
+    claim_together(store, gang, has_trained=bool(reported))
+    restored = newest_sound(store, gang, reported, lambda step, message: damaged.append(step))
     if restored:
         stored, state = restored
         assert read_whole(state["model"]["w"]).tolist() == [stored.id.step] * 100
@@ -54,13 +55,14 @@ def manifest(step, names=("w",), loss=None):
     )
 
 
-def save(store, step, loss=None, model=None, split=False, **other_fields):
+def save(store, step, loss=None, model=None, split=False, prunes=True, **other_fields):
     model = model or {"w": placed(np.full(100, step, np.float32), *([0] if split else []))}
     snapshot = Copier(0).snapshot(
         {"model": model, "step": {"step": placed(np.int32(step))}} | other_fields
     )
     stored = store.save(snapshot, manifest(step, model, loss), await_others=lambda folder: {})
-    store.prune()
+    if prunes:
+        store.prune()
     return Path(stored.folder.url)
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from quadriga.train import Task, TaskError, load_params
+from quadriga.train import Task, TaskError, fit, load_params
+from quadriga.train.checkpoints import journal
 from quadriga.train.checkpoints.format import MANIFEST
 from quadriga.train.checkpoints.loading import find_checkpoint
 from quadriga.train.checkpoints.reading import Contents, read_whole
@@ -172,7 +174,7 @@ def test_a_changed_model_is_refused_by_its_leaves_and_the_checkpoint_stays(saved
     task = dataclasses.replace(offset_task(ONES), init=lambda rng: changed)
     complaint = r"model/extra was absent .* model/w was float32\[\] and is now float16\[\]"
     with pytest.raises(TaskError, match=complaint):
-        train(task, steps=6, checkpoints=saved)
+        train(task, steps=6, optimizer=LINEAR_DECAY, checkpoints=saved)
     assert load_params(saved)["w"] == pytest.approx(0.75)
 
 
@@ -182,24 +184,19 @@ def test_a_changed_model_is_refused_by_its_leaves_and_the_checkpoint_stays(saved
         ({"seed": 1}, "written with seed 0"),
         ({"batch_size": 4}, "written with batch_size 8"),
         ({"steps": 3}, "already past step 3"),
-        ({"optimizer": {"name": "adamw"}}, "another model or optimizer"),
+        ({"optimizer": {"name": "adamw"}}, 'optimizer.name "sgd", and this call has "adamw"'),
+        ({"optimizer": LINEAR_DECAY | {"learning_rate": 0.2}}, "optimizer.learning_rate 0.1, "),
+        ({"ema": 0.9}, "ema unset"),
+        ({"init_from": "elsewhere"}, "init_from unset"),
     ],
 )
 def test_a_job_that_cannot_continue_the_checkpoint_is_refused(saved, change, complaint):
     with pytest.raises(InputError, match=complaint):
-        train(offset_task(ONES), checkpoints=saved, **change)
-
-
-def test_a_checkpoint_of_format_version_1_loads_and_resumes(tmp_path):
-    old = shutil.copytree(Path(__file__).parent / "checkpoints/version_1", tmp_path / "old")
-    assert load_params(old)["w"] == pytest.approx(0.8)
-    resumed = train(offset_task(ONES), ema=0.5, checkpoints=old)
-    unbroken = train(offset_task(ONES), ema=0.5, checkpoints=tmp_path / "new")
-    assert list(column(resumed, "loss")) == [3, 4]
-    assert bits_in(resumed.checkpoint) == bits_in(unbroken.checkpoint)
+        train(offset_task(ONES), checkpoints=saved, **{"optimizer": LINEAR_DECAY} | change)
 
 
 def test_training_goes_on_after_a_failed_save(tmp_path):
+    (tmp_path / "index.txt").touch()
     (tmp_path / "step-00000002-attempt-0001").mkdir()
     result = train(offset_task(ONES), checkpoint={"every": 2}, checkpoints=tmp_path)
     assert result.events[0].startswith("The checkpoint of step 2 could not be written")
@@ -221,3 +218,44 @@ def test_narrow_parameters_resume_under_the_other_precision(tmp_path):
     for steps, precision in enumerate(["float32", "bfloat16", "float32"], start=1):
         result = train(task, steps=steps, precision=precision, **keys)
     assert result.model["w"] == 1 - 3 * 0.125
+
+
+def test_fit_refuses_to_give_one_tasks_result_for_another(tmp_path):
+    def run(rate, factor, steps):
+        def loss(model, x):
+            return factor * (model["w"] * x).mean()
+
+        task = Task(lambda rng: {"w": 1.0}, loss, ONES, optimizer=optax.sgd(rate))
+        return train(task, steps=steps, checkpoints=tmp_path)
+
+    run(0.125, 2.0, steps=1)
+    assert "nothing is left to train" in run(0.125, 2.0, steps=1).events[0]
+    with pytest.raises(InputError, match=r"another Task\(optimizer"):
+        run(0.25, 2.0, steps=2)
+    with pytest.raises(InputError, match="another loss"):
+        run(0.125, 4.0, steps=1)
+    mended = run(0.125, 4.0, steps=2)
+    assert mended.events[0] == "The loss has changed since step 1."
+    assert mended.model["w"] == 1 - 0.25 - 0.5
+
+
+def test_an_error_in_the_data_loses_no_step(tmp_path):
+    def data(step, indices):
+        if step == 3:
+            raise ValueError("a bad example")
+        return {"x": np.ones(len(indices))}
+
+    with pytest.raises(ValueError, match="a bad example"):
+        train(offset_task(data), checkpoints=tmp_path)
+    assert find_checkpoint(tmp_path)[1].step == 2
+
+
+def test_fit_counts_the_skipped_steps_of_all_its_calls(tmp_path, monkeypatch, capsys):
+    def data(step, indices):
+        return {"x": np.full(len(indices), np.nan if step % 2 else 1.0)}
+
+    monkeypatch.setattr(journal, "KEPT_SEGMENTS", 1)
+    keys = {"batch_size": 8, "checkpoint": {"every": 2}, "checkpoints": tmp_path}
+    fit(offset_task(data), steps=6, **keys)
+    assert fit(offset_task(data), steps=6, **keys).skipped_steps == 3
+    assert capsys.readouterr().err.endswith("3 of 6 steps were skipped.\n")

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from quadriga.train.checkpoints import parts, receipts
+from quadriga.train.checkpoints import parts, receipts, saver
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.reading import read_whole
@@ -34,8 +34,8 @@ class Member:
         self.gang, self.folder, self.seen = gang, folder, []
         self.news = threading.Semaphore(0)
         store = CheckpointStore(Folder.at(folder), attempt, CheckpointSpec(keep=2))
-        claim_together(store, gang, expects_checkpoint=False)
-        self.restored = newest_sound(store, gang, lambda step, text: self.seen.append(text))
+        claim_together(store, gang, has_trained=False)
+        self.restored = newest_sound(store, gang, None, lambda step, text: self.seen.append(text))
         reporter = Reporter(self.listen, gang.is_leader)
         self.saver = Saver(store, gang, reporter, state_at(0), manifest(0, ["rows", "grid"]))
 
@@ -105,7 +105,7 @@ def full_on_rank_0(gang, folder):
 
 
 def silent_on_rank_1(gang, folder):
-    fill_disk(1, [1, 3])
+    fill_disk(1, [1, 3, 3])
     receipts.leave_failure = lambda *arguments: None
     member = Member(gang, folder)
     member.save(1, 2)
@@ -123,6 +123,7 @@ def main(address, rank, folder):
         coordinator_bind_address=address,
     )
     gang = Gang(jax.devices())
+    saver.LAST_SAVE_PAUSES_SECONDS = (0.0,)
     stories = (sound, damaged, full_on_rank_1, full_on_rank_0, silent_on_rank_1)
     results = {story.__name__: story(gang, Path(folder, story.__name__)) for story in stories}
     Path(folder, f"{rank}.json").write_text(json.dumps(results))

@@ -7,10 +7,12 @@ import pytest
 
 from quadriga.train import load_params
 from quadriga.train.checkpoints import journal, receipts
+from quadriga.train.checkpoints.claims import StaleAttemptError
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import MANIFEST
+from quadriga.train.checkpoints.index import DAMAGE_NOTE
+from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
-from quadriga.train.checkpoints.store import DAMAGE_NOTE, StaleAttemptError
 from quadriga.train.records import Record
 from tests.support.checkpoints import begin, placed, save
 from tests.support.s3 import running_s3
@@ -54,12 +56,12 @@ def test_loading_sharded_weights_downloads_no_optimizer_state(s3, url):
     folder = Folder.at(url) / save(begin(url, 1)[0], 1, **fields).name
     folder.remove("optimizer-rank-00000")
     assert load_params(url)["w"].tolist() == values.tolist()
-    assert begin(url, 2)[1:] == (None, [1])
+    with pytest.raises(UnreadableCheckpointError, match="optimizer-rank-00000"):
+        begin(url, 2)
 
 
 @pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("damage", ["flip", "remove"])
-def test_a_damaged_object_is_set_aside_for_the_checkpoint_before(s3, url, damage, split):
+def test_a_missing_object_is_waited_for_and_a_damaged_one_is_set_aside(s3, url, split):
     store, _, _ = begin(url, 1)
     for step in (1, 2):
         newest = save(store, step, split=split)
@@ -69,20 +71,23 @@ def test_a_damaged_object_is_set_aside_for_the_checkpoint_before(s3, url, damage
         key=s3.files.size,
     )
     data = bytearray(s3.files.cat_file(largest))
+    s3.files.rm_file(largest)
+    with pytest.raises(UnreadableCheckpointError):
+        begin(url, 2)
+    s3.files.pipe_file(largest, bytes(data))
+    assert begin(url, 3)[1:] == (2, [])
+
     data[-1] ^= 1
-    if damage == "flip":
-        s3.files.pipe_file(largest, bytes(data))
-    else:
-        s3.files.rm_file(largest)
-    assert begin(url, 2)[1:] == (1, [2])
+    s3.files.pipe_file(largest, bytes(data))
+    assert begin(url, 4)[1:] == (1, [2])
     assert DAMAGE_NOTE in folder.names()
-    assert begin(url, 3)[1:] == (1, [])
+    assert begin(url, 5)[1:] == (1, [])
 
 
 def test_an_upload_that_was_killed_halfway_is_ignored_and_then_cleared_away(s3, url):
     store, _, _ = begin(url, 1)
     save(store, 1)
-    (Folder.at(url) / save(store, 2).name).remove(MANIFEST)
+    (Folder.at(url) / save(store, 2, prunes=False).name).remove(MANIFEST)
     store, step, damaged = begin(url, 2)
     assert (step, damaged) == (1, [])
     save(store, 3)

@@ -47,4 +47,5 @@ def test_only_the_newest_segments_are_kept(root, monkeypatch):
     monkeypatch.setattr(journal, "KEPT_SEGMENTS", 3)
     for step in range(1, 12):
         write(root, 1, step, step)
+    journal.trim(root)
     assert list(attempts_by_step(root)) == [9, 10, 11]

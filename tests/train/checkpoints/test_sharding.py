@@ -10,7 +10,7 @@ import pytest
 
 from quadriga.train import load_params
 from quadriga.train.checkpoints.loading import open_weights
-from quadriga.train.checkpoints.parts import DamagedCheckpointError
+from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.snapshot import Copier
 from tests.support.checkpoints import begin, placed, save
 
@@ -71,5 +71,5 @@ def test_only_the_parts_that_are_sliced_are_read_and_those_are_verified(tmp_path
     shutil.rmtree(path / "ema-rank-00000")
     assert load_params(path)["w"].tolist() == VALUES.tolist()
     averaged = open_weights(path, ema=True)
-    with pytest.raises(DamagedCheckpointError, match=r"ema-rank-00000/\S+ is missing"):
+    with pytest.raises(UnreadableCheckpointError, match=r"ema-rank-00000/\S+ is missing"):
         averaged["w"][0:1, 0:1]

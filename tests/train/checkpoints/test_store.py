@@ -3,7 +3,6 @@
 import itertools
 import math
 import shutil
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +11,10 @@ import pytest
 from quadriga.train import load_params
 from quadriga.train.checkpoints import format as checkpoint_format
 from quadriga.train.checkpoints import parts
+from quadriga.train.checkpoints.claims import StaleAttemptError
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import MANIFEST
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
-from quadriga.train.checkpoints.store import StaleAttemptError
 from quadriga.wire.errors import InputError
 from tests.support.checkpoints import begin, placed, save, steps_in
 
@@ -64,19 +63,19 @@ def test_the_best_and_the_latest_are_kept_and_nan_is_never_best(tmp_path, mode, 
 
 
 @pytest.mark.parametrize("split", [False, True])
-def test_a_flipped_bit_a_cut_or_a_loss_in_any_file_falls_back_to_the_one_before(tmp_path, split):
+def test_a_flipped_bit_or_a_cut_in_any_file_falls_back_to_the_one_before(tmp_path, split):
     store, _, _ = begin(tmp_path / "sound", 1)
     save(store, 1)
     newest = save(store, 2, split=split)
     files = [file.relative_to(newest.parent) for file in newest.rglob("*") if file.is_file()]
     assert len(files) > 3
 
-    damages = (flip_a_bit, lambda file: file.write_bytes(b""), Path.unlink)
+    damages = (flip_a_bit, lambda file: file.write_bytes(b""))
     for number, (file, damage) in enumerate(itertools.product(files, damages)):
         copy = shutil.copytree(newest.parent, tmp_path / str(number))
         damage(copy / file)
-        looks_unfinished = file.name == MANIFEST and damage is Path.unlink
-        assert begin(copy, 2)[1:] == (1, [] if looks_unfinished else [2]), file
+        assert begin(copy, 2)[1:] == (1, [2]), file
+        assert (copy / newest.name / MANIFEST).exists()
 
 
 def test_no_flipped_bit_changes_a_manifest_unnoticed(tmp_path):
@@ -109,7 +108,7 @@ def test_after_a_fallback_earlier_steps_are_saved_and_the_damaged_one_is_set_asi
 def test_saves_that_were_killed_halfway_are_ignored_and_then_cleared_away(tmp_path):
     store, _, _ = begin(tmp_path, 1)
     save(store, 1)
-    unfinished = save(store, 2)
+    unfinished = save(store, 2, prunes=False)
     (unfinished / MANIFEST).rename(unfinished / f".{MANIFEST}.123")
     shutil.copytree(unfinished, tmp_path / "step-00000003-attempt-0001.orbax-checkpoint-tmp")
     assert load_params(tmp_path)["w"][0] == 1
@@ -133,7 +132,7 @@ def test_an_attempt_that_was_replaced_can_neither_save_nor_prune_nor_begin_again
     stale, _, _ = begin(tmp_path, 1, keep=1)
     save(stale, 1)
     save(begin(tmp_path, 2)[0], 2)
-    for action in (lambda: save(stale, 7), stale.prune, stale.claim):
+    for action in (lambda: save(stale, 7), stale.prune, stale.claim.make):
         with pytest.raises(StaleAttemptError):
             action()
     assert steps_in(tmp_path) == [1, 2]
@@ -168,3 +167,11 @@ def test_load_params_says_what_is_missing(tmp_path):
     for wrong in (tmp_path / "typo", path / MANIFEST):
         with pytest.raises(InputError, match="is not a checkpoint"):
             load_params(wrong)
+
+
+def test_a_folder_for_all_jobs_is_private_unless_somebody_made_it_otherwise(tmp_path):
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared").chmod(0o755)
+    for name, mode in (("shared", 0o755), ("new", 0o700)):
+        begin(tmp_path / name / "job", 1)
+        assert (tmp_path / name).stat().st_mode & 0o777 == mode

@@ -1,22 +1,25 @@
 """One attempt at a job, from its newest checkpoint to its last step or a stop."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quadriga.train import lint, memory, utilization
-from quadriga.train.checkpoints import journal
+from quadriga.train.checkpoints import journal, same_training
 from quadriga.train.checkpoints.continuity import (
     check_continues,
     check_data,
     first_weights,
     manifest_for,
+    resolve_init_from,
 )
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest
-from quadriga.train.checkpoints.parts import DamagedCheckpointError
+from quadriga.train.checkpoints.parts import DamagedCheckpointError, UnreadableCheckpointError
+from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.resuming import Restored, claim_together, newest_sound
 from quadriga.train.checkpoints.saver import Saver
 from quadriga.train.checkpoints.store import CheckpointStore, StorageError, Stored
@@ -42,7 +45,11 @@ class Attempt:
     """Where its checkpoints go, if anywhere."""
     history_step: int = 0
     """Whoever listens has the history up to here."""
+    reported: CheckpointId | None = None
+    """The newest checkpoint that the job is known to have had."""
     expects_checkpoint: bool = False
+    is_fit: bool = False
+    """No coordinator keeps the job's settings and history, so its folder has to."""
 
 
 def run_attempt(
@@ -61,6 +68,8 @@ def _run(
     stored, saved = (store and _restore(store, attempt, gang, reporter)) or (None, None)
     if stored:
         check_continues(spec, stored)
+        if attempt.is_fit:
+            same_training.check_settings(spec, stored)
     plan, initial = make_plan(
         task,
         spec,
@@ -72,26 +81,39 @@ def _run(
     )
     warn = functools.partial(reporter.event, job_pb2.JOB_EVENT_KIND_WARNING, 0)
     data = check_data(plan, stored, gang, warn) if store else {}
+    programs = same_training.programs_of(plan, initial.leaves) if store and attempt.is_fit else {}
+    if stored and programs and (note := same_training.check_programs(programs, stored, spec.steps)):
+        warn(note)
     if gang.is_leader:
         for warning in _warnings(plan, initial, stored):
             warn(warning)
     setup = _setup(plan, gang)
     most_steps = most_steps_per_dispatch(plan, gang.devices[0].platform, gang.size)
     trainer = Trainer(plan, initial, gang.devices, most_steps)
-    if stored and saved:
-        with _reading(stored.folder):
-            trainer.load(saved, stored.folder.url, stored.manifest.job.get("precision", "float32"))
+    unsent: list[Record] = []
+    if store and stored and saved:
+        with _reading(store.root):
+            trainer.load(saved, stored.folder.url, stored.manifest.job["precision"])
+            unsent = _unsent_history(store, attempt, stored.id.step)
     else:
-        trainer.start(gang, *first_weights(task, spec, gang, warn))
+        source = resolve_init_from(spec, gang)
+        setup.init_from = source or ""
+        first = first_weights(task, dataclasses.replace(spec, init_from=source), gang, warn)
+        with _reading(Folder.at(source)) if source else contextlib.nullcontext():
+            trainer.start(gang, *first)
+        del first
     del initial, saved
     reporter.started(setup, stored, store.best if store else None)
     step = stored.id.step if stored else 0
-    unevaluated = _resend_history(trainer, attempt, stored, reporter) if stored else None
+    unevaluated = _resend_history(trainer, attempt, stored, unsent, reporter) if stored else None
 
     with contextlib.ExitStack() as cleanup:
         saver, board = None, None
         if store:
-            saver = Saver(store, gang, reporter, trainer.arrays(), manifest_for(plan, step, data))
+            manifest = dataclasses.replace(manifest_for(plan, step, data), programs=programs)
+            saver = Saver(
+                store, gang, reporter, trainer.arrays(), manifest, keeps_history=attempt.is_fit
+            )
             cleanup.callback(saver.close)
             if spec.tensorboard and gang.is_leader:
                 board = TensorBoardWriter(
@@ -109,8 +131,9 @@ def _restore(
         reporter.event(job_pb2.JOB_EVENT_KIND_CHECKPOINT_DAMAGED, step, message)
 
     with _reading(store.root):
-        claim_together(store, gang, expects_checkpoint=attempt.expects_checkpoint)
-        return newest_sound(store, gang, report_damage)
+        has_trained = bool(attempt.reported or attempt.history_step)
+        claim_together(store, gang, has_trained=has_trained, is_fit=attempt.is_fit)
+        return newest_sound(store, gang, attempt.reported, report_damage)
 
 
 @contextlib.contextmanager
@@ -118,7 +141,9 @@ def _reading(folder: Folder) -> Iterator[None]:
     """Trouble with the storage is not the job's fault, and the next attempt may be spared it."""
     try:
         yield
-    except (OSError, DamagedCheckpointError) as error:
+    except (UnreadableCheckpointError, DamagedCheckpointError) as error:
+        raise StorageError(str(error)) from error
+    except OSError as error:
         raise StorageError(f"The checkpoints in {folder.url} cannot be used: {error}") from error
 
 
@@ -152,14 +177,18 @@ def _setup(plan: Plan, gang: Gang) -> job_pb2.TrainingSetup:
     )
 
 
+def _unsent_history(store: CheckpointStore, attempt: Attempt, step: int) -> list[Record]:
+    steps = range(min(attempt.history_step + 1, step), step + 1)
+    records = journal.read(store.root, steps, attempt.number - 1)
+    store.claim.check()  # An empty mount point reads as an empty history.
+    return records
+
+
 def _resend_history(
-    trainer: Trainer, attempt: Attempt, stored: Stored, reporter: Reporter
+    trainer: Trainer, attempt: Attempt, stored: Stored, records: list[Record], reporter: Reporter
 ) -> Record | None:
     """Returns the restored step's record instead of sending it, if its evaluation is owed."""
-    assert attempt.location
     step = stored.id.step
-    steps = range(min(attempt.history_step + 1, step), step + 1)
-    records = journal.read(attempt.location, steps, attempt.number - 1)
     unevaluated = None
     is_owed = is_evaluation_due(trainer, step) and not stored.manifest.evaluation
     if is_owed and records and records[-1].step == step and attempt.history_step < step:

@@ -92,7 +92,8 @@ class Loop:
         dispatches, to_read = itertools.tee(self._pace.cut(steps))
         with contextlib.closing(self._trainer.batches_for(to_read)) as batches:
             for dispatch in dispatches:
-                batch, waited_seconds = self._next_batch(batches)
+                with self._saving_on_error():
+                    batch, waited_seconds = self._next_batch(batches)
                 if batch is None:
                     return False
                 readings = self._trainer.step(batch, self._requests(), len(dispatch))
@@ -189,16 +190,22 @@ class Loop:
         return True
 
     @contextlib.contextmanager
-    def _saving_on_error(self, unevaluated: Record) -> Iterator[None]:
-        """Not in a gang, whose other hosts may be waiting in the evaluation's collectives."""
+    def _saving_on_error(self, unevaluated: Record | None = None) -> Iterator[None]:
+        """Keeps the steps before an error in the data or the evaluation.
+
+        Not in a gang, whose other hosts may be waiting in a collective.
+        """
         try:
             yield
+        except TrainingError:  # The steps have diverged, and are not worth a checkpoint's place.
+            raise
         except Exception:
             if self._saver and self._gang.size == 1:
-                self._saver.note(unevaluated)
+                if unevaluated:
+                    self._saver.note(unevaluated)
                 self._reporter.enter(trainer_pb2.PHASE_SAVING)
                 with contextlib.suppress(Exception):  # The first error is the one to tell.
-                    self._saver.finish(self._trainer.arrays(), self._step, {})
+                    self._saver.finish(self._trainer.arrays(), self._step, self._evaluation)
             raise
 
     def _evaluate_restored(self, record: Record) -> bool:

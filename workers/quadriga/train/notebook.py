@@ -12,9 +12,11 @@ from typing import Any
 import jax
 
 from quadriga.train.attempt import Attempt, run_attempt
+from quadriga.train.checkpoints.claims import claimed_attempts
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import read_manifest
-from quadriga.train.checkpoints.store import checkpoint_ids, claimed_attempts
+from quadriga.train.checkpoints.index import committed_ids
+from quadriga.train.checkpoints.store import checkpoint_ids
 from quadriga.train.gang import Gang
 from quadriga.train.keys import init_key
 from quadriga.train.records import Record
@@ -43,6 +45,11 @@ class FitResult:
         """The newest value of each metric."""
         return {name: value for line in self.history for name, value in line.items()}
 
+    @property
+    def skipped_steps(self) -> int:
+        """The steps whose update was not applied."""
+        return sum(bool(line.get(names.SKIPPED)) for line in self.history)
+
 
 def fit(
     task: Task,
@@ -53,28 +60,38 @@ def fit(
 ) -> FitResult:
     """Trains `task` on this process's devices. `job_keys` are the keys of a job file.
 
-    With `checkpoints`, a folder or bucket URL, it saves there and continues from there.
+    With `checkpoints`, a folder or bucket URL, it saves there and continues from there. A folder
+    that holds other training is refused.
     An interrupt ends it early with the result so far; a second one raises as usual.
     """
     if not isinstance(task, Task):
         raise InputError(f"fit takes a Task, not a {type(task).__name__}: write fit(build(), ...).")
     location = Folder.at(checkpoints) if checkpoints is not None else None
+    attempt = _next_attempt(location)
     spec = _spec(job_keys, location)
-    number = max(claimed_attempts(location), default=0) + 1 if location else 1
     listener = _Listener(spec.steps, quiet)
     with _StopOnInterrupt() as stop:
         trainer, _ = run_attempt(
             task,
             spec,
-            Attempt(number, location),
+            attempt,
             Gang(_devices(spec)),
             Reporter(listener, True),
             stop,
         )
-    listener.print_progress()
+    listener.print_summary()
     leaves = trainer.model()
     listener.result.model = trainer.plan.layout.assemble(leaves, init_key(spec.seed), train=False)
     return listener.result
+
+
+def _next_attempt(location: Folder | None) -> Attempt:
+    if location is None:
+        return Attempt(1, None)
+    committed = committed_ids(location, location.names())
+    earlier = [*claimed_attempts(location), *(id_.attempt for id_ in committed)]
+    number = max(earlier, default=0) + 1
+    return Attempt(number, location, reported=max(committed, default=None), is_fit=True)
 
 
 def _spec(job_keys: dict[str, Any], location: Folder | None) -> JobSpec:
@@ -136,6 +153,11 @@ class _Listener:
             shown = (names.LOSS, names.PERPLEXITY, names.GRAD_NORM, names.EVAL_LOSS)
             values = "  ".join(f"{name} {line[name]:.4g}" for name in shown if name in line)
             self._print(f"step {line[names.STEP]}/{self._steps}  {values}")
+
+    def print_summary(self) -> None:
+        self.print_progress()
+        if skipped := self.result.skipped_steps:
+            self._print(f"{skipped:,} of {len(self.result.history):,} steps were skipped.")
 
     def _print(self, text: str) -> None:
         if not self._quiet:

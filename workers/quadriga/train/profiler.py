@@ -43,7 +43,7 @@ class Profiler:
             with self._busy:
                 result = Profiled(number=request.number)
                 try:
-                    self._capture(request.steps, Folder.at(request.path))
+                    self._capture(request.steps, _below_job_folder(request.path))
                 except Exception as error:  # Whatever it is, training goes on.
                     result.error = str(error) or repr(error)
                 with contextlib.suppress(OSError):
@@ -76,3 +76,9 @@ class Profiler:
             if self._is_ending.wait(_POLL_SECONDS):
                 return False
         return True
+
+
+def _below_job_folder(path: str) -> Folder:
+    """`path` is JOB/profiles/N. Reached from JOB, a write fails if that folder's mount is away."""
+    job_folder, profiles, number = path.rsplit("/", 2)
+    return Folder.at(job_folder) / profiles / number

@@ -1,5 +1,6 @@
 """What a checkpoint records of its job, and whether a job may go on from one."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -68,19 +69,30 @@ def first_weights(
     task: Task, spec: JobSpec, gang: Gang, warn: Callable[[str], None]
 ) -> tuple[Weights | None, str]:
     """What a job with no checkpoint of its own starts from, if not `init`, and its name."""
-    if (location := spec.init_from) is None:
+    if (url := resolve_init_from(spec, gang)) is None:
         return task.weights() if task.weights else None, "the task"
-    try:
-        folder, manifest = find_checkpoint(location)
-        # The leader's choice, since a job that still runs may have saved in between.
-        url = gang.first_text(folder.url)
-        weights = open_weights(url)
-    except (InputError, OSError) as error:
-        raise InputError(f"init_from: {error}") from error
+    with _blaming_init_from():
+        metadata, weights = find_checkpoint(url)[1].metadata, open_weights(url)
     own = json.loads(json.dumps(dict(task.metadata), default=repr))
-    if differing := list(_differing(manifest.metadata, own)):
+    if differing := list(_differing(metadata, own)):
         warn(f"init_from: the task that wrote {url} differs in its {', '.join(differing)}.")
     return weights, f"init_from ({url})"
+
+
+def resolve_init_from(spec: JobSpec, gang: Gang) -> str | None:
+    """One checkpoint: the leader's choice, since a job that still runs may save at any time."""
+    if spec.init_from is None:
+        return None
+    with _blaming_init_from():
+        return gang.first_text(find_checkpoint(spec.init_from)[0].url)
+
+
+@contextlib.contextmanager
+def _blaming_init_from() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise InputError(f"init_from: {error}") from error
 
 
 def _differing(was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

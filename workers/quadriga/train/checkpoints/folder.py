@@ -21,11 +21,15 @@ class Folder:
     """Failures are raised as OSError."""
 
     url: str
+    base: str
+    """The folder that this one was reached from. Writing makes folders only below it: were it
+    made too, the writes would land on the local disk whenever its mount is away."""
 
     @staticmethod
     def at(location: str | os.PathLike[str]) -> "Folder":
         url = os.fspath(location).removeprefix("file://")
-        return Folder(url.rstrip("/") if "://" in url else str(Path(url).expanduser().absolute()))
+        url = url.rstrip("/") if "://" in url else str(Path(url).expanduser().absolute())
+        return Folder(url, url)
 
     @property
     def is_local(self) -> bool:
@@ -36,11 +40,20 @@ class Folder:
         return self.url.rpartition("/")[2]
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(f"{self.url}/{name}") if name else self
+        return Folder(f"{self.url}/{name}", self.base) if name else self
 
-    def names(self) -> list[str]:
+    def create(self, parent_mode: int = 0o777) -> None:
+        """With its parents, if they are missing. A bucket has no folders to make."""
+        if self.is_local:
+            Path(self.url).parent.mkdir(parent_mode, parents=True, exist_ok=True)
+            Path(self.url).mkdir(exist_ok=True)
+
+    def names(self, *, missing_ok: bool = True) -> list[str]:
         """What it holds; nothing if it does not exist."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._opened() as fs:
+        missing = (FileNotFoundError, NotADirectoryError) if missing_ok else ()
+        with contextlib.suppress(*missing), self._opened() as fs:
+            if self.is_local:  # fsspec leaves out the entries that it fails to examine.
+                return [path.name for path in Path(self.url).iterdir()]
             return [p.rstrip("/").rpartition("/")[2] for p in fs.ls(self.url, detail=False)]
         return []
 
@@ -55,12 +68,14 @@ class Folder:
             with self._opened() as fs:
                 fs.pipe_file(f"{self.url}/{name}", data)
             return
-        folder = Path(self.url)
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = self._made(Path(self.url))
         partial = folder / f".{name}.{os.getpid()}"
-        partial.write_bytes(data)
-        _sync(partial)
-        partial.replace(folder / name)
+        try:
+            partial.write_bytes(data)
+            _sync(partial)
+            partial.replace(folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
         _sync(folder)
 
     def remove(self, name: str) -> None:
@@ -79,9 +94,11 @@ class Folder:
         """A local path that does not exist yet. What is put there ends up in this folder."""
         if self.is_local:
             path = Path(self.url)
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._made(path.parent)
             yield path
-            for entry in (*path.rglob("*"), path, path.parent):
+            files = files_in(path).values()
+            folders = {above for file in files for above in file.parents}
+            for entry in (*files, *(folders - set(path.parent.parents))):
                 _sync(entry)
             return
         with tempfile.TemporaryDirectory() as scratch:
@@ -99,6 +116,12 @@ class Folder:
                 fs.get(f"{self.url}/", f"{scratch}/", recursive=True)
             yield Path(scratch)
 
+    def _made(self, folder: Path) -> Path:
+        if folder != Path(self.base):
+            self._made(folder.parent)
+            folder.mkdir(exist_ok=True)
+        return folder
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
         file_system = _file_system("file" if self.is_local else self.url.partition("://")[0])
@@ -112,7 +135,12 @@ class Folder:
 
 def files_in(folder: Path) -> dict[str, Path]:
     """Every file under a local folder, by its relative name."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    walked = os.walk(folder, onerror=fail)
+    files = sorted(Path(parent, name) for parent, _, names in walked for name in names)
     return {path.relative_to(folder).as_posix(): path for path in files}
 
 

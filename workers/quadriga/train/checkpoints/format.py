@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from quadriga.train.checkpoints.folder import Folder
@@ -22,7 +22,7 @@ class Manifest:
     """The job with every default resolved."""
     microbatch_size: int
     shuffle_version: int
-    model_keys: dict[str, list[str]]
+    model_keys: dict[str, list[str | int]]
     """Each model leaf's place in nested dicts."""
     metadata: dict[str, Any]
     evaluation: dict[str, float]
@@ -30,20 +30,24 @@ class Manifest:
     data: dict[str, Any] = field(default_factory=dict)
     """What tells the training data from other data."""
     tilings: Tilings = field(default_factory=dict)
-    """Version 1 has none: it is always one Orbax folder."""
-    empty_arrays: list[Any] = field(default_factory=list)
-    """In version 1, the field, name, shape and type of the empty arrays, which Orbax refuses."""
     checksums: Checksums = field(default_factory=dict)
+    programs: dict[str, str] = field(default_factory=dict)
+    """From `fit`, whose task comes with no code to compare: digests of what it computes."""
+
+
+_FIELDS = {known.name for known in fields(Manifest)}
 
 
 def commit(folder: Folder, manifest: Manifest) -> None:
     body = json.loads(json.dumps(vars(manifest), default=repr))
+    if not manifest.programs:
+        del body["programs"]  # Workers that are yet to be upgraded refuse a key that they lack.
     content = {"format_version": FORMAT_VERSION, "manifest": body}
     folder.write(MANIFEST, json.dumps(content | {"sha256": _digest(content)}).encode())
 
 
 def read_manifest(folder: Folder) -> Manifest:
-    """Raises FileNotFoundError for a checkpoint that never became whole."""
+    """Raises FileNotFoundError if there is none."""
     try:
         content = dict(json.loads(folder.read(MANIFEST)))
         is_intact = content.pop("sha256") == _digest(content)
@@ -51,15 +55,15 @@ def read_manifest(folder: Folder) -> Manifest:
         is_intact = False
     if not is_intact:
         raise DamagedCheckpointError(f"{folder.url} is damaged: {MANIFEST} fails its checksum.")
-    if content["format_version"] > FORMAT_VERSION:
+    if content["format_version"] != FORMAT_VERSION:
         raise InputError(
             f"{folder.url} has format version {content['format_version']}, and this Quadriga "
-            f"reads up to {FORMAT_VERSION}. Upgrade it."
+            f"reads version {FORMAT_VERSION}. Upgrade it."
         )
-    body = content["manifest"]
+    body = {key: value for key, value in content["manifest"].items() if key in _FIELDS}
     tilings = {
         field: {name: _tiling(*listed) for name, listed in named.items()}
-        for field, named in body.get("tilings", {}).items()
+        for field, named in body["tilings"].items()
     }
     return Manifest(**body | {"tilings": tilings})
 

@@ -21,8 +21,12 @@ def append(root: Folder, attempt: int, records: Sequence[Record]) -> None:
     if not records:
         return
     name = f"attempt-{attempt:06d}-steps-{records[0].step:010d}-{records[-1].step:010d}.json.gz"
+    (root / _FOLDER).write(name, gzip.compress(json.dumps(records).encode(), compresslevel=1))
+
+
+def trim(root: Folder) -> None:
+    """For a job whose history has another home, the coordinator's database."""
     folder = root / _FOLDER
-    folder.write(name, gzip.compress(json.dumps(records).encode(), compresslevel=1))
     for old in sorted(folder.names())[:-KEPT_SEGMENTS]:
         folder.remove(old)
 
@@ -31,7 +35,7 @@ def read(root: Folder, steps: range, up_to_attempt: int) -> list[Record]:
     """What is kept of `steps`. Where attempts overlap, the later one counts."""
     folder = root / _FOLDER
     records: dict[int, Record] = {}
-    for name in sorted(folder.names()):
+    for name in sorted(folder.names(missing_ok=_FOLDER not in root.names(missing_ok=False))):
         match = re.fullmatch(r"attempt-(\d+)-steps-(\d+)-(\d+)\.json\.gz", name)
         if not match:
             continue

@@ -1,24 +1,40 @@
 """Opens a checkpoint outside training."""
 
-import contextlib
+import itertools
 import os
+from collections.abc import Iterable
 from typing import Any
+
+import jax
 
 from quadriga.train.arrays import Weights
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import MANIFEST, Manifest, read_manifest
+from quadriga.train.checkpoints.index import DAMAGE_NOTE, committed_ids, ids_among
+from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.reading import Contents, read_whole
-from quadriga.train.checkpoints.store import checkpoint_ids
 from quadriga.wire.errors import InputError
 
 
 def find_checkpoint(location: str | os.PathLike[str]) -> tuple[Folder, Manifest]:
-    """The checkpoint at `location`, or the newest one in a job's checkpoint folder."""
+    """The checkpoint at `location`, or the newest one in a job's checkpoint folder.
+
+    If the newest cannot be read, that is an error: an older one never stands in for it.
+    """
     root = Folder.at(location)
-    inside = [root / id_.name for id_ in sorted(checkpoint_ids(root), reverse=True)]
-    for folder in (root, *inside):
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+    names = root.names()
+    if MANIFEST in names:
+        return root, read_manifest(root)
+    committed = committed_ids(root, names)
+    for id_ in sorted(ids_among(names), reverse=True):
+        folder = root / id_.name
+        try:
+            if DAMAGE_NOTE in folder.names():
+                continue
             return folder, read_manifest(folder)
+        except FileNotFoundError:
+            if id_ in committed:
+                raise UnreadableCheckpointError(folder, MANIFEST) from None
     raise InputError(
         f"{root.url} is not a checkpoint: it has no {MANIFEST}. "
         "`quadriga status ID` shows the path of a job's newest one."
@@ -39,14 +55,37 @@ def load_params(checkpoint: str | os.PathLike[str], ema: bool = False) -> dict[s
     With `ema`, the averaged weights stand in for the trained ones.
     """
     folder, manifest = find_checkpoint(checkpoint)
-    nested: dict[str, Any] = {}
+    nested: dict[Any, Any] = {}
     for name, array in _weights(folder, manifest, ema).items():
-        *parents, last = manifest.model_keys[name]
+        keys = manifest.model_keys[name]
         level = nested
-        for key in parents:
-            level = level.setdefault(key, {})
-        level[last] = read_whole(array)
-    return nested
+        for key, next_key in itertools.pairwise(keys):
+            level = level.setdefault(key, _Items() if isinstance(next_key, int) else {})
+        level[keys[-1]] = read_whole(array)
+    is_list = any(isinstance(key, int) for key in nested)
+    return _Items(nested) if is_list else nested
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Items(dict[Any, Any]):
+    """The items of an NNX list. NNX asks for them by number, and they also answer to text."""
+
+    def __missing__(self, key: Any) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self[int(key)]
+
+    def __contains__(self, key: Any) -> bool:
+        is_number = isinstance(key, str) and key.isdecimal()
+        return super().__contains__(key) or (is_number and super().__contains__(int(key)))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        keys = tuple(sorted(self))
+        return [(jax.tree_util.DictKey(key), self[key]) for key in keys], keys
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], values: Iterable[Any]) -> "_Items":
+        return cls(zip(keys, values, strict=True))
 
 
 def _weights(folder: Folder, manifest: Manifest, ema: bool) -> Weights:

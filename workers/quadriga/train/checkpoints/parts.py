@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,26 @@ Checksums = dict[str, str]
 
 
 class DamagedCheckpointError(InputError):
-    """The bytes are not those that were written."""
+    """The bytes were read, and are not those that were written."""
+
+
+class UnreadableCheckpointError(InputError, FileNotFoundError):
+    """A file of a checkpoint is missing. It may only be away, so this proves no damage."""
+
+    def __init__(self, checkpoint: Folder, file: str) -> None:
+        super().__init__(
+            f"{checkpoint.url} cannot be read: {file} is missing. If it is lost for good, remove "
+            "that folder, and the checkpoint before it is used."
+        )
 
 
 def write_parts(checkpoint: Folder, parts: Mapping[str, Tree]) -> Checksums:
     checksums: Checksums = {}
     for part, tree in parts.items():
         with (checkpoint / part).staged() as path, _checkpointer() as checkpointer:
-            try:
+            with _as_os_error():
                 checkpointer.save(path, tree)
-            except ValueError as error:  # How TensorStore reports a full disk.
-                raise OSError(str(error).partition(" [")[0]) from error
+                _check_complete(path, tree)
             for name, file in files_in(path).items():
                 checksums[_prefix(part) + name] = _checksum(file)
     return checksums
@@ -53,7 +62,8 @@ class Part:
                 try:
                     path = download.enter_context((self._checkpoint / self._name).fetched())
                 except FileNotFoundError:
-                    raise self._damage(f"{self._name or 'a file'} is missing") from None
+                    missing = self._name or "a file"
+                    raise UnreadableCheckpointError(self._checkpoint, missing) from None
                 self._verify(path)
                 weakref.finalize(self, download.pop_all().close)
             self._path = path
@@ -61,29 +71,55 @@ class Part:
 
     def read(self, field: str, name: str, index: tuple[slice, ...]) -> np.ndarray:
         """Orbax itself reads only whole arrays into NumPy, so this goes to the store beneath it."""
-        files = {"driver": "file", "path": f"{self.verified()}/"}
-        store = {"driver": "ocdbt", "base": files, "path": f"{field}.{name}"}
-        spec = {"driver": "zarr", "kvstore": store, "recheck_cached_data": False}
-        array = tensorstore.open(spec, read=True, context=self._context).result()
-        return np.asarray(array[index].read().result())
-
-    def read_all(self) -> Tree:
-        with _checkpointer() as checkpointer:
-            tree: Tree = jax.tree.map(np.asarray, checkpointer.restore(self.verified()))
-        return tree
+        spec = {
+            "driver": "zarr",
+            "kvstore": _store_at(self.verified()) | {"path": f"{field}.{name}"},
+            "recheck_cached_data": False,
+            # Or storage that goes away in the middle of a read would give zeros.
+            "fill_missing_data_reads": False,
+        }
+        with _as_os_error():
+            array = tensorstore.open(spec, read=True, context=self._context).result()
+            return np.asarray(array[index].read().result())
 
     def _verify(self, path: Path) -> None:
         prefix = _prefix(self._name)
         for name, expected in self._checksums.items():
             if name.startswith(prefix):
-                file = path / name.removeprefix(prefix)
-                if not file.is_file():
-                    raise self._damage(f"{name} is missing")
-                if _checksum(file) != expected:
-                    raise self._damage(f"{name} fails its checksum")
+                try:
+                    found = _checksum(path / name.removeprefix(prefix))
+                except FileNotFoundError:
+                    raise UnreadableCheckpointError(self._checkpoint, name) from None
+                if found != expected:
+                    raise DamagedCheckpointError(
+                        f"{self._checkpoint.url} is damaged: {name} fails its checksum."
+                    )
 
-    def _damage(self, what: str) -> DamagedCheckpointError:
-        return DamagedCheckpointError(f"{self._checkpoint.url} is damaged: {what}.")
+
+def _check_complete(path: Path, tree: Tree) -> None:
+    """TensorStore makes missing folders, so a write outlives a mount that leaves for a moment.
+
+    Its files are then on the disk beneath the mount, which only reading them back can show.
+    """
+    store = tensorstore.KvStore.open(_store_at(path)).result()
+    keys = {key.decode() for key in store.list().result()}
+    arrays = {f"{field}.{name}/.zarray" for field, named in tree.items() for name in named}
+    reads = [store.read(key, byte_range=slice(0, 1)) for key in keys]
+    if not arrays <= keys or not all(read.result().value for read in reads):
+        raise OSError(f"What was written to {path} is not there.")
+
+
+def _store_at(path: Path) -> dict[str, Any]:
+    return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path}/"}}
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    """TensorStore reports a full disk or a missing file as a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise OSError(str(error).partition(" [")[0]) from error
 
 
 class _AnyHostHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]

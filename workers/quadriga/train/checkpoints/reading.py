@@ -10,7 +10,7 @@ import numpy as np
 from quadriga.train.arrays import SavedState, Sliceable
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest
-from quadriga.train.checkpoints.parts import Part, Tree
+from quadriga.train.checkpoints.parts import Part
 from quadriga.train.checkpoints.tiling import Index, Tiling, block_name, block_part, whole_part
 
 
@@ -38,8 +38,6 @@ class Contents:
                 self._parts[name].verified()
 
     def state(self) -> SavedState:
-        if not self._manifest.tilings:
-            return self._state_of_version_1()
         return {
             field: {
                 name: _StoredArray(field, name, tiling, self._whole, self._parts)
@@ -47,12 +45,6 @@ class Contents:
             }
             for field, named in self._manifest.tilings.items()
         }
-
-    def _state_of_version_1(self) -> Tree:
-        state = self._whole.read_all()
-        for field, name, shape, dtype in self._manifest.empty_arrays:
-            state.setdefault(field, {})[name] = np.zeros(shape, dtype)
-        return state
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ from quadriga.wire import metric_names
 _ASSUMED_BYTES_PER_SECOND = 500e6
 _ASSUMED_FIXED_SECONDS = 0.05
 _HEAD_START_SECONDS = 0.1
+LAST_SAVE_PAUSES_SECONDS = (1.0, 2.0)
+"""Between the tries of an attempt's last save, which no later one makes up for."""
 
 
 class Saver:
@@ -42,8 +44,14 @@ class Saver:
         reporter: Reporter,
         state: PlacedState,
         manifest: Manifest,
+        *,
+        keeps_history: bool = False,
     ) -> None:
-        """`manifest` describes the job, at the step that it starts from."""
+        """`manifest` describes the job, at the step that it starts from.
+
+        With `keeps_history` the journal is never trimmed, since nobody else has the history.
+        """
+        self._keeps_history = keeps_history
         self._store, self._gang, self._reporter, self._manifest = store, gang, reporter, manifest
         self._copier = Copier(gang.rank)
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="save")
@@ -51,6 +59,7 @@ class Saver:
         self._collector: Collector | None = None
         """Set while the save under way has parts from several hosts."""
         self._is_busy = False
+        self._failure = ""
         self._may_write = threading.Event()
         self._unsaved: list[Record] = []
         self._saved_step = self._tried_step = manifest.step
@@ -111,21 +120,39 @@ class Saver:
     def finish(self, state: PlacedState, step: int, evaluation: Mapping[str, float]) -> None:
         """Returns once `step` is saved. On the leader, raises StorageError if it cannot be."""
         self._wait()
-        (saved_step,) = self._gang.gather(self._saved_step)[0]
-        if saved_step < step:
+        if self._is_saved(step):
+            if self._unsaved:  # An evaluation that the previous attempt did not finish.
+                with contextlib.suppress(OSError):
+                    self._append_history(self._unsaved)
+            return
+        error = None
+        for pause_seconds in (0.0, *LAST_SAVE_PAUSES_SECONDS):
+            time.sleep(pause_seconds)
+            if self._gang.is_leader:  # A try that lost its storage could not clear up.
+                self._store.discard(step)
+            self._gang.gather(0)
             self.start(state, step, evaluation)
-            if error := self._wait():
-                raise StorageError(
-                    f"The last checkpoint could not be written to {self._store.root.url}: {error}"
-                ) from error
-        elif self._unsaved:  # An evaluation that the previous attempt did not finish.
-            with contextlib.suppress(OSError):
-                journal.append(self._store.root, self._store.attempt, self._unsaved)
+            error = self._wait()
+            if self._is_saved(step):
+                return
+        if self._gang.is_leader:
+            raise StorageError(
+                f"The last checkpoint could not be written to {self._store.root.url}: {error}"
+            ) from error
 
     def close(self) -> None:
         if self._collector:
             self._collector.settle("the attempt ended before every host had written its parts")
         self._pool.shutdown()
+
+    def _is_saved(self, step: int) -> bool:
+        """The leader's word, on every rank."""
+        return self._gang.gather(self._saved_step)[0][0] >= step
+
+    def _append_history(self, records: list[Record]) -> None:
+        self._store.claim.check()
+        journal.append(self._store.root, self._store.attempt, records)
+        self._store.claim.check()
 
     def _wait(self) -> OSError | None:
         """Until the save under way has ended. The leader learns why it failed."""
@@ -153,12 +180,15 @@ class Saver:
     ) -> None:
         began = time.monotonic()
         try:
-            journal.append(self._store.root, self._store.attempt, records)
+            self._append_history(records)
             del self._unsaved[: len(records)]
             stored = self._store.save(snapshot, manifest, self._await_others)
         except OSError as error:
             message = f"The checkpoint of step {manifest.step} could not be written: {error}"
-            self._reporter.event(job_pb2.JOB_EVENT_KIND_CHECKPOINT_FAILED, manifest.step, message)
+            if message != self._failure:  # A further try of the last save is no news.
+                kind = job_pb2.JOB_EVENT_KIND_CHECKPOINT_FAILED
+                self._reporter.event(kind, manifest.step, message)
+            self._failure = message
             raise
         finally:
             self._is_busy = False
@@ -168,6 +198,8 @@ class Saver:
         self._reporter.saved(stored, self._store.best, pause_seconds + write_seconds)
         with contextlib.suppress(OSError):  # The next save tries again.
             self._store.prune()
+            if not self._keeps_history:
+                journal.trim(self._store.root)
 
     def _await_others(self, checkpoint: Folder) -> Checksums:
         if not self._collector:

@@ -1,32 +1,32 @@
-"""A job's checkpoints, as one of its attempts may read and change them."""
+"""A job's checkpoints, as one of its attempts may read and change them.
+
+A read that fails proves nothing. Only a checkpoint that was read is ever called damaged, and only
+one that was read, or that never became whole, is ever removed.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from quadriga.train.checkpoints import format as checkpoint_format
 from quadriga.train.checkpoints import parts, receipts
+from quadriga.train.checkpoints.claims import CLAIMS, Claim, StaleAttemptError, StorageAwayError
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import MANIFEST, Manifest
-from quadriga.train.checkpoints.parts import Checksums, DamagedCheckpointError
+from quadriga.train.checkpoints.index import DAMAGE_NOTE, ids_among, read_index, write_index
+from quadriga.train.checkpoints.parts import (
+    Checksums,
+    DamagedCheckpointError,
+    UnreadableCheckpointError,
+)
 from quadriga.train.checkpoints.policy import CheckpointId, best_of, to_keep
 from quadriga.train.checkpoints.snapshot import Snapshot
 from quadriga.wire.spec import CheckpointSpec
 
-CLAIMS = "attempts"
-DAMAGE_NOTE = "DAMAGED.txt"
-
-OnDamage = Callable[[int, str], None]
-"""Takes a step and a message."""
-
 
 class StorageError(RuntimeError):
     """A checkpoint that had to be written or read could not be."""
-
-
-class StaleAttemptError(RuntimeError):
-    """A newer attempt of the job has begun."""
 
 
 class Stored(NamedTuple):
@@ -40,33 +40,52 @@ class CheckpointStore:
 
     def __init__(self, root: Folder, attempt: int, spec: CheckpointSpec) -> None:
         self.root, self.attempt, self._spec = root, attempt, spec
+        self.claim = Claim(root, attempt)
+        self.damage: dict[CheckpointId, str] = {}
+        """What this attempt found wrong with a checkpoint."""
+        self.set_aside: set[CheckpointId] = set()
+        """Those with a damage note."""
+        self.removed: set[CheckpointId] = set()
+        """Those that were whole, and whose folder somebody has taken away."""
         self._whole: dict[CheckpointId, Stored] = {}
-        self._set_aside: set[str] = set()
+        self._committed: set[CheckpointId] = set()
+        """Those that once were whole, and that retention has not given up."""
+        self._unreadable: set[CheckpointId] = set()
+        """Those of them whose folder is there, and whose manifest is not."""
 
-    def claim(self) -> None:
-        """Fences every earlier attempt. It comes before any reading."""
-        (self.root / CLAIMS).write(str(self.attempt), b"")
-        self._check_not_stale()
+    def survey(self, reported: CheckpointId | None) -> None:
+        """Reads the manifests of earlier attempts. `reported` is known to have been whole."""
+        names = self._names()
+        listed, indexed = ids_among(names), read_index(self.root, names)
+        presumed = {id_ for id_ in listed if reported and id_ <= reported}
+        self._committed = presumed if indexed is None else set(indexed)
+        if reported and all(id_ < reported for id_ in self._committed):
+            self._committed.add(reported)
+        self.removed = self._committed - listed
+        self._examine(listed)
+        self.claim.check()
+        if self._unreadable and indexed and self._spec.best:  # It may be the best.
+            raise UnreadableCheckpointError(self.root / max(self._unreadable).name, MANIFEST)
 
-    def survey(self, on_damage: OnDamage) -> None:
-        """Reads the manifests of earlier attempts."""
-        for id_ in sorted(checkpoint_ids(self.root), reverse=True):
-            folder = self.root / id_.name
-            try:
-                self._whole[id_] = Stored(id_, folder, checkpoint_format.read_manifest(folder))
-            except DamagedCheckpointError as error:
-                self.set_aside(id_, str(error), on_damage)
-            except FileNotFoundError:
-                if DAMAGE_NOTE in folder.names():
-                    self._set_aside.add(id_.name)
+    def candidate(self) -> Stored | None:
+        """The newest that is not known to be damaged. Raises if that one cannot be read."""
+        usable = self._whole.keys() | self._unreadable
+        if usable and max(usable) not in self._whole:
+            raise UnreadableCheckpointError(self.root / max(usable).name, MANIFEST)
+        return self._whole[max(usable)] if usable else None
 
-    def set_aside(self, id_: CheckpointId, damage: str, on_damage: OnDamage) -> None:
-        on_damage(id_.step, f"{damage} It is set aside.")
+    def found_damage(self, id_: CheckpointId, damage: str) -> None:
         self._whole.pop(id_, None)
-        self._set_aside.add(id_.name)
-        with contextlib.suppress(OSError):  # It is skipped with or without its note.
-            (self.root / id_.name).write(DAMAGE_NOTE, f"{damage}\n".encode())
-            (self.root / id_.name).remove(MANIFEST)
+        self.damage[id_] = damage
+
+    def settle(self) -> None:
+        """Records what the survey found, once the attempt has something to go on from."""
+        self._committed = self._whole.keys() | self._unreadable
+        with contextlib.suppress(OSError):  # The next attempt would find the same.
+            for id_, damage in self.damage.items():
+                (self.root / id_.name).write(DAMAGE_NOTE, f"{damage}\n".encode())
+            self.claim.check()
+            write_index(self.root, self._committed)
 
     def save(
         self, snapshot: Snapshot, manifest: Manifest, await_others: Callable[[Folder], Checksums]
@@ -74,12 +93,13 @@ class CheckpointStore:
         """Writes the leader's parts, and commits once the other hosts have contributed theirs."""
         id_ = CheckpointId(self.attempt, manifest.step)
         folder = self.root / id_.name
-        self._check_not_stale()
         try:
-            checksums = parts.write_parts(folder, snapshot.parts) | await_others(folder)
+            checksums = self._write_parts(folder, snapshot) | await_others(folder)
             manifest = dataclasses.replace(manifest, tilings=snapshot.tilings, checksums=checksums)
-            self._check_not_stale()
+            self.claim.check()
             checkpoint_format.commit(folder, manifest)
+            if not self.claim.is_visible() or MANIFEST not in folder.names():
+                raise StorageAwayError(self.root)
         except (OSError, StaleAttemptError):
             self.discard(manifest.step)
             raise
@@ -90,55 +110,81 @@ class CheckpointStore:
         """Writes the parts of a host other than the leader."""
         folder = self.root / CheckpointId(self.attempt, step).name
         try:
-            self._check_not_stale()
-            receipts.leave(folder, rank, parts.write_parts(folder, snapshot.parts))
+            receipts.leave(folder, rank, self._write_parts(folder, snapshot))
         except OSError as error:
             receipts.leave_failure(folder, rank, error)
             raise
 
     def discard(self, step: int) -> None:
         """Removes what a failed save has left, if the storage allows."""
+        own = CheckpointId(self.attempt, step)
         with contextlib.suppress(OSError):
-            self._remove(lambda id_: id_ == (self.attempt, step))
+            names = self.root.names()
+            # On a disk with other claims, a checkpoint of this name is not this attempt's.
+            if own not in self._whole and (CLAIMS not in names or self.claim.is_visible()):
+                self._remove(name for name in names if CheckpointId.parse(name) == own)
 
     def prune(self) -> None:
         """Removes what retention does not keep, and what killed saves left behind."""
-        # A newer attempt that claimed after this check will find the checkpoint just saved.
-        self._check_not_stale()
+        # A newer attempt that claims after this check will find the checkpoint just saved.
+        self.claim.check()
+        names, newest = self._names(), max(self._whole)
+        # Other hosts may be writing the next one already.
+        older = {name: id_ for name in names if (id_ := CheckpointId.parse(name)) and id_ < newest}
+        self._examine(ids_among(older) - self._whole.keys() - self.set_aside - self.damage.keys())
         kept = to_keep(self._evaluations(), self._spec)
         self._whole = {id_: stored for id_, stored in self._whole.items() if id_ in kept}
-        # Other hosts may be writing the next one already.
-        self._remove(lambda id_: id_ not in kept and id_ < max(kept))
-
-    @property
-    def newest(self) -> Stored | None:
-        return self._whole[max(self._whole)] if self._whole else None
+        self._committed = kept | self._unreadable
+        write_index(self.root, self._committed)  # First, so that it lists none that is half gone.
+        spared = self._committed | self.set_aside | self.damage.keys()
+        self._remove(name for name, id_ in older.items() if id_ not in spared)
 
     @property
     def best(self) -> Stored | None:
         best = best_of(self._evaluations(), self._spec)
         return self._whole[best] if best else None
 
+    def _names(self) -> list[str]:
+        names = self.root.names()
+        if CLAIMS not in names:
+            raise StorageAwayError(self.root)
+        return names
+
+    def _examine(self, ids: Iterable[CheckpointId]) -> None:
+        """Takes note of what the folders hold."""
+        self._unreadable = set()
+        for id_ in ids:
+            folder = self.root / id_.name
+            # A bucket may list a folder for a while after its last object is gone.
+            files = folder.names(missing_ok=not folder.is_local)
+            if DAMAGE_NOTE in files:
+                self.set_aside.add(id_)
+            elif MANIFEST in files:
+                try:
+                    self._whole[id_] = Stored(id_, folder, checkpoint_format.read_manifest(folder))
+                except DamagedCheckpointError as error:
+                    self.found_damage(id_, str(error))
+            elif id_ in self._committed:
+                self._unreadable.add(id_)
+
+    def _write_parts(self, folder: Folder, snapshot: Snapshot) -> Checksums:
+        self.claim.check()
+        checksums = parts.write_parts(folder, snapshot.parts)
+        # A mount that was away during the whole write, and is back, has none of it.
+        self.claim.check()
+        if not {name.partition("/")[0] for name in checksums} <= set(folder.names()):
+            raise StorageAwayError(self.root)
+        return checksums
+
     def _evaluations(self) -> dict[CheckpointId, dict[str, float]]:
         return {id_: stored.manifest.evaluation for id_, stored in self._whole.items()}
 
-    def _remove(self, is_unwanted: Callable[[CheckpointId], bool]) -> None:
-        for name in self.root.names():
-            id_ = CheckpointId.parse(name)
-            if id_ and is_unwanted(id_) and name not in self._set_aside:
-                (self.root / name).remove(MANIFEST)  # First, so that half of it never looks whole.
-                self.root.remove(name)
-
-    def _check_not_stale(self) -> None:
-        newest = max(claimed_attempts(self.root), default=0)
-        if newest > self.attempt:
-            raise StaleAttemptError(f"Attempt {newest} has taken over from attempt {self.attempt}.")
-
-
-def claimed_attempts(root: Folder) -> list[int]:
-    return [int(name) for name in (root / CLAIMS).names() if name.isdecimal()]
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.root / name).remove(MANIFEST)  # First, so that half of it never looks whole.
+            self.root.remove(name)
 
 
 def checkpoint_ids(root: Folder) -> list[CheckpointId]:
-    ids = ((name, CheckpointId.parse(name)) for name in root.names())
-    return [id_ for name, id_ in ids if id_ and id_.name == name]
+    """Whole or not."""
+    return sorted(ids_among(root.names()))

@@ -1,0 +1,115 @@
+"""Whether a call of `fit` is the training that its checkpoint folder holds.
+
+A job has a folder of its own, and keeps its settings and code. `fit` is handed all three anew.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.extend import core
+
+from quadriga.train.checkpoints.store import Stored
+from quadriga.train.model import Leaves
+from quadriga.train.plan import Plan
+from quadriga.train.rewriting import inner_programs
+from quadriga.wire.errors import InputError
+from quadriga.wire.spec import JobSpec, spec_to_dict
+
+_ADVICE = "give this training a folder of its own, with init_from if it should build on that one."
+
+
+def check_settings(spec: JobSpec, stored: Stored) -> None:
+    """Refuses a change that `quadriga resume` could not make, if it changes the result."""
+    was = _decisive(stored.manifest.job)
+    for key, value in _decisive(spec_to_dict(spec)).items():
+        # The weights that a job began with may be gone, and need not be named again.
+        if was.get(key, value) != value and (key, value) != ("init_from", None):
+            raise InputError(
+                f"{stored.folder.url} was written with {key} {_shown(was[key])}, and this call has "
+                f"{_shown(value)}. Keep that {key}, or {_ADVICE}"
+            )
+
+
+def programs_of(plan: Plan, leaves: Leaves) -> dict[str, str]:
+    """Digests of the loss and the task's own optimizer, and of what else shapes a trace."""
+    libraries = [version(name) for name in ("jax", "flax", "optax")]
+    devices = plan.slots.devices if plan.has_collectives else None
+    programs = {
+        "conditions": _digest(
+            [libraries, plan.slots.microbatch_size, plan.spec.precision, devices]
+        ),
+        "loss": _digest(sorted(Counter(_operations(plan.trace.program)).items())),
+    }
+    if (transformation := plan.task.optimizer) is not None:
+        optimizer = optax.with_extra_args_support(transformation)
+
+        def update(params: Leaves, loss: jax.Array) -> Any:
+            tree = plan.layout.as_optimizer_tree(params)
+            return optimizer.update(tree, optimizer.init(tree), tree, value=loss)
+
+        traced = jax.make_jaxpr(update)(plan.params(leaves), np.float32(0))
+        programs["optimizer"] = _digest(sorted(Counter(_operations(traced)).items()))
+    return programs
+
+
+def check_programs(programs: Mapping[str, str], stored: Stored, steps: int) -> str | None:
+    """Returns what the user should know. A mended loss may go on, if steps are left for it."""
+    was, url = stored.manifest.programs, stored.folder.url
+    is_comparable = was.get("conditions") == programs["conditions"]
+    if is_comparable and was.get("optimizer") != programs.get("optimizer"):
+        raise InputError(
+            f"{url} was written with another Task(optimizer=...), or other numbers in it. Keep "
+            f"that optimizer, or {_ADVICE}"
+        )
+    has_other_loss = is_comparable and was["loss"] != programs["loss"]
+    if stored.id.step < steps:
+        return f"The loss has changed since step {stored.id.step}." if has_other_loss else None
+    if has_other_loss:
+        raise InputError(
+            f"{url} holds all {steps} steps, trained with another loss or model. Ask for more "
+            f"steps, or {_ADVICE}"
+        )
+    return f"{url} holds all {steps} steps, so nothing is left to train."
+
+
+def _decisive(job: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        **{f"optimizer.{key}": value for key, value in job["optimizer"].items()},
+        "freeze": sorted(job["freeze"]),
+        "ema": job["ema"],
+        "bad_steps.skip_spikes": job["bad_steps"]["skip_spikes"],
+        "init_from": job["init_from"],
+    }
+
+
+def _operations(program: Any) -> Iterator[str]:
+    """Its primitives and the numbers written into it, such as a rate. Arrays are left out."""
+    yield from _numbers(getattr(program, "consts", ()))
+    for equation in program.eqns:
+        yield equation.primitive.name
+        yield from _numbers(var.val for var in equation.invars if isinstance(var, core.Literal))
+        for inner in inner_programs(equation):
+            yield from _operations(inner)
+    outputs = getattr(program, "jaxpr", program).outvars
+    yield from _numbers(var.val for var in outputs if isinstance(var, core.Literal))
+
+
+def _numbers(values: Iterable[Any]) -> Iterator[str]:
+    for value in values:
+        if jax.numpy.issubdtype(jax.typeof(value).dtype, np.number) and np.size(value) == 1:
+            yield repr(np.asarray(value).item())
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value)
