@@ -14,6 +14,7 @@ import typer
 
 from quadriga.cli import model_text
 from quadriga.cli.children import ChildDiedError
+from quadriga.cli.consent import Trust, ask_to_run_here
 from quadriga.cli.local_service import connect
 from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
 from quadriga.cli.output import EXIT_BAD_INPUT, note, show, show_json
@@ -76,6 +77,7 @@ def explain(
     step: Annotated[int, typer.Option(metavar="N", min=1, help="The step to look into.")],
     coordinator: Coordinator = None,
     home: RunHome = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Replay a step on this machine, and name the examples and the layer behind it."""
@@ -85,9 +87,12 @@ def explain(
         job = link.client.job(id).status()
         if step > job.step:
             raise InputError(f"Job {job.id} has only reached step {job.step}.")
+        is_trusted = trust or link.client.is_own(job)
         bundle = link.client.bundle(job.bundle_digest) if job.bundle_digest else None
         recorded = link.client.job(id).iter_metrics(after_step=step - 1)
         recorded_loss = next(recorded, {}).get("loss")
+    if not is_trusted:
+        ask_to_run_here(job)
     request = {
         "job": job.spec,
         "step": step,
@@ -209,7 +214,7 @@ def _run(
         finished = subprocess.run(
             [sys.executable, "-P", "-m", "quadriga.agent.launcher", module, exchange],
             cwd=folder,
-            # `explain` may be running another user's code.
+            # A job's libraries may log or upload their environment.
             env={k: v for k, v in os.environ.items() if k not in CREDENTIAL_VARIABLES} | dict(env),
             stdout=sys.stderr if as_json else None,
             check=False,

@@ -124,6 +124,16 @@ def test_insecure_serves_bob(start_coordinator):
         assert get(address, "/api/jobs")[0] == 200
 
 
+def test_a_client_that_names_no_address_sends_nothing_to_bob(anns, monkeypatch):
+    with tunnel(0, anns.address) as roots, tunnel(BOB, roots) as bobs:
+        monkeypatch.setattr("quadriga.client.client.DEFAULT_COORDINATOR", bobs)
+        with Client() as client, pytest.raises(AccessError, match="nothing was sent"):
+            client.submit(JOB | {"name": "secret"})
+        monkeypatch.setattr("quadriga.client.client.DEFAULT_COORDINATOR", roots)
+        with Client() as client:
+            assert "secret" not in [job.name for job in client.jobs()]
+
+
 async def exchange(address, **options):
     link = Link([address], **options)
     try:
