@@ -5,7 +5,7 @@ DATA ?= examples/shakespeare/input.txt
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
-.PHONY: help demo test test-slow test-numeric test-images constraints chaos bench bench-gpu bench-cluster bench-corpus bench-web lint format dashboards proto proto-check
+.PHONY: help demo test test-slow test-numeric test-pythons test-newest test-images constraints chaos bench bench-gpu bench-cluster bench-corpus bench-web lint format dashboards proto proto-check
 
 help: ## List the tasks
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -20,7 +20,21 @@ test-slow: $(VENV)/ready-test ## Run the slow tests
 	$(PYTEST) -m slow
 
 test-numeric: $(VENV)/ready-test ## Run the tests that depend on the JAX version
-	$(PYTEST) -m "not slow" tests/train tests/lm tests/examples
+	$(PYTEST) -m "not slow" tests/train tests/lm tests/examples tests/released
+
+PYTHONS ?= $(PYTHON)
+
+test-pythons: $(VENV)/ready-test ## Train with what a plain `pip install` resolves on each of PYTHONS
+	QUADRIGA_PYTHONS="$(PYTHONS)" $(PYTEST) --dist load tests/deploy/check_pythons.py
+
+NEWEST_VENV := .venv-newest
+
+test-newest: ## Run test-numeric with the newest JAX, Flax, Optax and Orbax, past their bounds
+	$(MAKE) VENV=$(NEWEST_VENV) $(NEWEST_VENV)/ready-test
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade --no-warn-conflicts jax jaxlib flax optax orbax-checkpoint
+	$(NEWEST_VENV)/bin/pip list | grep -E '^(jax|jaxlib|flax|optax|orbax.checkpoint) '
+	$(NEWEST_VENV)/bin/python -c 'import quadriga.train'
+	$(MAKE) VENV=$(NEWEST_VENV) test-numeric
 
 BUILD_IMAGE := buildah build --format docker $(BUILD_ARGS)
 
@@ -35,7 +49,7 @@ constraints: $(VENV)/ready ## Pin the images' packages; UV_ARGS=--upgrade takes 
 		$(BIN)/uv pip compile - --quiet --universal --python-version 3.11 --no-annotate $(UV_ARGS) \
 		--custom-compile-command 'make constraints' --output-file deploy/image/constraints.txt
 
-chaos: $(VENV)/ready-test ## Run a seeded storm of real faults against real processes (10 minutes)
+chaos: $(VENV)/ready-test ## Run a seeded storm of real faults against real processes (12 minutes)
 	$(BIN)/python -m tests.chaos $(CHAOS_ARGS)
 
 bench: $(VENV)/ready-bench ## Measure speed, memory and quality; DATA is the Shakespeare text (30 minutes)

@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 WORKERS_ONLY = {
+    "cloudpickle",
     "flax",
     "jax",
     "jaxlib",

@@ -4,9 +4,12 @@ import contextlib
 import signal
 import time
 
+from tests.chaos.outages import flickering, moved_aside, unmounted
 from tests.chaos.target import MissedError, manifest_of
 from tests.chaos.workload import has_stepped, until
 from tests.support.cluster import is_alive, wait_until_gone
+
+FLICKERED_STEPS = 25
 
 
 def kill_trainer(storm):
@@ -161,11 +164,9 @@ def fill_disk(storm):
 
 
 def damage_checkpoint(storm):
-    target, began = storm.aim(rank=0), time.time()
-    until(target.whole_checkpoints, "a checkpoint")
-    target.trainer.suspend()  # Or it might save a newer one.
-    until(lambda: target.trainer.status() == "stopped", "the trainer to stand still")
-    (_, step), newest = max(target.whole_checkpoints().items())
+    began = time.time()
+    target, step = _frozen_after_a_save(storm, at_least=2)
+    _, newest = max(target.whole_checkpoints().items())
     files = sorted(path for path in newest.rglob("*") if path.is_file() and path.stat().st_size)
     file = storm.random.choice([path for path in files if path.name != "quadriga.json"])
     data = bytearray(file.read_bytes())
@@ -175,6 +176,61 @@ def damage_checkpoint(storm):
     assert target.successor().restored_step < step
     assert target.has_event("CHECKPOINT_DAMAGED", began)
     assert (newest / "DAMAGED.txt").exists()
+
+
+def unmount_while_saving(storm):
+    """First in flickers, which fall on every stage of saving and pruning, and then for longer."""
+    target = storm.aim(rank=0)
+    until(target.whole_checkpoints, "a checkpoint")
+    saved = max(target.whole_checkpoints())
+    with flickering(target.location, storm.random):
+        target.trains(FLICKERED_STEPS)
+    with unmounted(target.location):
+        began = time.time()
+        until(
+            lambda: target.has_event("CHECKPOINT_FAILED", began) or target.now().outcome,
+            "a save to fail",
+        )
+    assert max(target.whole_checkpoints()) >= saved
+    target.saves_again()
+    if target.now().outcome:
+        raise MissedError
+
+
+def unmount_while_restoring(storm):
+    """The next attempt finds nothing, and those after it find storage that comes and goes."""
+    target, saved_step = _frozen_after_a_save(storm)
+    with unmounted(target.location):
+        target.trainer.kill()
+        target.awaits_storage_fault()
+    with flickering(target.location, storm.random):
+        until(lambda: target.storage_faults() > 1 or target.stepped_successor(), "another try")
+    assert target.successor().restored_step >= saved_step
+
+
+def hide_checkpoint_files(storm):
+    """The manifests or the data of every checkpoint are away when the job resumes."""
+    target, saved_step = _frozen_after_a_save(storm)
+    pattern = storm.random.choice(["step-*/quadriga.json", "step-*/ocdbt.process_*"])
+    began, checkpoints = time.time(), target.whole_checkpoints()
+    with moved_aside(list(target.location.glob(pattern))):
+        target.trainer.kill()
+        target.awaits_storage_fault()
+        assert all(folder.exists() for folder in checkpoints.values())
+    assert target.successor().restored_step >= saved_step
+    assert not target.has_event("CHECKPOINT_DAMAGED", began)
+
+
+def _frozen_after_a_save(storm, at_least=1):
+    """The target, whose trainer can save no more, and the step of its newest checkpoint."""
+    target = storm.aim(rank=0)
+    until(lambda: target.job.status().checkpoint, "a checkpoint")
+    until(lambda: len(target.whole_checkpoints()) >= at_least, "enough checkpoints")
+    if target.now().outcome:
+        raise MissedError
+    target.trainer.suspend()
+    until(lambda: target.trainer.status() == "stopped", "the trainer to stand still")
+    return target, max(target.whole_checkpoints())[1]
 
 
 FAULTS = (
@@ -192,4 +248,7 @@ FAULTS = (
     stop_database,
     fill_disk,
     damage_checkpoint,
+    unmount_while_saving,
+    unmount_while_restoring,
+    hide_checkpoint_files,
 )

@@ -49,6 +49,12 @@ def check_no_job_thrashed(statuses, fault_count):
     assert restarts.total() <= MOST_RESTARTS_PER_FAULT * fault_count, restarts
 
 
+def check_no_job_started_over(statuses):
+    for status in statuses:
+        starts = [attempt.restored_step for attempt in status.attempts if has_stepped(attempt)]
+        assert all(itertools.dropwhile(lambda step: step == 0, starts)), f"{status.id}: {starts}"
+
+
 def check_same_result(job, undisturbed):
     history, expected = _arithmetic(job), _arithmetic(undisturbed)
     steps = [row["step"] for row in history]

@@ -73,6 +73,7 @@ def run_storm(folder, faults):
         statuses = [submitted.job.status() for submitted in workload.acknowledged]
         invariants.check_no_two_attempts_share_a_device(statuses)
         invariants.check_no_job_thrashed(statuses, len(faults))
+        invariants.check_no_job_started_over(statuses)
         for kind, job, _ in workload.acknowledged:
             invariants.check_same_result(job, workload.undisturbed[kind])
         site.shut_down()

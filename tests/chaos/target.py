@@ -48,13 +48,28 @@ class Target:
 
     def successor(self):
         """The next attempt to complete a step."""
+        return until(self.stepped_successor, "the job to train again")
 
-        def stepped():
-            status = self.job.status()
-            assert not status.has_ended, status
-            return next(filter(has_stepped, status.attempts[self.attempt.number :]), None)
+    def stepped_successor(self):
+        return next(filter(has_stepped, self._later_attempts()), None)
 
-        return until(stepped, "the job to train again")
+    def trains(self, steps):
+        last = self.now().last_step + steps
+        until(lambda: (now := self.now()).outcome or now.last_step >= last, "more steps")
+
+    def storage_faults(self):
+        return sum(attempt.outcome == "STORAGE_FAULT" for attempt in self._later_attempts())
+
+    def awaits_storage_fault(self):
+        """No attempt may train meanwhile, and the history must stay."""
+        step = self.job.status().step
+        until(lambda: self.storage_faults() or self.stepped_successor(), "a storage fault")
+        assert not self.stepped_successor() and self.job.status().step >= step, self.job.status()
+
+    def _later_attempts(self):
+        status = self.job.status()
+        assert not status.has_ended, status
+        return status.attempts[self.attempt.number :]
 
     def loses_no_step(self, outcome, **blame):
         ended, successor = self.ends_as(outcome, **blame), self.successor()
@@ -66,7 +81,8 @@ class Target:
         found = {}
         for manifest in self.location.glob("step-*/quadriga.json"):
             _, step, _, attempt = manifest.parent.name.split("-")
-            found[int(attempt), int(step)] = manifest.parent
+            if not manifest.with_name("DAMAGED.txt").exists():
+                found[int(attempt), int(step)] = manifest.parent
         return found
 
     def saves_again(self):

@@ -1,5 +1,6 @@
 """What goes into the images. check_images.py builds them."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def test_only_the_workers_image_gets_jax():
     coordinator = str(requirements("coordinator"))
     assert "psycopg" in coordinator
     assert not re.search("jax|flax|optax|orbax", coordinator)
-    assert Requirement("jax[tpu]") in requirements("worker", "tpu")
+    assert ("jax", {"tpu"}) in [(r.name, r.extras) for r in requirements("worker", "tpu")]
 
 
 def test_the_coordinators_image_has_just_the_dependencies_that_the_service_imports():
@@ -53,13 +54,31 @@ def test_an_unknown_extra_stops_the_build_with_the_known_ones():
     )
 
 
-def test_every_requirement_of_every_image_is_pinned():
+def applies(requirement, python):
+    versions = {"python_version": python, "python_full_version": f"{python}.0"}
+    return not requirement.marker or requirement.marker.evaluate(versions)
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.12"])
+def test_every_requirement_of_every_image_is_pinned(python):
     text = (DEPLOY / "image/constraints.txt").read_text()
     assert "://" not in text
-    pins = re.findall(r"(?m)^([\w.-]+)==(\S+)", text)
+    lines = map(Requirement, re.findall(r"(?m)^[^#\s].*", text))
+    pins = {pin.name: str(pin.specifier)[2:] for pin in lines if applies(pin, python)}
     for needed in [*requirements("coordinator"), *requirements("worker", "cuda12,cuda13,tpu")]:
-        versions = [version for name, version in pins if name == canonicalize_name(needed.name)]
-        assert versions and all(v in needed.specifier for v in versions), "Run: make constraints"
+        if applies(needed, python):
+            version = pins.get(canonicalize_name(needed.name))
+            assert version and version in needed.specifier, "Run: make constraints"
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.15"])
+def test_the_libraries_that_break_each_other_have_one_version_in_every_extra(python):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
+    declared = [needed for needed in map(Requirement, lines) if applies(needed, python)]
+    for name in ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint"):
+        (bound,) = {str(needed.specifier) for needed in declared if needed.name == name}
+        assert bound.startswith("==")
 
 
 @pytest.fixture(scope="module")

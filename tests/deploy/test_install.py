@@ -1,30 +1,15 @@
-"""Quadriga as a user installs it: far from the checkout, with only its declared dependencies."""
+"""Installing from a wheel and from a git URL. check_pythons.py installs from a clone."""
 
-import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.installed import assert_trains, run
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[2]
-JOB = """
-task: lm
-args: {data: input.txt, tokenizer: char, layers: 1, heads: 2, width: 16, context: 8}
-steps: 30
-batch_size: 8
-optimizer: {learning_rate: 1e-2}
-"""
-
-
-def run(*command, cwd=None):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -50,15 +35,4 @@ def git_url(programs, tmp_path):
 def test_an_installed_quadriga_trains_a_language_model(source, programs, tmp_path):
     run(programs / "pip", "uninstall", "--yes", "quadriga")
     run(programs / "pip", "install", source(programs, tmp_path))
-    folder = tmp_path / "job"
-    folder.mkdir()
-    (folder / "job.yaml").write_text(JOB)
-    (folder / "input.txt").write_text("four horses abreast. " * 200)
-
-    options = ["--cpu-devices", "2", "--home", tmp_path / "home", "--history", "../history.jsonl"]
-    job = json.loads(run(programs / "quadriga", "run", "job.yaml", "--json", *options, cwd=folder))
-
-    history = [json.loads(line) for line in (tmp_path / "history.jsonl").read_text().splitlines()]
-    assert (job["state"], job["step"]) == ("SUCCEEDED", 30)
-    assert history[-1]["loss"] < history[0]["loss"]
-    assert Path(job["checkpoint"]).is_dir()
+    assert_trains(programs, tmp_path)
