@@ -77,6 +77,18 @@ def test_a_failed_import_is_blamed_on_the_jobs_env_only_if_the_host_does_without
     assert ERROR in reason(coordinator)
 
 
+def test_a_native_crash_is_the_hosts_fault_only_if_the_imports_alone_cause_it(
+    coordinator, start_agent, installed
+):
+    crash = "import resource, os; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); os.abort()"
+    start_agent(trainer_command=LAUNCHED, env=installed(""), keep_spare=False)
+    assert (coordinator.assign(crash).outcome(), reason(coordinator)) == ("CRASHED", "")
+    installed(crash)
+    assert coordinator.assign("").outcome() == "HOST_FAULT"
+    assert "SIGABRT" in reason(coordinator)
+    assert "library.py" in reason(coordinator)
+
+
 def test_a_hang_at_import_ends_at_the_jobs_bound_and_shows_where_it_is(
     coordinator, start_agent, installed, tmp_path
 ):

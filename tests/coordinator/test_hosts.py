@@ -4,9 +4,15 @@ import time
 
 import grpc
 import pytest
+from sqlalchemy.exc import OperationalError
 
 from quadriga.client import Client, CoordinatorError
-from quadriga.coordinator.store.engine import create_engine, sqlite_url
+from quadriga.coordinator.store.engine import (
+    create_engine,
+    describe_error,
+    parse_database_url,
+    sqlite_url,
+)
 from quadriga.coordinator.store.writer import VanishedError, Writer
 from quadriga.v1 import job_pb2
 from tests.support.agent_process import AgentProcess
@@ -62,7 +68,7 @@ def test_a_cancel_on_a_full_database_says_so_and_works_once_there_is_room(tmp_pa
                 job = client.job(coordinator.submit().id)
                 job.status()
                 disk.fill()
-                with pytest.raises(CoordinatorError, match="Its disk is full"):
+                with pytest.raises(CoordinatorError, match="its disk has no room"):
                     job.cancel()
                 disk.free()
                 wait_until(coordinator.is_leading, "the coordinator to recover")
@@ -92,6 +98,14 @@ def test_a_database_that_has_lost_its_tables_is_not_begun_anew_under_running_job
         postgres.execute("DROP SCHEMA public CASCADE; ALTER SCHEMA away RENAME TO public")
     wait_until(coordinator.is_leading, "the coordinator to recover")
     assert coordinator.get(job).state == job_pb2.JOB_STATE_RUNNING
+
+
+def test_postgresqls_word_for_a_full_disk_is_understood(postgres):
+    engine = create_engine(parse_database_url(postgres.url))
+    with engine.connect() as connection, pytest.raises(OperationalError) as raised:
+        connection.exec_driver_sql("DO $$ BEGIN RAISE disk_full; END $$")
+    engine.dispose()
+    assert "its disk has no room" in describe_error(raised.value)
 
 
 def test_a_sqlite_file_that_is_away_is_not_created_again(tmp_path):

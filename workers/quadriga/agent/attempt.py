@@ -145,20 +145,23 @@ class Attempt:
             log.warning("Cannot start %s: %s", self.key, error, exc_info=is_bug)
             return _exited(OUTCOME_HOST_FAULT, f"The worker could not start the trainer: {error}")
         last_event = await self._supervisor.run(self._profiles)
-        if failure := self._supervisor.import_failure:
-            last_event.exited.CopyFrom(await self._explain_import_failure(failure))
+        if self._supervisor.import_failure or self._supervisor.crashed_at_start:
+            await self._blame_the_imports(last_event.exited, self._supervisor.import_failure)
         return last_event
 
-    async def _explain_import_failure(self, failure: str) -> Exited:
-        """A trainer without the job shows whether the host or the job's `env` is at fault."""
+    async def _blame_the_imports(self, exited: Exited, failure: str) -> None:
+        """A trainer without the job shows whether the host or the job is at fault."""
         health = self._host.health
         if health.can_import.is_set():
             with suppress(_CalledOffError):
                 await self._unless_called_off(health.check_imports())
-        if self._assignment.spec.env and health.can_import.is_set():
-            detail = f"{failure} They do import without the job's env, so check that first."
-            return Exited(outcome=OUTCOME_FAILED, detail=detail)
-        return Exited(outcome=OUTCOME_HOST_FAULT, detail=failure)
+        if not health.can_import.is_set():
+            exited.outcome, exited.detail = OUTCOME_HOST_FAULT, failure or health.unhealthy_reason
+        elif failure and self._assignment.spec.env:
+            exited.outcome = OUTCOME_FAILED
+            exited.detail = f"{failure} They do import without the job's env, so check that first."
+        elif failure:
+            exited.outcome, exited.detail = OUTCOME_HOST_FAULT, failure
 
     async def _blame_a_full_disk(self, exited: Exited) -> None:
         """Unless the job filled it with files of its own, which it would do on any host."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from quadriga.agent import disk
-from quadriga.agent.launcher import import_failure
+from quadriga.agent.launcher import import_crash, import_failure
 from quadriga.agent.process import Spawner
 
 CHECK_SECONDS = 2.0
@@ -51,7 +51,8 @@ class Health:
             process = self._spawner.spawn({})
             try:
                 async with asyncio.timeout(IMPORT_PATIENCE_SECONDS):
-                    self.note_imports(import_failure(*await process.dismiss()))
+                    status, lines = await process.dismiss()
+                self.note_imports(import_failure(status, lines) or import_crash(status, lines))
             finally:
                 process.kill()
         return self._import_failure

@@ -17,6 +17,8 @@ from collections.abc import Iterable, Iterator
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 MAX_EXCEPTION_CHARS = 300
+# The exit statuses of compiled code that does not fit the processor or the libraries beside it.
+NATIVE_CRASHES = (-signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGSEGV)
 
 _OPENING = "Quadriga cannot import its libraries: "
 
@@ -46,13 +48,24 @@ def import_failure(status: int, last_lines: Iterable[str]) -> str:
     return next((line[line.index(_OPENING) :] for line in last_lines if _OPENING in line), "")
 
 
+def import_crash(status: int, lines: Iterable[str]) -> str:
+    """The same for a native crash, of a process that had nothing to do but its imports."""
+    if status not in NATIVE_CRASHES:
+        return ""
+    frames = (line.strip() for line in lines if line.startswith('  File "/'))
+    return _sentences(f"killed by {signal.Signals(-status).name} ({next(frames, 'no stack')})")
+
+
 def _describe(error: Exception) -> str:
     exception = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_EXCEPTION_CHARS]
     frames = traceback.extract_tb(error.__traceback__)
     frame = next(frame for frame in reversed(frames) if not frame.filename.startswith("<"))
+    return _sentences(f"{exception} (at {frame.filename}:{frame.lineno})")
+
+
+def _sentences(cause: str) -> str:
     return (
-        f"{_OPENING}{exception} (at {frame.filename}:{frame.lineno}). "
-        f"Installed: {', '.join(_versions())}. "
+        f"{_OPENING}{cause}. Installed: {', '.join(_versions())}. "
         "Install Quadriga again with pip, which picks versions that work together."
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quadriga.agent.health import Health
-from quadriga.agent.launcher import import_failure
+from quadriga.agent.launcher import NATIVE_CRASHES, import_failure
 from quadriga.agent.process import Spawner, TrainerProcess, describe_exit
 
 FIRST_RETRY_SECONDS = 0.5
@@ -71,6 +71,8 @@ class Spare:
         status, lines = await process.dismiss()
         if failure := import_failure(status, lines):
             self._health.note_imports(failure)
+            return None
+        if status in NATIVE_CRASHES and await self._health.check_imports():
             return None
         last_line = next(filter(str.strip, reversed(lines)), "")
         return f"{describe_exit(status)}. {last_line}".strip()

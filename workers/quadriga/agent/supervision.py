@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from quadriga.agent.hangs import Pace
 from quadriga.agent.journal import Journal
-from quadriga.agent.launcher import import_failure
+from quadriga.agent.launcher import NATIVE_CRASHES, import_failure
 from quadriga.agent.process import TrainerProcess, describe_exit
 from quadriga.v1.job_pb2 import OUTCOME_CRASHED, OUTCOME_STOPPED
 from quadriga.v1.trainer_pb2 import (
@@ -48,7 +48,10 @@ class Supervisor:
         self._last_word: TrainerEvent | None = None
         self._kill_reason: str | None = None
         self.device_memory: dict[int, DeviceMemory] = {}
-        self.import_failure = ""
+        self._has_spoken = False
+        # What it said about libraries that it could not import, or else whether it may have
+        # crashed in one of them.
+        self.import_failure, self.crashed_at_start = "", False
 
     async def run(self, profiles: asyncio.Queue[ProfileRequest]) -> TrainerEvent:
         """Returns the `exited` event once the process is gone and its output is read."""
@@ -65,6 +68,7 @@ class Supervisor:
         self._process.close()
         self._journal.end_output()
         self.import_failure = import_failure(status, self._journal.last_lines)
+        self.crashed_at_start = status in NATIVE_CRASHES and not self._has_spoken
         # The trainer's own event keeps its time, by which a gang's first cause is told.
         return self._last_word or TrainerEvent(
             exited=explain_exit(status, self._kill_reason, self._journal.last_lines)
@@ -88,6 +92,7 @@ class Supervisor:
             self.kill("something wrote to the socket that is reserved for its reports")
 
     def _on_event(self, event: TrainerEvent) -> None:
+        self._has_spoken = True
         if event.HasField("exited"):
             self._last_word = event
             asyncio.get_running_loop().call_later(LINGER_SECONDS, self._process.kill)

@@ -71,7 +71,7 @@ def describe_error(error: BaseException) -> str:
     original = getattr(error, "orig", error)
     line = str(original).strip().partition("\n")[0] or "it did not answer"
     code = getattr(original, "sqlite_errorname", None) or getattr(original, "sqlstate", None)
-    return f"{line.rstrip('.')}. Its disk is full: free some space" if code in _DISK_FULL else line
+    return f"its disk has no room ({line}). Free some space" if code in _DISK_FULL else line
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
