@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from quadriga.coordinator import relocation
 from quadriga.coordinator.access import Gate
 from quadriga.coordinator.collector import Collector
 from quadriga.coordinator.leader import PING_SECONDS, Leader, UnavailableError
@@ -115,6 +116,7 @@ class Election:
         if not self._writer:
             return None
         self._writer.migrate(must_exist=self._has_led)
+        relocation.settle_in(self._settings, self._reader, self._writer)
         if security := self._settings.security:
             import_first_tokens(self._engine, self._writer, security.first_tokens)
         # Loading a large cluster may take longer than the lock's session may be idle.

@@ -118,3 +118,10 @@ def test_a_cancel_during_a_crash_is_not_followed_by_a_restart(story, gang):
     story.cancel(gang)
     story.advance(1)
     assert (story.state(gang), story.causes(gang)) == ("cancelled", [("crashed", "b")])
+
+
+def test_any_ranks_storage_fault_is_the_cause_of_the_deaths_that_follow_it(story, gang):
+    story.say(gang, exited("PEER_LOST"), on="a")
+    story.say(gang, exited("STORAGE_FAULT"), on="b")
+    story.say(gang, exited("CRASHED"), on="c")
+    assert (story.causes(gang), gang.retries.failures) == ([("storage_fault", "b")], 0)

@@ -147,3 +147,13 @@ def test_a_job_that_allows_its_saves_more_time_gets_it_when_it_is_asked_to_stop(
     assert story.state(job) == "running"
     story.advance(20, stride=10)
     assert story.state(job) == "cancelled"
+
+
+def test_each_new_checkpoint_renews_the_patience_with_storage(story):
+    story.join("a")
+    job = story.submit()
+    for step in range(1, 20):
+        story.train(job, step, save=True)
+        story.exit(job, "STORAGE_FAULT")
+        story.advance(1)
+        assert story.state(job) == "running"

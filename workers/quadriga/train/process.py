@@ -11,17 +11,21 @@ import re
 import signal
 import socket
 import sys
+from pathlib import Path
 from types import FrameType
 
 import jax
 
 from quadriga.train import compile_cache
 from quadriga.train.attempt import Attempt, run_attempt
+from quadriga.train.checkpoints.claims import StaleAttemptError
 from quadriga.train.checkpoints.folder import Folder
-from quadriga.train.checkpoints.store import StaleAttemptError, StorageError
+from quadriga.train.checkpoints.policy import CheckpointId
+from quadriga.train.checkpoints.store import StorageError
 from quadriga.train.device_memory import MemoryGauge
 from quadriga.train.errors import user_traceback
 from quadriga.train.gang import Gang
+from quadriga.train.listings import report_listings
 from quadriga.train.profiler import Profiler
 from quadriga.train.reporter import Reporter
 from quadriga.train.runtime import DeviceError, open_devices
@@ -68,6 +72,7 @@ def train(launch: trainer_pb2.Launch, reporter: Reporter) -> trainer_pb2.Exited:
     assignment = launch.assignment
     os.environ.update(launch.env)
     os.chdir(launch.working_directory)
+    report_listings(Path(launch.working_directory), reporter.listed)
     spec = spec_from_message(assignment.spec)
     compile_cache.write_atomically(launch.compile_cache)
     gang = Gang(open_devices(launch, deterministic=spec.deterministic))
@@ -75,7 +80,7 @@ def train(launch: trainer_pb2.Launch, reporter: Reporter) -> trainer_pb2.Exited:
         number=assignment.attempt,
         location=Folder.at(assignment.checkpoint_location),
         history_step=assignment.history_step,
-        expects_checkpoint=assignment.HasField("checkpoint"),
+        reported=CheckpointId.parse(assignment.checkpoint.path.rpartition("/")[2]),
     )
     _, finished = run_attempt(load_task(spec), spec, attempt, gang, reporter, StopOnSigterm())
     outcome = job_pb2.OUTCOME_SUCCEEDED if finished else job_pb2.OUTCOME_STOPPED
