@@ -16,7 +16,6 @@ WORKERS_ONLY = {
     "numpy",
     "optax",
     "orbax-checkpoint",
-    "psutil",
     "tensorboardx",
     "tensorstore",
 }

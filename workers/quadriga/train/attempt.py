@@ -47,7 +47,6 @@ class Attempt:
     """Whoever listens has the history up to here."""
     reported: CheckpointId | None = None
     """The newest checkpoint that the job is known to have had."""
-    expects_checkpoint: bool = False
     is_fit: bool = False
     """No coordinator keeps the job's settings and history, so its folder has to."""
 
