@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from quadriga.cli import home as home_module
@@ -38,3 +40,11 @@ def test_a_second_claim_gets_the_live_address_and_never_a_stale_one(tmp_path, mo
             assert second == "127.0.0.1:1234"
     with home.claim() as third:
         assert isinstance(third, Claim)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_named_when_the_address_is_published():
+    with Path("/dev/full").open("w") as lock:
+        publishing = Claim(lock).publishing("127.0.0.1:1234")
+        with pytest.raises(InputError, match="No space left on device"), publishing:
+            pass

@@ -101,7 +101,8 @@ class Home:
         Waits for a holder that has no address to offer: a run that is starting or ending, or a
         short command.
         """
-        (self.path / "run.lock").touch(PRIVATE_FILE)
+        with self._explaining_errors():
+            (self.path / "run.lock").touch(PRIVATE_FILE)
         with (self.path / "run.lock").open("a+") as lock:
             address = self._acquire(lock)
             yield address or Claim(lock)
@@ -138,8 +139,14 @@ class Claim:
     @contextlib.contextmanager
     def publishing(self, address: str) -> Iterator[None]:
         """Sends other commands on this home to the coordinator at `address`."""
-        self._lock.write(address)
-        self._lock.flush()
+        try:
+            # Unbuffered, or a write that failed would fail again when the file is closed.
+            os.write(self._lock.fileno(), address.encode())
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self._lock.name}: {error.strerror}. Free some space, or give "
+                "another --home."
+            ) from None
         try:
             yield
         finally:
