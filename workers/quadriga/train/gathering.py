@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from quadriga.train.model import Leaves
-from quadriga.train.rewriting import contains
+from quadriga.train.rewriting import at_source_of, bind, contains
 from quadriga.train.splits import Split, resized
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ class Gatherer:
             for var in equation.invars:
                 if isinstance(var, core.Var) and uses[var] > MOST_GATHERS:
                     values[var] = self._whole(values[var])
-            with _at_source_of(equation):
+            with at_source_of(equation):
                 results = self._apply(equation, [read(var) for var in equation.invars])
             values.update(zip(equation.outvars, results, strict=True))
         return [read(var) for var in body.outvars]
@@ -89,7 +89,7 @@ class Gatherer:
     def _apply(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         if not any(isinstance(value, _Shard) for value in inputs):
-            return _bind(equation, inputs)
+            return bind(equation, inputs)
         if name == "convert_element_type" and _is_cast_of_floats(inputs[0], params["new_dtype"]):
             return [replace(inputs[0], dtype=params["new_dtype"])]
         if name in _VIEWS and len(inputs) == 1:
@@ -102,7 +102,7 @@ class Gatherer:
             return self._scan(equation, inputs)
 
         def on_whole() -> Sequence[Any]:
-            return _bind(equation, [self._whole(value) for value in inputs])
+            return bind(equation, [self._whole(value) for value in inputs])
 
         # Recomputing a part of a loop would keep the rest of each of its passes instead.
         is_simple = not equation.effects and not contains(equation, "scan", "while")
@@ -153,7 +153,7 @@ class Gatherer:
         route = _Route(self.axis_name, value.axis, value.size, value.dtype, value.local.dtype)
         whole = _gather(route, value.local, self.counts)
         for view in value.views:
-            (whole,) = _bind(view, [whole])
+            (whole,) = bind(view, [whole])
         return whole
 
 
@@ -203,26 +203,12 @@ def _local_part(equation: Any, inputs: list[Any]) -> _Shard | None:
     name, params, axis = equation.primitive.name, equation.params, shard.axis
     if name == "squeeze" and axis not in params["dimensions"]:
         moved = axis - sum(dimension < axis for dimension in params["dimensions"])
-        return replace(shard, local=_bind(equation, [shard.local])[0], axis=moved)
+        return replace(shard, local=bind(equation, [shard.local])[0], axis=moved)
     if name == "slice" and equation.outvars[0].aval.shape[axis] == shard.size:
         limits = _with_size(params["limit_indices"], axis, shard.local.shape[axis])
         part = jax.lax.slice(shard.local, params["start_indices"], limits, params["strides"])
         return replace(shard, local=part)
     return None
-
-
-def _bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
-
-
-def _at_source_of(equation: Any) -> Any:
-    """Keeps the model's own names and lines, which a profile shows."""
-    source = equation.source_info
-    names = source_info_util.current_name_stack() + source.name_stack
-    return source_info_util.user_context(source.traceback, name_stack=names)
 
 
 def _is_kept(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -1,7 +1,7 @@
 """The model before its first step: computed at once, or only traced, to be made in its shards."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,21 +29,25 @@ class InitialModel(NamedTuple):
     """The numbers and keys that are part of `make`, and so must be the same on every host."""
 
 
-def computed_model(task: Task, seed: int, *, on_host: bool = False) -> InitialModel:
+def computed_model(
+    task: Task, seed: int, saved_names: Collection[str] | None = None, *, on_host: bool = False
+) -> InitialModel:
     with jax.default_device("cpu") if on_host else contextlib.nullcontext():
-        layout, leaves = _run_init(task, seed)
+        layout, leaves = _run_init(task, seed, saved_names)
     names = list(leaves)
     return InitialModel(
         layout, leaves, True, list(leaves.values()), lambda xs: dict(zip(names, xs, strict=True))
     )
 
 
-def traced_model(task: Task, seed: int) -> InitialModel | None:
+def traced_model(
+    task: Task, seed: int, saved_names: Collection[str] | None = None
+) -> InitialModel | None:
     """None for an `init` that needs real values, or that is wrong."""
     layouts = []
 
     def run() -> Leaves:
-        layout, leaves = _run_init(task, seed)
+        layout, leaves = _run_init(task, seed, saved_names)
         layouts.append(layout)
         return leaves
 
@@ -77,7 +81,9 @@ def _literals(program: Any) -> Iterator[Any]:
             yield from _literals(inner)
 
 
-def _run_init(task: Task, seed: int) -> tuple[ModelLayout, Leaves]:
+def _run_init(
+    task: Task, seed: int, saved_names: Collection[str] | None
+) -> tuple[ModelLayout, Leaves]:
     try:
         model = task.init(init_key(seed))
     except ValueError as error:
@@ -87,5 +93,5 @@ def _run_init(task: Task, seed: int) -> tuple[ModelLayout, Leaves]:
         # since it marks each variable, which then fits no tree of labels that was made elsewhere.
         with nnx.use_eager_sharding(False):
             model = task.init(init_key(seed))
-    layout = ModelLayout(model)
+    layout = ModelLayout(model, saved_names)
     return layout, jax.tree.map(jnp.asarray, layout.leaves(model))

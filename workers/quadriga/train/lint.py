@@ -1,4 +1,4 @@
-"""What is allowed in a task, but is seldom meant."""
+"""The checks of a job's first start: what would give a wrong result, and what is seldom meant."""
 
 import dataclasses
 import functools
@@ -14,8 +14,9 @@ from quadriga.train.evaluation import metrics_of
 from quadriga.train.footprint import require_room
 from quadriga.train.model import Leaves, is_inexact
 from quadriga.train.objective import Batch, examples_in, is_plain
+from quadriga.train.paths import is_under
 from quadriga.train.plan import Plan, model_for_data
-from quadriga.train.tracing import trace_loss
+from quadriga.train.tracing import leaves_read, trace_loss
 from quadriga.wire.errors import suggest
 from quadriga.wire.spec import OptimizerSpec
 
@@ -60,11 +61,63 @@ def _check_remainder(plan: Plan, leaves: Leaves, batch: Batch, examples: int) ->
 
 
 def find_warnings(plan: Plan, leaves: Leaves, *, has_values: bool = True) -> list[str]:
-    """Without `has_values` only the shapes of `leaves` are used."""
-    found = [_no_gradient(plan), _integers(plan, leaves), _state_as_aux(plan), _unused_keys(plan)]
+    """Raises TaskError for what is sure to be wrong. Without `has_values` it uses only shapes."""
+    if plan.loss_growth.is_sum:
+        raise _sum_error(plan)
+    _check_python_numbers(plan)
+    with explained():
+        _check_statistics(plan, leaves)
+    found = [_no_gradient(plan), _integers(plan, leaves), _unused_keys(plan)]
     if has_values:
         found.append(_not_mean(plan, leaves))
     return [warning for warning in found if warning]
+
+
+def _sum_error(plan: Plan) -> TaskError:
+    return TaskError(
+        f"{last_line_of(plan.task.loss)}: the loss is a sum over its examples, or has a term that "
+        "is, and not a mean. The result would depend on how the batch is cut among the devices. "
+        "Return a .mean(), or Mean(values, weight=mask) for a masked one. For the scale of a sum, "
+        "multiply that mean by batch_size."
+    )
+
+
+def _check_python_numbers(plan: Plan) -> None:
+    if names := sorted(plan.objective.lost_changes):
+        raise TaskError(
+            f"{last_line_of(plan.task.loss)}: the loss returns a new value for {_listed(names)}, "
+            "but a Python number cannot change from step to step. Make it an array in init, such "
+            "as jnp.int32(0)."
+        )
+
+
+def _check_statistics(plan: Plan, leaves: Leaves) -> None:
+    """Refuses state that evaluation reads, while training neither reads it nor keeps it current."""
+    layout, changed = plan.layout, plan.trace.result.changed
+    suspects = plan.frozen.intersection(changed) - set(layout.normalized_in_place)
+    if not plan.task.after_update:
+        trained = [layout.keys[name] for name in plan.trained]
+        suspects |= {
+            name
+            for name, layer in layout.statistics.items()
+            if name not in changed and any(is_under(keys, layer) for keys in trained)
+        }
+    axis_env = [(plan.axis_name, plan.slots.devices)]
+    read = functools.partial(leaves_read, plan.objective, leaves, plan.sample, axis_env)
+    if not suspects or not (unread := suspects - read(train=True)):
+        return
+    if not (at_odds := unread & read(train=False)):
+        return
+    if frozen := sorted(at_odds & plan.frozen):
+        raise TaskError(
+            f"{last_line_of(plan.task.loss)}: freeze holds {_listed(frozen)}, which evaluation "
+            "uses but training does not, so the two would normalize differently. Make that layer "
+            "use its running statistics in training too, or freeze only its parameters."
+        )
+    raise TaskError(
+        f"{last_line_of(plan.task.loss)}: evaluation uses {_listed(sorted(at_odds))}, which are "
+        "never updated. Return the new state third: (loss, aux, new_state)."
+    )
 
 
 def _no_gradient(plan: Plan) -> str | None:
@@ -81,28 +134,17 @@ def _no_gradient(plan: Plan) -> str | None:
 def _integers(plan: Plan, leaves: Leaves) -> str | None:
     if plan.layout.is_nnx or plan.layout.is_linen:
         return None
+    layout = plan.layout
     accounted_for = {*plan.frozen, *plan.trace.result.changed}
-    names = [n for n, leaf in leaves.items() if not is_inexact(leaf) and n not in accounted_for]
-    names += plan.layout.python_integers
+    accounted_for |= {*layout.in_equinox_modules, *layout.statistics}
+    names = [name for name, leaf in leaves.items() if not is_inexact(leaf)]
+    names += [name for name, leaf in layout.python_objects.items() if type(leaf) is int]
+    names = [name for name in names if name not in accounted_for]
     if not names:
         return None
     return (
         f"{last_line_of(plan.task.init)}: integer leaves are not trained: {_listed(names)}. "
         "To train them, make them floating point: 0.0 for 0."
-    )
-
-
-def _state_as_aux(plan: Plan) -> str | None:
-    layout, result = plan.layout, plan.trace.result
-    if not layout.is_linen:
-        return None
-    unchanged = layout.keys.keys() - {*layout.parameters, *plan.frozen, *result.changed}
-    names = [n for n in sorted(unchanged) if any(f"/{aux}".endswith(f"/{n}") for aux in result.aux)]
-    if not names:
-        return None
-    return (
-        f"{last_line_of(plan.task.loss)}: aux holds {_listed(names)}, so they are reported and "
-        "never updated. Return the changed collections third: (loss, aux, new_state)."
     )
 
 
@@ -114,19 +156,22 @@ def _unused_keys(plan: Plan) -> str | None:
 
 
 def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
-    if not is_plain(plan.trace.result.loss) or plan.has_collectives:
+    """Tries the loss on a batch, where reading its program did not settle the matter."""
+    if not is_plain(plan.trace.result.loss) or plan.has_collectives or plan.loss_growth.is_mean:
         return None
     batch = plan.sample
     if examples_in(batch) == 1:
         batch = {name: np.concatenate([rows, rows]) for name, rows in batch.items()}
     try:
-        compiled = (
-            jax.jit(functools.partial(_whole_and_halves, plan)).lower(leaves, batch).compile()
-        )
+        compiled = jax.jit(functools.partial(_probe, plan)).lower(leaves, batch).compile()
         require_room(compiled, jax.local_devices())
-        whole, halves, other_key = jax.device_get(compiled(leaves, batch))
+        whole, halves, other_key, repeated = jax.device_get(compiled(leaves, batch))
     except Exception:  # A loss that fits only its own batch size cannot be tested this way.
         return None
+    # Two repeats would not do: a contrastive loss may go from log 2 to log 4.
+    adds_up = repeated[0] != 0 and np.allclose(repeated / repeated[0], [1, 2, 3], rtol=1e-3)
+    if adds_up and plan.loss_growth.power is None:
+        raise _sum_error(plan)
     # With randomness in the loss only a gross difference, such as a sum's, means anything.
     is_narrow = any(leaf.dtype.itemsize < 4 for leaf in leaves.values())
     coarse = whole != other_key or is_narrow or plan.spec.precision != "float32"
@@ -139,14 +184,18 @@ def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
     )
 
 
-def _whole_and_halves(plan: Plan, leaves: Leaves, batch: Batch) -> tuple[jax.Array, ...]:
-    def loss(start: int, stop: int, seed: int = 0) -> jax.Array:
-        rows = {name: column[start:stop] for name, column in batch.items()}
+def _probe(plan: Plan, leaves: Leaves, batch: Batch) -> tuple[jax.Array, ...]:
+    """The loss of the batch, of its halves, under another key, and of a half 1, 2 and 3 times."""
+
+    def loss(*parts: np.ndarray, seed: int = 0) -> jax.Array:
+        rows = {name: column[np.concatenate(parts)] for name, column in batch.items()}
         result = plan.objective(leaves, rows, jax.random.key(seed), jnp.int32(1), train=False)
         return jnp.asarray(result.loss.compute())
 
-    half = examples_in(batch) // 2
-    return loss(0, 2 * half), (loss(0, half) + loss(half, 2 * half)) / 2, loss(0, 2 * half, seed=1)
+    first, second = np.arange(examples_in(batch) // 2 * 2).reshape(2, -1)
+    repeated = jnp.stack([loss(*[first] * times) for times in (1, 2, 3)])
+    halves = (repeated[0] + loss(second)) / 2
+    return loss(first, second), halves, loss(first, second, seed=1), repeated
 
 
 def _listed(names: Sequence[str], at_most: int = 6) -> str:

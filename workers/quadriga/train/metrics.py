@@ -103,6 +103,8 @@ class Min(Max):
 
 
 def _broadcast(values: ArrayLike, weight: ArrayLike | None) -> list[jax.Array]:
+    if jnp.iscomplexobj(jnp.asarray(values)):
+        raise ValueError("A metric's values are complex. Give it real ones, such as jnp.abs(x).")
     values = jnp.asarray(values, jnp.float32)
     weight = jax.lax.stop_gradient(jnp.asarray(1.0 if weight is None else weight, jnp.float32))
     # Broadcasting the values instead would turn shapes (n,) and (n, 1) into a silent n-by-n.

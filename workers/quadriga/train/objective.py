@@ -9,11 +9,11 @@ import numpy as np
 
 from quadriga.train.binding import by_name, loss_model_parameter
 from quadriga.train.errors import MissingFieldError, TaskError, last_line_of
+from quadriga.train.masked_mean import with_denominator
 from quadriga.train.metrics import Mean, Metric, Perplexity
-from quadriga.train.model import Leaves, ModelLayout
-from quadriga.train.norms import is_real
+from quadriga.train.model import Leaves, ModelLayout, is_inexact
 from quadriga.train.paths import named_leaves
-from quadriga.train.precision import in_precision
+from quadriga.train.precision import computing_in, in_precision
 from quadriga.wire import metric_names
 from quadriga.wire.errors import suggest
 
@@ -36,30 +36,67 @@ class Objective:
         layout: ModelLayout,
         fields: Collection[str],
         precision: str = "float32",
+        *,
+        seeks_denominator: bool = False,
     ) -> None:
+        """With `seeks_denominator`, a plain loss that divides by a count is weighted by it."""
+        self._seeks_denominator = seeks_denominator
         self._precision = precision
         self._loss = loss
         self._call = by_name(loss)
         self._layout = layout
         self._model_parameter = loss_model_parameter(loss, fields)
+        self.lost_changes: set[str] = set()
+        """The Python numbers for which a traced loss returned new values, which no step keeps."""
 
     def __call__(
         self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, *, train: bool
     ) -> LossResult:
-        if self._precision != "float32":  # Master weights may be wider than init made them.
-            leaves = {n: leaf.astype(self._layout.dtypes[n]) for n, leaf in leaves.items()}
+        leaves = self._as_initialised(leaves)
         return in_precision(self._precision, lambda: self._run(leaves, batch, key, step, train))
+
+    def as_returned(
+        self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, *, train: bool
+    ) -> Any:
+        """Only the loss, as the user's function gives it."""
+        with computing_in(self._precision):
+            return self._apply(self._as_initialised(leaves), batch, key, step, train)[1]
+
+    def _as_initialised(self, leaves: Leaves) -> Leaves:
+        if self._precision == "float32":
+            return leaves
+        # Master weights may be wider than init made them.
+        return {name: leaf.astype(self._layout.dtypes[name]) for name, leaf in leaves.items()}
+
+    def _apply(
+        self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, train: bool
+    ) -> tuple[Any, ...]:
+        """The model that the loss was given, the loss, aux and the new state."""
+        given = {"batch": _Fields(batch), "rng": key, "train": train, "step": step}
+        with self._layout.for_loss(leaves, key, train=train) as model:
+            returned = self._call({**batch, **given, self._model_parameter: model})
+        return model, *self._unpack(returned)
 
     def _run(
         self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, train: bool
     ) -> LossResult:
-        model = self._layout.assemble(leaves, key, train=train)
-        given = {"batch": _Fields(batch), "rng": key, "train": train, "step": step}
-        returned = self._call({**batch, **given, self._model_parameter: model})
-        value, aux, new_state = self._unpack(returned)
-        loss = self._as_mean(value, examples_in(batch))
-        changed = self._changes(leaves, model, new_state) if train else {}
-        return LossResult(loss, self._as_metrics(aux, loss.weight), changed)
+        def run(leaves: Leaves, batch: Batch) -> tuple[Any, tuple[dict[str, Any], Leaves]]:
+            model, value, aux, new_state = self._apply(leaves, batch, key, step, train)
+            self._check_loss(value)
+            metrics, after = self._sort_out(model, aux, new_state, train)
+            self._check_metrics(metrics)
+            return value, (metrics, self._changes(leaves, after) if train else {})
+
+        if self._seeks_denominator:
+            value, (metrics, changed), count = with_denominator(run, leaves, batch)
+        else:
+            (value, (metrics, changed)), count = run(leaves, batch), None
+        if isinstance(value, Mean):
+            loss = value
+        else:
+            loss = _PlainLoss(value, examples_in(batch)) if count is None else Mean(value, count)
+        aux = {name: _as_metric(name, leaf, loss.weight) for name, leaf in metrics.items()}
+        return LossResult(loss, aux, changed)
 
     def _unpack(self, returned: Any) -> tuple[Any, ...]:
         if not isinstance(returned, tuple):
@@ -71,9 +108,11 @@ class Objective:
             )
         return (*returned, None, None)[:3]
 
-    def _as_mean(self, value: Any, examples: int) -> Mean:
+    def _check_loss(self, value: Any) -> None:
         if isinstance(value, Mean):
-            return value
+            return
+        if is_inexact(value) and jnp.iscomplexobj(value):
+            self._refuse("the loss is complex. Return a real one, such as jnp.abs(error) ** 2.")
         if not _is_numeric(value):
             self._refuse(
                 f"the loss is {_kind(value)}, not a scalar. Return a scalar or "
@@ -84,13 +123,10 @@ class Objective:
                 f"the loss has shape {np.shape(value)}, but must be a scalar. Return its .mean(), "
                 "or Mean(values, weight=mask) for a weighted mean."
             )
-        if not is_real(value):
+        if not is_inexact(value):
             self._refuse("the loss is an integer, which has no gradient. Return a float.")
-        return _PlainLoss(value, weight=examples)
 
-    def _as_metrics(self, aux: Any, loss_weight: jax.Array) -> dict[str, Metric]:
-        metrics: dict[str, Metric] = {}
-        leaves = named_leaves(aux, "aux", is_leaf=lambda node: isinstance(node, Metric))
+    def _check_metrics(self, leaves: Mapping[str, Any]) -> None:
         if len(leaves) > (most := metric_names.MAX_AUX_NAMES):
             self._refuse(f"aux has {len(leaves):,} values, and may have {most:,}. Return fewer.")
         for name, leaf in leaves.items():
@@ -98,28 +134,58 @@ class Objective:
                 self._refuse(f"the aux name {name!r} belongs to a built-in metric. Rename it.")
             if len(name) > (most := metric_names.MAX_NAME_CHARS - len(f"{metric_names.EVAL}/")):
                 self._refuse(f"the aux name {name[:40]!r}... is over {most} characters. Rename it.")
-            if isinstance(leaf, Metric):
-                metrics[name] = leaf
-            elif not _is_numeric(leaf):
+            if not isinstance(leaf, Metric) and not _is_numeric(leaf):
                 self._refuse(
                     f"the aux value {name!r} is {_kind(leaf)}, which is not numeric. Return "
                     "numbers, arrays, or Mean, Sum, Max, Min or Perplexity; else leave it out."
                 )
-            elif name.rpartition("/")[2] == "perplexity":
-                metrics[name] = Perplexity(jnp.log(jnp.float32(leaf)).mean(), loss_weight)
-            else:
-                metrics[name] = Mean(jnp.float32(leaf).mean(), loss_weight)
-        return metrics
 
-    def _changes(self, before: Leaves, model: Any, new_state: Any) -> Leaves:
+    def _sort_out(
+        self, model: Any, aux: Any, new_state: Any, train: bool
+    ) -> tuple[dict[str, Any], Leaves]:
+        """The leaves of `aux` that are metrics, and the model's leaves after the loss.
+
+        Linen's and Equinox's own loops return the new state in `aux`, so it counts there too.
+        """
         layout = self._layout
-        after = layout.leaves(model if layout.is_nnx else new_state)
-        if not layout.is_nnx and not after and jax.tree.leaves(new_state):
+        try:
+            aux, in_aux = layout.equinox_states.take_from(aux)
+            new_state, in_states = layout.equinox_states.take_from(new_state)
+        except LookupError as error:
             self._refuse(
-                "the third value that the loss returns matches no part of the model. Return the "
-                "changed collections under their names, as apply(..., mutable=[...]) gives them."
+                f"the loss returns an eqx.nn.State that {error}. Return each as the third value, "
+                "in a tree that has it at the same place as the one that init returns."
             )
+        metrics = named_leaves(aux, "aux", is_leaf=lambda node: isinstance(node, Metric))
+        if layout.is_nnx:
+            return metrics, layout.leaves(model) if train else {}
+        after = layout.leaves(new_state)
+        if train:
+            self._note_lost_changes(new_state)
+            if not after and jax.tree.leaves(new_state):
+                self._refuse(
+                    "the third value that the loss returns matches no part of the model. Return "
+                    "the changed collections under their names, as apply(..., mutable=[...]) "
+                    "gives them."
+                )
+        for name in _collections(layout) - after.keys():
+            if given := [metric for metric in metrics if f"/{metric}".endswith(f"/{name}")]:
+                in_aux[name] = metrics.pop(given[0])
+        return metrics, layout.leaves(in_aux | in_states) | after
+
+    def _note_lost_changes(self, new_state: Any) -> None:
+        is_jitted = hasattr(self._loss, "lower")  # Then even an unchanged number is an array.
+        for name, new in named_leaves(new_state, "").items():
+            old = self._layout.python_objects.get(name)
+            if type(old) in (int, float) and (
+                not is_jitted if hasattr(new, "dtype") else new != old
+            ):
+                self.lost_changes.add(name)
+
+    def _changes(self, before: Leaves, after: Leaves) -> Leaves:
+        layout = self._layout
         protected = set(layout.parameters) if layout.is_nnx or layout.is_linen else set()
+        protected -= layout.normalized_in_place
         changed = {n: v for n, v in after.items() if v is not before[n] and n not in protected}
         for name, value in changed.items():
             if jnp.shape(value) != before[name].shape:
@@ -133,12 +199,27 @@ class Objective:
         raise TaskError(f"{last_line_of(self._loss)}: {problem}")
 
 
+def _as_metric(name: str, leaf: Any, loss_weight: jax.Array) -> Metric:
+    if isinstance(leaf, Metric):
+        return leaf
+    if name.rpartition("/")[2] == "perplexity":
+        return Perplexity(jnp.log(jnp.float32(leaf)).mean(), loss_weight)
+    return Mean(jnp.float32(leaf).mean(), loss_weight)
+
+
+def _collections(layout: ModelLayout) -> set[str]:
+    """The variables that Linen keeps beside the parameters."""
+    if not layout.is_linen:
+        return set()
+    return {name for name in layout.dtypes.keys() - layout.parameters if len(layout.keys[name]) > 1}
+
+
 def examples_in(batch: Mapping[str, Any]) -> int:
     return len(next(iter(batch.values())))
 
 
 def is_plain(loss: Mean) -> bool:
-    """Whether the user returned a scalar, which is taken on trust to be a mean."""
+    """Whether the user returned a scalar, which counts as a mean over the examples."""
     return isinstance(loss, _PlainLoss)
 
 

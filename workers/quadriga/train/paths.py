@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -54,11 +54,24 @@ def group_by_layer(names: Iterable[str], at_most: int = MAX_LAYERS) -> dict[str,
     return layers
 
 
-def matching(pattern: str, names: Collection[str], key: str) -> list[str]:
-    """A pattern also takes everything under it, and the state that Linen keeps beside it."""
+def is_under(keys: Keys, parent: Keys) -> bool:
+    return keys[: len(parent)] == parent
+
+
+def matching(
+    pattern: str,
+    names: Collection[str],
+    key: str,
+    aliases: Mapping[str, Collection[str]] | None = None,
+) -> list[str]:
+    """A pattern also takes everything under it, and the state that Linen keeps beside it.
+
+    `aliases` are further spellings of some of the names.
+    """
 
     def matches(name: str) -> bool:
         spellings = {name, short_name(name), name.removeprefix("batch_stats/")}
+        spellings.update((aliases or {}).get(name, ()))
         return any(fnmatchcase(s, p) for s in spellings for p in (pattern, f"{pattern}/*"))
 
     if found := list(filter(matches, names)):

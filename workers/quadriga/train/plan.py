@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import jax
@@ -11,8 +11,9 @@ from quadriga.train.binding import parameter_names
 from quadriga.train.errors import TaskError, definition_of, explained, last_line_of
 from quadriga.train.feed import ModelAt, Reader
 from quadriga.train.initial import InitialModel, computed_model, traced_model
+from quadriga.train.loss_growth import UNKNOWN, Growth, loss_growth
 from quadriga.train.model import Leaves, ModelLayout, is_inexact
-from quadriga.train.objective import Objective
+from quadriga.train.objective import Objective, is_plain
 from quadriga.train.optimizer import UpdateRule
 from quadriga.train.paths import group_by_layer, matching, natural_order
 from quadriga.train.slots import Slots
@@ -44,6 +45,8 @@ class Plan:
     trace: Trace
     trained: tuple[str, ...]
     frozen: frozenset[str]
+    loss_growth: Growth = UNKNOWN
+    """How a plain loss follows the number of examples."""
 
     @property
     def axis_name(self) -> str:
@@ -104,11 +107,13 @@ def make_plan(
     microbatch_size: int | None = None,
     own_devices: range | None = None,
     needs_values: bool = True,
+    saved_names: Collection[str] | None = None,
 ) -> tuple[Plan, InitialModel]:
     """The plan and the initial model. Raises TaskError for a task that breaks the contract.
 
     `microbatch_size` is the size that the job started with, and `own_devices` are this host's.
     Without `needs_values`, `init` is only traced if it can be, as for a sharded job.
+    `saved_names` are the model's leaves in the checkpoint that the job goes on from.
     """
     own = own_devices or range(devices)
     grid = grid_for(spec.parallelism, devices, len(own))
@@ -118,9 +123,9 @@ def make_plan(
         if is_enough and not _data_takes_model(task, spec):
             # An init that hands arrays to its loss behind the model's back must really run.
             with contextlib.suppress(jax.errors.UnexpectedTracerError, KeptTracerError):
-                if traced := traced_model(task, spec.seed):
+                if traced := traced_model(task, spec.seed, saved_names):
                     return plan_for(traced), traced
-        computed = computed_model(task, spec.seed, on_host=spec.parallelism.is_sharded)
+        computed = computed_model(task, spec.seed, saved_names, on_host=spec.parallelism.is_sharded)
         return plan_for(computed), computed
 
 
@@ -132,13 +137,14 @@ def _plan(
     first_slot: int,
     initial: InitialModel,
 ) -> Plan:
-    layout, leaves, width = initial.layout, initial.leaves, grid.width
-    frozen = frozenset(n for pattern in spec.freeze for n in matching(pattern, leaves, "freeze"))
+    leaves, width = initial.leaves, grid.width
+    frozen = frozen_leaves(spec, initial.layout)
+    layout = initial.layout.with_frozen(frozen)
     candidates = [name for name in layout.parameters if name not in frozen]
     _check_parameters(task, layout, leaves, candidates)
     source = open_source(task, "train_data", spec.seed)
 
-    def try_size(size: int) -> tuple[Slots, HostBatch, Objective, Trace]:
+    def try_size(size: int, layout: ModelLayout) -> tuple[Slots, HostBatch, Objective, Trace]:
         slots = Slots(size, spec.batch_size // size, width, spec.deterministic)
         own_first = min(first_slot * slots.rounds, slots.microbatches - 1)
         reader = Reader(source, spec.seed, slots, train=True)
@@ -150,12 +156,32 @@ def _plan(
         return slots, sample, objective, trace
 
     size = spec.microbatch_size or microbatch_size or default_microbatch_size(spec, width)
-    slots, sample, objective, trace = try_size(size)
+    slots, sample, objective, trace = try_size(size, layout)
+    # Only a trace tells which parts train, and so which of them leave evaluation mode.
+    training = layout.with_modes_for(_trained(layout, candidates, trace))
+    if training.kept_flags != layout.kept_flags:
+        # A model that cannot run in training mode, as for want of a key, was not meant to.
+        with contextlib.suppress(*([] if layout.comes_from_fit else [ValueError, RuntimeError])):
+            slots, sample, objective, trace = try_size(size, training)
+            layout = training
     if trace.axis_name:
         _check_collectives(task, spec, width)
         if slots.microbatches != width:
-            slots, sample, objective, trace = try_size(spec.batch_size // width)
-    trained = [n for n in candidates if n in trace.reached and n not in trace.result.changed]
+            slots, sample, objective, trace = try_size(spec.batch_size // width, layout)
+    growth = UNKNOWN
+    if is_plain(trace.result.loss):
+        axis_env = [(trace.axis_name, width)] if trace.axis_name else []
+        growth = loss_growth(objective, leaves, sample, axis_env)
+        if not (growth.is_mean or growth.is_sum):
+            weighted = Objective(
+                task.loss, layout, source.fields, spec.precision, seeks_denominator=True
+            )
+            retrace = functools.partial(
+                trace_loss, task, weighted, leaves, sample, width, train=True
+            )
+            if not is_plain(retrace().result.loss):
+                objective, trace = weighted, retrace(differentiate=candidates)
+    trained = _trained(layout, candidates, trace)
     if not trained:
         raise TaskError(
             f"{last_line_of(task.loss)}: no gradient reaches any parameter. Compute the loss "
@@ -177,7 +203,26 @@ def _plan(
         trace=trace,
         trained=tuple(sorted(trained, key=natural_order)),
         frozen=frozen,
+        loss_growth=growth,
     )
+
+
+def frozen_leaves(spec: JobSpec, layout: ModelLayout) -> frozenset[str]:
+    names, aliases = layout.dtypes.keys(), layout.aliases()
+    return frozenset(
+        n for pattern in spec.freeze for n in matching(pattern, names, "freeze", aliases)
+    )
+
+
+def untraced_layout(spec: JobSpec, layout: ModelLayout) -> ModelLayout:
+    """The layout as a plan would set it up, if a gradient reached all that is not frozen."""
+    frozen = frozen_leaves(spec, layout)
+    return layout.with_frozen(frozen).with_modes_for(set(layout.parameters) - frozen)
+
+
+def _trained(layout: ModelLayout, candidates: Iterable[str], trace: Trace) -> list[str]:
+    state = trace.result.changed.keys() - layout.normalized_in_place
+    return [name for name in candidates if name in trace.reached and name not in state]
 
 
 def model_for_data(layout: ModelLayout, leaves: Leaves) -> ModelAt:
@@ -216,7 +261,8 @@ def _check_parameters(
     if not layout.parameters:
         raise TaskError(
             f"{place}: init returns no floating-point parameters. Return an NNX module with "
-            "nnx.Param, Linen variables, or a pytree of float arrays (0.0, not the integer 0)."
+            "nnx.Param, Linen variables, an Equinox module with arrays, or a pytree of float "
+            "arrays (0.0, not the integer 0)."
         )
     if not candidates:
         raise InputError("freeze matches every parameter, which leaves nothing to train.")

@@ -1,7 +1,6 @@
 """`precision: bfloat16` for any loss: its products are made in bfloat16, and all else stays."""
 
 import contextlib
-import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -12,22 +11,20 @@ from quadriga.train.rewriting import rewritten
 
 T = TypeVar("T")
 
-_PRECISION = contextvars.ContextVar("precision", default="float32")
+# Part of the key of jit's caches, so that a jitted loss is traced anew for another precision.
+_PRECISION = jax.make_user_context("float32")
 _PRODUCTS = (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
 
 
 def compute_dtype() -> Any:
     """Inside a loss, the job's `precision`. A model may keep its activations in it."""
-    return jnp.dtype(_PRECISION.get())
+    return jnp.dtype(_PRECISION.value)
 
 
 @contextlib.contextmanager
 def computing_in(precision: str) -> Iterator[None]:
-    token = _PRECISION.set(precision)
-    try:
+    with _PRECISION(precision):
         yield
-    finally:
-        _PRECISION.reset(token)
 
 
 def in_precision(precision: str, function: Callable[[], T]) -> T:

@@ -1,12 +1,15 @@
 """Replaces operations in a traced function, however deep in loops and calls they stand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 T = TypeVar("T")
+
+CALLS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+"""The primitives that run one inner program on their operands."""
 
 Rule = Callable[[Any], Callable[..., Any] | None]
 """Maps an equation to a function of its inputs that stands in for it, or to None."""
@@ -31,6 +34,21 @@ def contains(equation: Any, *primitives: str) -> bool:
     """Whether it, or anything inside it, is one of these."""
     inner = (inner for program in inner_programs(equation) for inner in program.eqns)
     return equation.primitive.name in primitives or any(contains(e, *primitives) for e in inner)
+
+
+def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Applies the equation's operation to other inputs."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def at_source_of(equation: Any) -> Any:
+    """Keeps the model's own names and lines, which a profile shows."""
+    source = equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    return source_info_util.user_context(source.traceback, name_stack=names)
 
 
 def _rewrite(node: Any, rule: Rule) -> Any:

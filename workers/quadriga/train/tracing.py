@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from quadriga.train.errors import TaskError, definition_of
 from quadriga.train.model import Leaves
@@ -71,6 +72,18 @@ def trace_loss(
         return Trace(result, frozenset(reached), axis_name, flops, has_remat, program, names)
 
     return with_own_axis(task, trace)
+
+
+def leaves_read(
+    objective: Objective, leaves: Leaves, batch: Batch, axis_env: Any, *, train: bool
+) -> set[str]:
+    """The leaves on which the value of the loss depends."""
+
+    def loss(leaves: Leaves, batch: Batch) -> Any:
+        return objective(leaves, batch, jax.random.key(0), jnp.int32(1), train=train).loss.total
+
+    _, are_used = dce_jaxpr(jax.make_jaxpr(loss, axis_env=axis_env)(leaves, batch).jaxpr, [True])
+    return {name for name, is_used in zip(sorted(leaves), are_used, strict=False) if is_used}
 
 
 def with_own_axis(task: Task, run: Callable[[str | None], T]) -> T:

@@ -1,0 +1,110 @@
+"""Finds the weight of a plain loss such as `(errors * mask).sum() / mask.sum()`.
+
+Microbatches that are weighted by that denominator give the loss of the whole batch, as
+`Mean(errors, weight=mask)` does. Weighted alike, they would give one that depends on the cut.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from quadriga.train.model import Leaves, is_inexact
+from quadriga.train.rewriting import at_source_of, bind
+
+T = TypeVar("T")
+
+_RETYPINGS = {"convert_element_type", "copy", "stop_gradient", "reshape", "squeeze", "pvary"}
+_KEEP_A_COUNT = {*_RETYPINGS, "max", "add", "mul", "div", "select_n"}
+_KEEP_A_RATIO = {*_RETYPINGS, "broadcast_in_dim", "reduce_sum", "neg", "add", "sub", "select_n"}
+
+
+class _Value(NamedTuple):
+    array: Any
+    identity: Hashable
+    """Equal for values that are computed alike."""
+    from_batch: bool = False
+    has_gradient: bool = False
+    count: "_Value | None" = None
+    """The sum over the batch that this is, but for constant factors and guards against 0."""
+    divided_by: "_Value | None" = None
+    """The count that divides every part of this that comes from the batch."""
+
+
+def with_denominator(
+    function: Callable[[Leaves, dict[str, Any]], tuple[Any, T]],
+    leaves: Leaves,
+    batch: dict[str, Any],
+) -> tuple[Any, T, jax.Array | None]:
+    """`function`'s two results, and the count that divides the first, if one does."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(leaves, batch)
+    inputs = [_Value(leaves[n], object(), has_gradient=True) for n in sorted(leaves)]
+    inputs += [_Value(batch[name], object(), from_batch=True) for name in sorted(batch)]
+    outputs = _replay(program, inputs, {})
+    loss, rest = jax.tree.unflatten(jax.tree.structure(shapes), [out.array for out in outputs])
+    count = outputs[0].divided_by
+    return loss, rest, None if count is None else count.array
+
+
+def _replay(program: Any, inputs: Sequence[_Value], identities: dict[Any, int]) -> list[_Value]:
+    body = program.jaxpr
+    constants = [_Value(constant, object()) for constant in program.consts]
+    values = dict(zip([*body.constvars, *body.invars], [*constants, *inputs], strict=True))
+
+    def read(var: Any) -> _Value:
+        if not isinstance(var, core.Literal):
+            return values[var]
+        return _Value(var.val, object() if var.aval.shape else str(np.asarray(var.val)))
+
+    for equation in body.eqns:
+        operands = [read(var) for var in equation.invars]
+        with at_source_of(equation):
+            if equation.primitive.name == "jit":
+                results = _replay(equation.params["jaxpr"], operands, identities)
+            else:
+                results = _apply(equation, operands, identities)
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(var) for var in body.outvars]
+
+
+def _apply(equation: Any, operands: list[_Value], identities: dict[Any, int]) -> list[_Value]:
+    name, arrays = equation.primitive.name, [operand.array for operand in operands]
+    if name == "div" and operands[0].has_gradient and operands[1].count:
+        # A microbatch that counts for nothing must not turn the others' gradient into NaN.
+        arrays[1] = jnp.where(arrays[1] == 0, jnp.ones_like(arrays[1]), arrays[1])
+    recipe = (name, tuple(equation.params.items()), *(operand.identity for operand in operands))
+    identity = identities.setdefault(recipe, len(identities))
+    from_batch = any(operand.from_batch for operand in operands)
+    has_gradient = name != "stop_gradient" and any(operand.has_gradient for operand in operands)
+    results = [
+        _Value(array, (identity, place), from_batch, has_gradient and is_inexact(var.aval))
+        for place, (array, var) in enumerate(
+            zip(bind(equation, arrays), equation.outvars, strict=True)
+        )
+    ]
+    if len(results) != 1:
+        return results
+    (result,) = results
+    terms = [x for x in (operands[1:] if name == "select_n" else operands) if x.from_batch]
+    divides_by_batch = name == "div" and operands[1].from_batch
+    if name == "reduce_sum" and from_batch and not (result.has_gradient or jnp.ndim(result.array)):
+        result = result._replace(count=result)
+    elif (
+        name in _KEEP_A_COUNT and len(terms) == 1 and not (divides_by_batch or result.has_gradient)
+    ):
+        result = result._replace(count=terms[0].count)
+    return [result._replace(divided_by=_denominator(name, operands, terms))]
+
+
+def _denominator(name: str, operands: list[_Value], terms: list[_Value]) -> _Value | None:
+    """`terms` are the operands that come from the batch, but for a condition."""
+    ratios = [term.divided_by for term in terms if term.divided_by]
+    if name == "div" and operands[1].from_batch:
+        return None if ratios else operands[1].count
+    if name in ("mul", "div"):
+        return ratios[0] if len(ratios) == 1 else None
+    is_shared = len(ratios) == len(terms) and len({count.identity for count in ratios}) == 1
+    return ratios[0] if name in _KEEP_A_RATIO and is_shared else None
