@@ -144,7 +144,7 @@ def test_linens_collections_are_updated_from_aux_too():
 
 @pytest.mark.parametrize(("task", "loss"), [(linen_task, linen_loss), (equinox_task, equinox_loss)])
 def test_a_loss_that_drops_the_new_statistics_is_refused(task, loss):
-    with pytest.raises(TaskError, match="never updated. Return the new state third"):
+    with pytest.raises(TaskError, match=r"never updated\. Return the new state third"):
         outcome(task(lambda model, x, train: loss(model, x, train)[0]))
 
 

@@ -32,6 +32,31 @@ DATA = {
 }
 
 
+@pytest.fixture(autouse=True)
+def quick_compiles():
+    """Each program runs three times, on a few numbers."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def filled(shapes):
+    """Values from NumPy, as compiling the initializers would take longer than the training."""
+    values = np.random.default_rng(1)
+
+    def fill(leaf):
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return KEY
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return jnp.asarray(np.ones(leaf.shape, leaf.dtype))
+        # A vector may be a variance.
+        return jnp.asarray(values.uniform(-0.7 * (leaf.ndim > 1), 0.7, leaf.shape).astype("f"))
+
+    return jax.tree.map(fill, shapes)
+
+
 def steps():
     for step in range(1, STEPS + 1):
         key = microbatch_key(stream_key(0, Stream.TRAIN_LOSS), step, 0)
@@ -46,7 +71,14 @@ def errors_of(outputs, y):
 
 def assert_trains_alike(init, loss, history, held_out, arrays_of, expected):
     task = Task(init, loss, DATA, eval_data=DATA, optimizer=OPTIMIZER)
-    result = fit(task, quiet=True, steps=STEPS, batch_size=BATCH, resources={"devices": 1})
+    result = fit(
+        task,
+        quiet=True,
+        steps=STEPS,
+        batch_size=BATCH,
+        resources={"devices": 1},
+        diagnostics_every=0,
+    )
 
     for name in held_out:
         found = [*(line[name] for line in result.history), result.metrics[f"eval/{name}"]]
@@ -88,7 +120,8 @@ def nnx_loss(model, x, ids, y):
 
 
 def test_nnx_layers_train_as_under_nnx_optimizer():
-    model = NnxLayers(KEY)
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: NnxLayers(KEY)))
+    model, start = nnx.merge(graph, filled(shapes)), nnx.merge(graph, filled(shapes))
     optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
 
     @nnx.jit
@@ -113,7 +146,7 @@ def test_nnx_layers_train_as_under_nnx_optimizer():
     def arrays_of(model):
         return nnx.state(model, (nnx.Param, nnx.BatchStat))
 
-    assert_trains_alike(NnxLayers, nnx_loss, history, held_out, arrays_of, model)
+    assert_trains_alike(lambda _: start, nnx_loss, history, held_out, arrays_of, model)
 
 
 class LinenLayers(nn.Module):
@@ -150,7 +183,9 @@ def linen_loss(variables, x, ids, y, rng, train):
 
 
 def test_linen_layers_train_as_in_a_loop_over_their_collections():
-    variables = jax.jit(LinenLayers().init, static_argnums=3)(KEY, DATA["x"], DATA["ids"], False)
+    variables = filled(
+        jax.eval_shape(lambda: LinenLayers().init(KEY, DATA["x"], DATA["ids"], False))
+    )
 
     @jax.jit
     def step(variables, state, batch, key):
@@ -240,7 +275,7 @@ def equinox_loss(pair, x, ids, y, rng):
 
 
 def test_equinox_layers_train_as_under_filter_grad():
-    start = eqx.nn.make_with_state(EquinoxLayers)(KEY)
+    start = filled(eqx.filter_eval_shape(eqx.nn.make_with_state(EquinoxLayers), KEY))
 
     @eqx.filter_jit
     def step(model, state, optimizer_state, batch, key):

@@ -210,8 +210,9 @@ def test_averaged_weights_serve_evaluation_and_can_be_loaded(tmp_path):
     result = run(Task(linear, linear_loss, DATA, HELD_OUT), ema=0.75, checkpoints=tmp_path)
 
     expected = plain_loop(linear(), linear_loss)
-    average = functools.reduce(
-        lambda mean, new: optax.incremental_update(new, mean, 0.25), expected.trajectory
+    average = jax.tree.map(
+        lambda *steps: np.average(steps, 0, 0.75 ** -np.arange(len(steps))),
+        *expected.trajectory[1:],
     )
     assert_matches(result, expected)
     np.testing.assert_allclose(

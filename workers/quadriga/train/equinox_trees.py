@@ -3,11 +3,13 @@
 Equinox is optional, and is never imported here: a tree can hold its classes only if the task has.
 """
 
+import functools
 import sys
 from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from quadriga.train.paths import Keys, keyed_leaves, named_leaves
 
@@ -80,6 +82,47 @@ class States:
                 lambda x: None if is_state(x) else x, returned, is_leaf=is_state
             )
         return returned, leaves
+
+
+def with_lenient_states(tree: Any) -> Any:
+    """`tree`, with States whose `set` compares only shapes and dtypes.
+
+    Equinox also compares meshes, and inside `shard_map` a constant has none. That would refuse
+    even its own BatchNorm, which sets a flag to `jnp.array(False)`.
+    """
+    if not _states_in(tree):
+        return tree
+    lenient = _lenient_state_class()
+    return jax.tree.map(lambda x: _as(lenient, x) if is_state(x) else x, tree, is_leaf=is_state)
+
+
+@functools.cache
+def _lenient_state_class() -> Any:
+    stock = loaded_equinox().nn.State
+
+    def set_(self: Any, item: Any, value: Any) -> Any:
+        value = jax.tree.map(jnp.asarray, value)
+        old, new = (
+            jax.tree.map(lambda x: f"{x.dtype}{x.shape}", v) for v in (self.get(item), value)
+        )
+        if jax.tree.flatten(old) != jax.tree.flatten(new):
+            return stock.set(self, item, value)  # For its error.
+        entries = _entries(self) | {item.marker: value}
+        return self.tree_unflatten(tuple(entries), tuple(entries.values()))
+
+    def substate(self: Any, pytree: Any) -> Any:
+        return _as(type(self), stock.substate(self, pytree))
+
+    def update(self: Any, substate: Any) -> Any:
+        return _as(type(self), stock.update(self, _as(stock, substate)))
+
+    methods = {"set": set_, "substate": substate, "update": update}
+    return jax.tree_util.register_pytree_node_class(type("State", (stock,), methods))
+
+
+def _as(cls: Any, state: Any) -> Any:
+    values, markers = state.tree_flatten()
+    return cls.tree_unflatten(markers, values)
 
 
 def _states_in(tree: Any) -> dict[Keys, Any]:

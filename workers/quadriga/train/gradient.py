@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from quadriga.train.keys import Stream, microbatch_key, stream_key
-from quadriga.train.model import Leaves, is_inexact
-from quadriga.train.norms import squared_norm
+from quadriga.train.model import Leaves
+from quadriga.train.norms import is_inexact, squared_norm
 from quadriga.train.objective import Batch, LossResult
 from quadriga.train.plan import Plan
 from quadriga.train.state import widened

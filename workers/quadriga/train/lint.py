@@ -12,7 +12,8 @@ from quadriga.train.binding import parameter_names
 from quadriga.train.errors import TaskError, definition_of, explained, last_line_of
 from quadriga.train.evaluation import metrics_of
 from quadriga.train.footprint import require_room
-from quadriga.train.model import Leaves, is_inexact
+from quadriga.train.model import Leaves
+from quadriga.train.norms import is_inexact
 from quadriga.train.objective import Batch, examples_in, is_plain
 from quadriga.train.paths import is_under
 from quadriga.train.plan import Plan, model_for_data
@@ -68,6 +69,7 @@ def find_warnings(plan: Plan, leaves: Leaves, *, has_values: bool = True) -> lis
     with explained():
         _check_statistics(plan, leaves)
     found = [_no_gradient(plan), _integers(plan, leaves), _unused_keys(plan)]
+    found.append(plan.update_rule.guess_warning(plan.trained))
     if has_values:
         found.append(_not_mean(plan, leaves))
     return [warning for warning in found if warning]

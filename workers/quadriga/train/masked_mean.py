@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from quadriga.train.model import Leaves, is_inexact
+from quadriga.train.model import Leaves
+from quadriga.train.norms import is_inexact
 from quadriga.train.rewriting import at_source_of, bind
 
 T = TypeVar("T")

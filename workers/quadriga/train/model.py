@@ -14,6 +14,7 @@ from flax import linen, nnx
 from quadriga.train import equinox_trees, frozen_norms, modes
 from quadriga.train.errors import TaskError
 from quadriga.train.frozen_norms import LINEN_COLLECTION
+from quadriga.train.norms import is_inexact
 from quadriga.train.paths import Keys, boxes_by_name, keyed_leaves, named_leaves
 
 Leaves = dict[str, jax.Array]
@@ -53,6 +54,13 @@ class ModelLayout:
         self.keys: dict[str, Keys] = {"/".join(keys): keys for keys in paths}
         if len(self.keys) < len(paths):
             raise TaskError("Two leaves of the model have the same path. Rename one of them.")
+        self.paths: dict[str, tuple[str | int, ...]] = dict(self.keys)
+        """As `keys`, with an integer wherever NNX has one, as for the items of nnx.List."""
+        if self.is_nnx:
+            for (name, keys), (path, _) in zip(
+                self.keys.items(), jax.tree.leaves_with_path(tree), strict=True
+            ):
+                self.paths[name] = tuple(map(_number_or_word, path, keys))
         found = named_leaves(tree, _BARE_NAME)
         self.in_equinox_modules = set(self._under(layers) if self.is_equinox else ())
         self.python_objects = self._python_objects(tree, found, saved_names)
@@ -147,6 +155,8 @@ class ModelLayout:
     def for_loss(self, leaves: Leaves, key: jax.Array, *, train: bool) -> Iterator[Any]:
         """The assembled model, whose layers with frozen statistics use them inside this block."""
         model = self.assemble(leaves, key, train=train)
+        if self.is_equinox:
+            model = equinox_trees.with_lenient_states(model)
         with contextlib.ExitStack() as stack:
             if frozen := self._frozen.intersection(self.statistics):
                 is_frozen = [(layer, name in frozen) for name, layer in self.statistics.items()]
@@ -296,11 +306,9 @@ def _without_constraints(tree: Any) -> Any:
     )
 
 
-def is_inexact(leaf: Any) -> bool:
-    """Whether the leaf holds real or complex numbers, which are the kinds that have gradients."""
-    return isinstance(leaf, float | complex) or (
-        hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
-    )
+def _number_or_word(entry: Any, word: str) -> str | int:
+    is_number = isinstance(entry, jax.tree_util.DictKey) and type(entry.key) is int
+    return int(word) if is_number else word
 
 
 def is_key(leaf: Any) -> bool:

@@ -11,7 +11,8 @@ from quadriga.train.binding import by_name, loss_model_parameter
 from quadriga.train.errors import MissingFieldError, TaskError, last_line_of
 from quadriga.train.masked_mean import with_denominator
 from quadriga.train.metrics import Mean, Metric, Perplexity
-from quadriga.train.model import Leaves, ModelLayout, is_inexact
+from quadriga.train.model import Leaves, ModelLayout
+from quadriga.train.norms import is_inexact
 from quadriga.train.paths import named_leaves
 from quadriga.train.precision import computing_in, in_precision
 from quadriga.wire import metric_names

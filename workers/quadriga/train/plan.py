@@ -12,7 +12,8 @@ from quadriga.train.errors import TaskError, definition_of, explained, last_line
 from quadriga.train.feed import ModelAt, Reader
 from quadriga.train.initial import InitialModel, computed_model, traced_model
 from quadriga.train.loss_growth import UNKNOWN, Growth, loss_growth
-from quadriga.train.model import Leaves, ModelLayout, is_inexact
+from quadriga.train.model import Leaves, ModelLayout
+from quadriga.train.norms import is_inexact
 from quadriga.train.objective import Objective, is_plain
 from quadriga.train.optimizer import UpdateRule
 from quadriga.train.paths import group_by_layer, matching, natural_order
