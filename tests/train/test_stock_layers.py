@@ -120,8 +120,8 @@ def nnx_loss(model, x, ids, y):
 
 
 def test_nnx_layers_train_as_under_nnx_optimizer():
-    graph, shapes = nnx.split(nnx.eval_shape(lambda: NnxLayers(KEY)))
-    model, start = nnx.merge(graph, filled(shapes)), nnx.merge(graph, filled(shapes))
+    start = filled(jax.eval_shape(NnxLayers, KEY))
+    model = nnx.clone(start)
     optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
 
     @nnx.jit

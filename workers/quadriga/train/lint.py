@@ -12,6 +12,7 @@ from quadriga.train.binding import parameter_names
 from quadriga.train.errors import TaskError, definition_of, explained, last_line_of
 from quadriga.train.evaluation import metrics_of
 from quadriga.train.footprint import require_room
+from quadriga.train.loss_growth import loss_growth
 from quadriga.train.model import Leaves
 from quadriga.train.norms import is_inexact
 from quadriga.train.objective import Batch, examples_in, is_plain
@@ -162,6 +163,9 @@ def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
     if not is_plain(plan.trace.result.loss) or plan.has_collectives or plan.loss_growth.is_mean:
         return None
     batch = plan.sample
+    # BatchNorm mixes examples only in training, and this spares such a model a compilation.
+    if loss_growth(plan.objective, leaves, batch, [], train=False).is_mean:
+        return None
     if examples_in(batch) == 1:
         batch = {name: np.concatenate([rows, rows]) for name, rows in batch.items()}
     try:

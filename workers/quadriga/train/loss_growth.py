@@ -65,14 +65,19 @@ UNKNOWN = Growth(None, Dependence.OTHER)
 
 
 def loss_growth(
-    objective: Objective, leaves: Leaves, sample: Batch, axis_env: Sequence[tuple[str, int]]
+    objective: Objective,
+    leaves: Leaves,
+    sample: Batch,
+    axis_env: Sequence[tuple[str, int]],
+    *,
+    train: bool,
 ) -> Growth:
-    """Of a plain loss in training. `sample` is a microbatch."""
+    """Of a plain loss. `sample` is a microbatch."""
     size = examples_in(sample)
 
     def trace(examples: int) -> Any:
         def loss(leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array) -> Any:
-            return objective.as_returned(leaves, batch, key, step, train=True)
+            return objective.as_returned(leaves, batch, key, step, train=train)
 
         batch = {
             name: jax.ShapeDtypeStruct((examples, *rows.shape[1:]), jnp.result_type(rows))

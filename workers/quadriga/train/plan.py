@@ -172,7 +172,7 @@ def _plan(
     growth = UNKNOWN
     if is_plain(trace.result.loss):
         axis_env = [(trace.axis_name, width)] if trace.axis_name else []
-        growth = loss_growth(objective, leaves, sample, axis_env)
+        growth = loss_growth(objective, leaves, sample, axis_env, train=True)
         if not (growth.is_mean or growth.is_sum):
             weighted = Objective(
                 task.loss, layout, source.fields, spec.precision, seeks_denominator=True
