@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from quadriga.cli import job_text, run_plan
+from quadriga.cli.consent import Trust, ask_to_run_here
 from quadriga.cli.home import Home
 from quadriga.cli.local_run import LocalRun, check_writable
 from quadriga.cli.local_service import ANY_PORT, LocalDevices, connect, existing_home
@@ -179,6 +180,7 @@ def resume(
     workers: WorkerCount = None,
     cpu_devices: CpuDevices = None,
     history: HistoryFile = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Continue a job from its newest checkpoint. With --home, train it here as `run` does."""
@@ -189,7 +191,7 @@ def resume(
             if not isinstance(claim, str):
                 check_writable(history)
                 with LocalRun(run_home, claim) as local:
-                    job = _resume_locally(local, id, changes, workers, cpu_devices)
+                    job = _resume_locally(local, id, changes, workers, cpu_devices, trust)
                     status = local.see_through(job, history)
                 _finish(status, run_home, as_json)
                 return
@@ -218,10 +220,18 @@ class _Changes(NamedTuple):
 
 
 def _resume_locally(
-    local: LocalRun, id: str, changes: _Changes, workers: int | None, cpu_devices: int | None
+    local: LocalRun,
+    id: str,
+    changes: _Changes,
+    workers: int | None,
+    cpu_devices: int | None,
+    trust: bool,
 ) -> Job:
     # The workers have to offer the job's secrets, so they start only once it is known.
-    earlier = local.connect().job(id).status()
+    client = local.connect()
+    earlier = client.job(id).status()
+    if not trust and not client.is_own(earlier):
+        ask_to_run_here(earlier)
     spec = _spec_to_resume(earlier, changes)
     local.start_workers(workers, cpu_devices, spec)
     found = local.wait_for_devices()

@@ -45,12 +45,12 @@ def settle_in(settings: Settings, reader: Reader, writer: Writer) -> None:
         return
     # A rename keeps a file's time of birth, and every way of copying gives it a new one.
     copy_time, now = _birth_time(home / "quadriga.db.lock"), time.time()
-    former_homes = {Path(job.home) for job in jobs if job.home}
+    found = {job.id: _former_home(job, home, settings.checkpoint_root) for job in jobs}
+    former_homes = {*filter(None, found.values()), *(Path(job.home) for job in jobs if job.home)}
     for job in jobs:
         if not job.home:
             upgrades.complete(job, reader)
-        if former := _former_home(job, home, settings.checkpoint_root):
-            former_homes.add(former)
+        if former := found[job.id] or _by_its_neighbours(job, former_homes):
             _move_in(job, former, home, now)
         elif copy_time > job.create_time:
             _share(job, now)
@@ -82,6 +82,13 @@ def _former_home(job: Job, home: Path, checkpoint_root: str) -> Path | None:
     is_usual = location.parent.name == "checkpoints" and str(location.parent) != checkpoint_root
     has_no_folder = not job.training.checkpoint and not _is_folder(location)
     return location.parent.parent if is_usual and has_no_folder else None
+
+
+def _by_its_neighbours(job: Job, former_homes: Iterable[Path]) -> Path | None:
+    """For a job that has no folder yet, in a place that other jobs show to have been the home."""
+    location = Path(job.checkpoint_location)
+    is_unused = not job.training.checkpoint and not _is_folder(location)
+    return next((f for f in former_homes if is_unused and location.is_relative_to(f)), None)
 
 
 def _move_in(job: Job, former: Path, home: Path, now: float) -> None:

@@ -84,6 +84,13 @@ def test_checkpoints_stay_until_a_job_that_starts_from_them_has_its_own(
     assert not folder.exists()
 
 
+def test_checkpoints_that_another_coordinator_has_continued_stay(client, job):
+    folder = write_files(write_checkpoint(job), {"attempts/1": "", "attempts/2": ""})
+    with pytest.raises(StateError, match="Another coordinator has continued"):
+        client.delete(job.id, checkpoints=True)
+    assert (folder / "step-3/weights").exists()
+
+
 def test_checkpoints_that_the_coordinator_cannot_see_are_not_called_deleted(client, job):
     with pytest.raises(StateError, match=f"Nothing was deleted. Remove {job.checkpoint_location}"):
         client.delete(job.id, checkpoints=True)

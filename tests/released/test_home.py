@@ -1,0 +1,77 @@
+"""A home of the first release, which holds the paths of a place where it no longer is."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from quadriga.cli.run_choice import choose
+from quadriga.client import Client
+from quadriga.client.submission import prepare
+from tests.support.cluster import Processes
+from tests.support.coordinator_process import CoordinatorProcess
+from tests.support.released_home import FINISHED, INTERRUPTED, contents, unpack
+from tests.support.tiny_job import read_history
+
+
+def losses(first, last):
+    """Each step of SGD on (w - 1)² takes a tenth off the distance, which starts at 1."""
+    return pytest.approx([0.81 ** (step - 1) for step in range(first, last + 1)], rel=1e-4)
+
+
+def test_it_opens_whole_and_run_recognises_its_interrupted_job(tmp_path):
+    home, job_file = unpack(tmp_path) / "home", tmp_path / "job/job.yaml"
+    coordinator = CoordinatorProcess(home)
+    try:
+        with Client(coordinator.address) as client:
+            interrupted, finished = jobs = client.jobs()
+            assert (finished.state, finished.step, finished.checkpoint_step) == (
+                "SUCCEEDED",
+                10,
+                10,
+            )
+            assert (interrupted.step, interrupted.checkpoint_step) == (6, 4)
+            for job, expected in ((finished, losses(1, 10)), (interrupted, losses(11, 16))):
+                assert job.checkpoint_location == f"{home}/checkpoints/{job.id}"
+                assert Path(job.checkpoint).parent == Path(job.checkpoint_location)
+                assert Path(job.checkpoint, "quadriga.json").is_file()
+                assert [row["loss"] for row in client.job(job.id).metrics()] == expected
+                assert [line.text for line in client.job(job.id).logs()] == ["the target is 1.0"]
+            assert interrupted.spec["init_from"] == finished.checkpoint_location
+
+            def choice():
+                submission = prepare(job_file, overrides={"init_from": FINISHED})
+                return choose(submission, jobs, client.bundle)
+
+            assert choice().continued == interrupted
+            job_file.with_name("config.json").write_text('{"target": 2.0}')
+            assert choice().differences == ["config.json has changed"]
+    finally:
+        coordinator.kill()
+
+
+@pytest.mark.slow
+def test_its_jobs_go_on_in_a_copy_and_after_a_move(tmp_path):
+    project = unpack(tmp_path / "project")
+    original, copy, history = project / "home", tmp_path / "copy", tmp_path / "history.jsonl"
+    options = ("--cpu-devices", 1, "--history", history, "--json")
+    with Processes(tmp_path / "commands") as commands:
+        commands.start("list", "--home", original).finish()
+        shutil.copytree(original, copy)
+        before = contents(original)
+
+        run = ("run", project / "job/job.yaml", "--set", f"init_from={FINISHED}")
+        job = json.loads(commands.start(*run, "--home", copy, *options).finish().stdout)
+        assert (job["id"], job["attempts"][-1]["restored_step"]) == (INTERRUPTED, 4)
+        assert [row["loss"] for row in read_history(history)] == losses(11, 20)
+        commands.start("delete", INTERRUPTED, "--checkpoints", "--home", copy).finish()
+        assert [path.name for path in (copy / "checkpoints").glob("[!.]*")] == [FINISHED]
+        assert contents(original) == before
+
+        moved = original.rename(tmp_path / "moved")
+        resume = ("resume", FINISHED, "--steps", 12, "--home", moved, *options)
+        job = json.loads(commands.start(*resume).finish().stdout)
+        assert [row["loss"] for row in read_history(history)] == losses(1, 12)
+        assert Path(job["checkpoint"]).parent == moved / "checkpoints" / FINISHED
+        assert not original.exists()
