@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import secrets
 import shutil
+from pathlib import Path
 
 import grpc
 
 from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.api.checkpoint_removal import attempt_number, file_system
 from quadriga.coordinator.state.model import Job
+from quadriga.wire.homes import PRIVATE_FOLDER
 
 
 async def make(job: Job, checkpoint_root: str) -> str:
@@ -43,6 +46,8 @@ def _copy(source: str, target: str, attempts: int, has_checkpoint: bool) -> None
     if has_checkpoint and not any(re.fullmatch(r"step-[^/]+/quadriga\.json", n) for n in names):
         raise OSError("none is left from before the copy, or their storage is away")
     reading, writing = file_system(source), file_system(target)
+    if "://" not in target:
+        Path(target).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
     for name in names:
         if "://" not in target:
             writing.makedirs(f"{target}/{name}".rpartition("/")[0], exist_ok=True)
@@ -51,16 +56,14 @@ def _copy(source: str, target: str, attempts: int, has_checkpoint: bool) -> None
 
 
 def _files(folder: str) -> list[str]:
-    """Unlike fsspec's own `find`, it does not pass over a folder that cannot be read."""
-    try:
-        entries = file_system(folder).ls(folder, detail=True)
-    except FileNotFoundError:
-        return []
-    files = []
-    for entry in entries:
-        name = entry["name"].rstrip("/").rpartition("/")[2]
-        if entry["type"] == "directory":
-            files += [f"{name}/{inner}" for inner in _files(f"{folder}/{name}")]
-        else:
-            files.append(name)
-    return files
+    """Their names below it. On a disk, fsspec would pass over what it cannot read."""
+    if "://" in folder:
+        prefix = f"{folder.partition('://')[2]}/"
+        return [path.removeprefix(prefix) for path in file_system(folder).find(folder)]
+
+    def fail(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError) or error.filename != folder:
+            raise error
+
+    walked = os.walk(folder, onerror=fail)
+    return [str(Path(above, name).relative_to(folder)) for above, _, own in walked for name in own]
