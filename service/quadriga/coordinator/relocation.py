@@ -54,9 +54,8 @@ def settle_in(settings: Settings, reader: Reader, writer: Writer) -> None:
             _move_in(job, former, home, now)
         elif copy_time > job.create_time:
             _share(job, now)
-        elif "://" in job.checkpoint_location or _is_folder(job.checkpoint_location):
+        elif not _may_yet_turn_up(job.checkpoint_location, settings.checkpoint_root):
             job.home = str(home)
-        # Otherwise its folder is away, and may yet turn up in this home.
     changes = Changes()
     for job in jobs:
         _follow_init_from(job, former_homes - {home}, home)
@@ -89,6 +88,12 @@ def _by_its_neighbours(job: Job, former_homes: Iterable[Path]) -> Path | None:
     location = Path(job.checkpoint_location)
     is_unused = not job.training.checkpoint and not _is_folder(location)
     return next((f for f in former_homes if is_unused and location.is_relative_to(f)), None)
+
+
+def _may_yet_turn_up(location: str, checkpoint_root: str) -> bool:
+    """Whether it is a folder that is away, and so may be one of this home's."""
+    is_known = "://" in location or location.startswith(f"{checkpoint_root}/")
+    return not is_known and not _is_folder(location)
 
 
 def _move_in(job: Job, former: Path, home: Path, now: float) -> None:

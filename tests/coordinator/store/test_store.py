@@ -109,6 +109,13 @@ def test_a_rollback_voids_steps_whether_stored_or_about_to_be(story, job, commit
     assert [row.values["loss"] for row in rows] == [1, 1 / 2, 1 / 3, 1 / 4, 7]
 
 
+def test_the_skipped_steps_after_one_are_found(story, job, commit, reader):
+    values = {3: {"skipped": 1}, 5: {"skipped_share": 1}, 300: {"skipped": 1}, 301: {"skipped": 1}}
+    story.say(job, started(), steps(1, 400, lambda step: values.get(step, {})))
+    commit()
+    assert sorted(row.step for row in reader.skipped_after(job.number, 3)) == [300, 301]
+
+
 def test_the_last_evaluation_is_found_however_far_back(story, job, commit, reader):
     story.say(job, started(), steps(1, 50, lambda n: {"eval/loss": n} if n in (2, 3, 45) else {}))
     commit()
