@@ -1,5 +1,6 @@
 """Homes that are copied or moved, with their checkpoints inside them or elsewhere."""
 
+import asyncio
 import shutil
 import time
 from contextlib import ExitStack, closing, contextmanager
@@ -10,7 +11,7 @@ import pytest
 
 from quadriga.client import Client, StateError
 from quadriga.coordinator import relocation
-from quadriga.coordinator.api import checks
+from quadriga.coordinator.api import checkpoint_copy, checks
 from quadriga.coordinator.state.training import Checkpoint
 from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import create_engine, database_url
@@ -18,9 +19,10 @@ from quadriga.coordinator.store.reader import Reader
 from quadriga.coordinator.store.writer import Writer
 from quadriga.v1 import job_pb2
 from quadriga.v1.job_service_pb2 import SubmitJobRequest
-from tests.support.coordinator_process import CoordinatorProcess, PlayedAgent
+from tests.support.coordinator_process import CoordinatorProcess
 from tests.support.files import write_files
 from tests.support.released_home import contents
+from tests.support.s3 import running_s3
 from tests.support.trainer_events import exited, started, steps
 from tests.support.waiting import wait_until
 
@@ -151,9 +153,21 @@ def test_a_copy_never_writes_to_the_folder_that_it_shares(make_home, tmp_path):
         assert {path.relative_to(own) for path in contents(own)} == {
             path.relative_to(folder) for path in before if before[path] == b"1"
         }
-        [assignment] = PlayedAgent(coordinator, "b").assignments.values()
-        assert assignment.checkpoint.path == f"{own}/{NEWEST}"
+        assert job.status().checkpoint == f"{own}/{NEWEST}"
     assert contents(disk) == before
+
+
+@pytest.mark.slow
+def test_shared_checkpoints_are_copied_out_of_a_bucket(story, tmp_path):
+    story.join("a")
+    job = story.submit()
+    story.train(job, 9, save=True)
+    with running_s3(tmp_path) as s3:
+        job.checkpoint_location = f"{s3.url}/{job.id}"
+        for name in (f"{NEWEST}/quadriga.json", "attempts/2"):
+            s3.files.pipe(f"{job.checkpoint_location}/{name}", b"1")
+        own = Path(asyncio.run(checkpoint_copy.make(job, f"{tmp_path}/checkpoints")))
+    assert contents(own) == {own / NEWEST / "quadriga.json": b"1"}
 
 
 def test_what_the_first_release_did_not_record_is_worked_out(story, tmp_path):

@@ -75,3 +75,18 @@ def test_its_jobs_go_on_in_a_copy_and_after_a_move(tmp_path):
         assert [row["loss"] for row in read_history(history)] == losses(1, 12)
         assert Path(job["checkpoint"]).parent == moved / "checkpoints" / FINISHED
         assert not original.exists()
+
+
+@pytest.mark.slow
+def test_only_start_over_gets_past_a_missing_database_or_a_job_that_could_go_on(tmp_path):
+    home = unpack(tmp_path) / "home"
+    run = ("run", tmp_path / "job/job.yaml", "--set", f"init_from={FINISHED}", "--home", home)
+    before = contents(home / "checkpoints" / INTERRUPTED)
+    with Processes(tmp_path / "commands") as commands:
+        away = (home / "quadriga.db").rename(tmp_path / "away")
+        assert "its quadriga.db is missing" in commands.start(*run).finish(2).stderr
+        away.rename(home / "quadriga.db")
+        process = commands.start(*run, "--start-over", "--cpu-devices", 1)
+        process.wait_for(lambda: "Submitted job" in process.stderr, "a new job")
+    assert f"Leaving job {INTERRUPTED} (job) at step 6/10, since --start-over" in process.stderr
+    assert contents(home / "checkpoints" / INTERRUPTED) == before

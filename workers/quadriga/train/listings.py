@@ -16,7 +16,16 @@ from quadriga.wire.bundle_reads import entry_for
 _LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = frozenset({*_LISTINGS, "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"})
 # These list on behalf of an import, or of a glob, whose own event says which names matter.
-_LISTS_FOR_OTHERS = ("importlib", "pkgutil", "pkg_resources", "glob")
+_LISTS_FOR_OTHERS = frozenset(
+    {
+        "importlib",
+        "_frozen_importlib_external",
+        "importlib_metadata",
+        "pkgutil",
+        "pkg_resources",
+        "glob",
+    }
+)
 _PATHLIB_GLOBBING = ("_scandir", "_select_from")
 
 
@@ -32,7 +41,7 @@ def report_listings(root: Path, report: Callable[[str], None]) -> None:
             caller = sys._getframe(1)
             package = str(caller.f_globals.get("__name__")).partition(".")[0]
             is_globbing = package == "pathlib" and caller.f_code.co_name in _PATHLIB_GLOBBING
-            if is_globbing or package.lstrip("_").removeprefix("frozen_") in _LISTS_FOR_OTHERS:
+            if is_globbing or package in _LISTS_FOR_OTHERS:
                 return
         entry = _entry(root, _as_pattern(event, arguments))
         if entry and entry not in reported:
