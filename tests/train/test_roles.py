@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
+from quadriga.cli.model_text import check_report
 from quadriga.lm.model import Transformer
 from quadriga.lm.task import loss as lm_loss
 from quadriga.train import Task
 from quadriga.train.paths import short_name
 from quadriga.train.plan import make_plan
+from quadriga.train.tools.check import check
 from quadriga.wire.spec import parse_spec
 from tests.support.language_models import tiny_config
 from tests.support.small_tasks import job
@@ -262,6 +264,26 @@ HAND_WRITTEN = {
     "a transposed matrix": ({"w": (9, 6)}, lambda p, x: x @ p["w"].T, {"w": (1, 6, 9)}),
     "a head": ({"head": (6, 9)}, lambda p, x: x @ p["head"], {"head": ADAM}),
     "a spectral norm": ({"w": (6, 9)}, lambda p, x: spectral(p["w"], x), {"w": (1, 6, 9)}),
+    "a bias under a spectral norm": (
+        {"w": (5, 6)},
+        lambda p, x: x + p["w"] / jnp.linalg.norm(p["w"] @ jnp.ones(6)),
+        {},
+    ),
+    "a network of constants": (
+        {"w": (2, 4), "bias": (1, 4), "v": (4, 6)},
+        lambda p, x: x + jnp.tanh(jnp.ones((5, 2)) @ p["w"] + p["bias"]) @ p["v"],
+        {"w": (1, 2, 4), "v": (1, 4, 6)},
+    ),
+    "an ensemble of stacks": (
+        {"w": (3, 5, 6, 4)},
+        lambda p, x: jax.vmap(lambda w: jnp.einsum("bta,tak->btk", x, w))(p["w"]),
+        {"w": (15, 6, 4)},
+    ),
+    "experts in a ragged product": (
+        {"w": (2, 6, 4)},
+        lambda p, x: jax.lax.ragged_dot(x[0], p["w"], jnp.array([2, 3])),
+        {"w": (2, 6, 4)},
+    ),
     "a stack in a loop": (STACK, in_a_loop, {"w": (2, 6, 6)}),
     "a generator": (STACK, generated, {"w": (2, 6, 6)}),
     "a branch": (
@@ -330,3 +352,24 @@ def test_fsdp_cuts_muons_stacks_by_layers_and_leaves_an_attention_kernel_as_it_l
     task = task_of({"stack": (6, 2, 6), "heads": (6, 4, 4)}, attend)
     splits = plan_of(task, devices=2, strategy="fsdp").update_rule.splits
     assert (splits["stack"].fsdp_axis, splits["heads"].fsdp_axis) == (1, 1)
+
+
+def test_check_shows_what_decays_and_what_muon_takes():
+    task = task_of(STACK | {"head": (6, 9)}, lambda p, x: in_a_loop(p, x) @ p["head"])
+
+    def report(task, **keys):
+        return check(task, parse_spec({"task": "task.py:build"} | job(**keys)))
+
+    def rows(report):
+        return [line.split() for line in check_report(report).splitlines()[:4]]
+
+    muon = report(task, optimizer=MUON)
+    found = {leaf["name"]: (leaf["decays"], leaf["muon"]) for leaf in muon["parameters"]}
+    stack = {"matrices": 2, "inputs": 6, "outputs": 6}
+    assert found == {"g": (False, None), "head": (False, None), "w": (True, stack)}
+    header, *_, last = rows(muon)
+    assert header == ["PARAMETER", "SHAPE", "ROLE", "DECAYS", "MUON", "SHARDING"]
+    assert " ".join(last).endswith("trained yes 2 of 6 -> 6 replicated")
+
+    adamw = report(task, optimizer={"weight_decay": 0.1}, freeze=["w"])
+    assert [row[-2] for row in rows(adamw)] == ["DECAYS", "no", "yes", "no"]

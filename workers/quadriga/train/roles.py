@@ -40,7 +40,10 @@ def role_of(name: str, shape: tuple[int, ...], uses: Sequence[Use]) -> Role:
     if first(Kind.LOOKUP) and not first(Kind.PICKED_PRODUCT):
         # Experts' biases and scales are looked up as an embedding is.
         return SCALE_OR_BIAS if _SCALE_OR_BIAS.search(name) else EMBEDDING
-    product = first(Kind.PICKED_PRODUCT, Kind.PRODUCT, Kind.OPAQUE) or first(Kind.WEIGHT_PRODUCT)
+    product = first(Kind.PICKED_PRODUCT, Kind.PRODUCT, Kind.OPAQUE)
+    elementwise = first(Kind.ADDED, Kind.MULTIPLIED)
+    if not (product or elementwise):  # Not sooner: a spectral norm multiplies by a bias too.
+        product = first(Kind.WEIGHT_PRODUCT)
     if product and product.matrix is None:
         return _guess(name, len(shape))
     if product and product.matrix:
@@ -48,7 +51,7 @@ def role_of(name: str, shape: tuple[int, ...], uses: Sequence[Use]) -> Role:
         is_row = any(math.prod(shape[axis] for axis in side) == 1 for side in product.matrix)
         is_vector = is_row and _SCALE_OR_BIAS.search(name)
         return SCALE_OR_BIAS if is_vector else _matrix(name, product.matrix)
-    if elementwise := first(Kind.ADDED, Kind.MULTIPLIED):
+    if elementwise:
         # A table of positions is added as a bias is.
         is_table = elementwise.kind is Kind.ADDED and _TABLE.search(name) and not _BIAS.search(name)
         return EMBEDDING if is_table else SCALE_OR_BIAS

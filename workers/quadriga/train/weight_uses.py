@@ -178,7 +178,7 @@ class _Follower:
                     if index == 0:
                         yield weight, self._indexed(equation, weight, view, meets_activations)
                 elif name in _KEEP_AXES:
-                    if meets_activations or _is_repeated(equation, view):
+                    if not view.factor and (meets_activations or _is_repeated(equation, view)):
                         kind = Kind.ADDED if name in _ADDITIONS else Kind.MULTIPLIED
                         self.uses[weight].append(Use(kind))
                     if not meets_activations and len(view.axes) == equation.outvars[0].aval.ndim:
@@ -393,10 +393,7 @@ def _as_matrix(
     if single and any(size == 1 for size in [shape[axis] for axis in factor.free] or [1]):
         outputs = (*outputs, single.pop())
     # vmap joins the layers of an ensemble into one product, as if they were further outputs.
-    is_stacked = len(view.along(range(len(shape)))) > len(
-        view.along([*factor.summed, *factor.free])
-    )
-    if in_vmap and not is_stacked and inputs and len(outputs) > 1:
+    if in_vmap and inputs and len(outputs) > 1 and outputs[:1] == view.along(range(len(shape)))[:1]:
         outputs = tuple(axis for axis in outputs if axis > inputs[0]) or outputs[1:]
     return Matrix(inputs, outputs) if inputs and outputs else None
 
