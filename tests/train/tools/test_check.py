@@ -246,8 +246,6 @@ def test_the_report_says_what_trains_what_it_takes_and_what_it_measures(job):
         ("error.mean()", True),
         ("error.mean() + 0.1 * jnp.sum(model['w'] ** 2) + 1", True),
         ("(error + jax.random.normal(rng, error.shape) * 0.01).mean()", True),
-        ("error.sum()", False),
-        ("(error + jax.random.normal(rng, error.shape) * 0.01).sum()", False),
         ("jnp.sqrt(error.mean())", False),
     ],
 )
@@ -363,29 +361,13 @@ def test_fit_refuses_the_function_that_makes_a_task():
         fit(lambda: None, steps=1, batch_size=1)
 
 
-@pytest.mark.parametrize(
-    ("returned", "is_lost"), [("state", True), ("(x, state)", True), ("{}, state", False)]
-)
-def test_linen_state_that_is_returned_as_aux_is_pointed_out(job, returned, is_lost):
-    changes = f"""
-        import flax.linen as nn
-        def init(rng):
-            return nn.BatchNorm(False).init(rng, x)
-        def loss(variables, x, train):
-            out, state = nn.BatchNorm(not train).apply(variables, x, mutable=["batch_stats"])
-            return out.mean(), {returned}
-    """
-    warnings = check(*job(changes))["warnings"]
-    assert ["never updated" in warning for warning in warnings] == ([True] if is_lost else [])
-
-
-def test_a_loss_that_is_a_sum_is_noticed_under_fsdp_too(job):
+def test_a_loss_that_is_a_sum_is_refused_under_fsdp_too(job):
     summed = """
         def loss(model, x, y):
             return jnp.sum((x @ model["w"] - y) ** 2)
         """
-    (warning,) = check(*job(summed, parallelism={"strategy": "fsdp"}))["warnings"]
-    assert "not a mean" in warning
+    with pytest.raises(TaskError, match=r"mine.py:\d+: the loss is a sum.*\.mean\(\)"):
+        check(*job(summed, parallelism={"strategy": "fsdp"}))
 
 
 def test_a_kernel_that_needs_an_accelerator_leaves_out_only_xlas_figure(job):

@@ -127,7 +127,12 @@ def task_optimizer(
     as_tree, inner = layout.as_optimizer_tree, optax.with_extra_args_support(transformation)
 
     def update(grads: Leaves, state: Any, params: Leaves, **extra: Any) -> tuple[Leaves, Any]:
-        updates, state = inner.update(as_tree(grads), state, as_tree(params), **extra)
-        return layout.from_optimizer_tree(updates), state
+        updates, state = inner.update(
+            as_tree(grads), layout.as_optimizer_state(state), as_tree(params), **extra
+        )
+        return layout.from_optimizer_tree(updates), layout.from_optimizer_state(state)
 
-    return optax.GradientTransformationExtraArgs(lambda params: inner.init(as_tree(params)), update)
+    def init(params: Leaves) -> Any:
+        return layout.from_optimizer_state(inner.init(as_tree(params)))
+
+    return optax.GradientTransformationExtraArgs(init, update)

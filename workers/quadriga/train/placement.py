@@ -65,6 +65,7 @@ class Placement:
 
     def start_from(self, weights: Weights, origin: str) -> TrainState:
         wanted, splits = self.shapes.model, self._plan.splits
+        weights = self._plan.layout.arrays_among(weights, origin)
         require_fit(weights, wanted, origin)
         placed = {n: self._spread.place(weights[n], splits[n], x.dtype) for n, x in wanted.items()}
         return self._complete(lambda placed: unpadded(placed, splits), placed)

@@ -97,12 +97,13 @@ def _apply_if(
 def _apply(
     plan: Plan, state: TrainState, total: Tally, grads: Leaves, factor: jax.Array
 ) -> tuple[TrainState, Leaves]:
-    params = plan.params(state.model)
+    # State first, since NNX's WeightNorm and SpectralNorm overwrite a parameter as they run.
+    model = state.model | merged_state(state.model, total, plan.slots.microbatches)
+    params = {name: model[name].astype(state.model[name].dtype) for name in plan.trained}
     optimizer = plan.update_rule.optimizer(params, factor)
     # Some optimizers, such as reduce_on_plateau and polyak_sgd, watch the loss.
     loss = total.sums["loss"].compute()
     updates, optimizer_state = optimizer.update(grads, state.optimizer, widened(params), value=loss)
-    model = state.model | merged_state(state.model, total, plan.slots.microbatches)
     model |= optax.apply_updates(params, updates)
     if plan.task.after_update:
         given = plan.layout.assemble(model, init_key(plan.spec.seed), train=True)

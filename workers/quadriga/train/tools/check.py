@@ -20,7 +20,7 @@ from quadriga.train.gang import Gang
 from quadriga.train.initial import InitialModel, computed_model, traced_model
 from quadriga.train.keys import Stream, microbatch_key, stream_key
 from quadriga.train.metrics import Metric
-from quadriga.train.model import Leaves
+from quadriga.train.model import Leaves, ModelLayout
 from quadriga.train.objective import Objective
 from quadriga.train.paths import natural_order
 from quadriga.train.placement import require_fit
@@ -29,6 +29,7 @@ from quadriga.train.plan import (
     default_microbatch_size,
     make_plan,
     model_for_data,
+    untraced_layout,
 )
 from quadriga.train.readings import Signal
 from quadriga.train.slots import Slots
@@ -76,21 +77,22 @@ def check(
         "metrics": [*step_metrics, *lint.check_evaluation(plan, leaves)],
         "warnings": [
             *lint.find_warnings(plan, leaves, has_values=initial.has_values),
-            *_check_init_from(task, spec, state.model),
+            *_check_init_from(plan, state.model),
         ],
     }
     return _with_xla_memory(report, plan, initial, devices, device_bytes) if devices else report
 
 
-def _check_init_from(task: Task, spec: JobSpec, model: Leaves) -> list[str]:
-    """Returns warnings. It reads no array."""
+def _check_init_from(plan: Plan, model: Leaves) -> list[str]:
+    """Returns warnings. It reads no array but scalars."""
+    task, spec = plan.task, plan.spec
     if not spec.init_from:
         return []
     if JOB_ID.fullmatch(spec.init_from):
         return [_ID_IS_NOT_LOOKED_UP]
     warnings: list[str] = []
     weights, origin = first_weights(task, spec, Gang(jax.devices()), warnings.append)
-    require_fit(weights or {}, model, origin)
+    require_fit(plan.layout.arrays_among(weights or {}, origin), model, origin)
     return warnings
 
 
@@ -124,7 +126,8 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
     size = spec.microbatch_size or default_microbatch_size(spec, 1)
     with explained():
         layout, leaves, *_ = computed_model(task, spec.seed)
-        leaves = _with_first_weights(task, spec, leaves)
+        layout = untraced_layout(spec, layout)
+        leaves = _with_first_weights(task, spec, layout, leaves)
         source = open_source(task, "train_data", spec.seed)
         reader = Reader(source, spec.seed, Slots(size, spec.batch_size // size, 1), train=True)
         rows = reader.microbatch(1, 0, model_for_data(layout, leaves))
@@ -142,13 +145,13 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
     return {"microbatch_size": size, "values": values}
 
 
-def _with_first_weights(task: Task, spec: JobSpec, leaves: Leaves) -> Leaves:
+def _with_first_weights(task: Task, spec: JobSpec, layout: ModelLayout, leaves: Leaves) -> Leaves:
     if JOB_ID.fullmatch(spec.init_from or ""):
         raise InputError(_ID_IS_NOT_LOOKED_UP)
     weights, origin = first_weights(task, spec, Gang(jax.devices()), warn=lambda message: None)
     if weights is None:
         return leaves
-    require_fit(weights, leaves, origin)
+    require_fit(layout.arrays_among(weights, origin), leaves, origin)
     return {name: jnp.asarray(read_whole(weights[name]), x.dtype) for name, x in leaves.items()}
 
 
