@@ -1,25 +1,13 @@
-import threading
 import time
 
 import numpy as np
 import pytest
 
 from quadriga.train import TaskError
-from quadriga.train.feed import lay_out, read_ahead
+from quadriga.train.feed import lay_out
+from quadriga.train.read_ahead import read_ahead
 from quadriga.train.slots import Slots
 from tests.support.small_tasks import column, offset_task, train
-
-
-def test_a_source_is_read_by_several_threads_at_once_and_steps_stay_in_order():
-    four_readers = threading.Barrier(4, timeout=30)
-
-    def data(step, indices):
-        if 2 <= step <= 5:
-            four_readers.wait()
-        return {"x": np.full(len(indices), float(step))}
-
-    result = train(offset_task(data, read_threads=4), steps=8)
-    assert column(result, "grad_norm") == {step: step for step in range(1, 9)}
 
 
 def test_the_wait_for_a_slow_read_is_reported_at_its_step():
@@ -55,12 +43,19 @@ def test_reading_ahead_is_bounded():
         (np.zeros((2, 3), np.int32), np.zeros((2, 4), np.int32)),
         (np.zeros(2, np.int32), np.full(2, 0.5, np.float32)),
         (np.zeros(2, np.int8), np.full(2, 300, np.int32)),
+        (np.zeros(2, np.float32), np.full(2, 2**24 + 1, np.int32)),
+        (np.zeros(2, np.float16), np.full(2, 1e5, np.float32)),
     ],
-    ids=["longer", "fractions", "wider"],
+    ids=["longer", "fractions", "wider", "rounded ids", "overflow"],
 )
 def test_a_batch_that_does_not_fit_the_compiled_step_is_refused_and_not_cut(first, later):
     with pytest.raises(TaskError, match="The field 'x' of step 9 is"):
         lay_out([{"x": later}], {"x": first}, 1, 1, "step 9")
+
+
+def test_whole_numbers_may_turn_up_in_a_field_of_floats():
+    rows = lay_out([{"x": np.int32([1, 2])}], {"x": np.zeros(2, np.float32)}, 1, 1, "step 9")
+    np.testing.assert_array_equal(rows["x"], np.float32([[[1, 2]]]), strict=True)
 
 
 @pytest.mark.parametrize("fixed_tree", [False, True])

@@ -14,7 +14,7 @@ DATA_NAMES = ("step", "indices", "rng", "model")
 
 def loss_model_parameter(loss: Callable[..., Any], fields: Collection[str]) -> str:
     """The one parameter of `loss` that nothing else fills."""
-    left_over = _unfilled(loss, {*LOSS_NAMES, *fields})
+    left_over = unfilled(loss, {*LOSS_NAMES, *fields})
     if len(left_over) == 1:
         return left_over[0]
     offered = f"a field of the batch ({', '.join(fields)}), {one_of(LOSS_NAMES)}"
@@ -31,7 +31,7 @@ def loss_model_parameter(loss: Callable[..., Any], fields: Collection[str]) -> s
 
 
 def check_data_function(function: Callable[..., Any]) -> None:
-    for name in _unfilled(function, DATA_NAMES):
+    for name in unfilled(function, DATA_NAMES):
         raise TaskError(
             f"{definition_of(function)}: the data function has a parameter {name!r} that "
             f"Quadriga cannot fill. {suggest(name, DATA_NAMES)}"
@@ -62,9 +62,13 @@ def by_name(function: Callable[..., Any]) -> Callable[[Mapping[str, Any]], Any]:
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     # A signature shows a partial's keywords as defaults, which a namesake field would override.
     fixed = function.keywords if isinstance(function, functools.partial) else {}
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A built-in, such as partial(next, iterator).
+        return []
+    parameters = [p for p in signature.parameters.values() if p.name not in fixed]
     return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def _unfilled(function: Callable[..., Any], offered: Collection[str]) -> list[str]:
+def unfilled(function: Callable[..., Any], offered: Collection[str]) -> list[str]:
     return [p.name for p in _parameters(function) if p.name not in offered and p.default is p.empty]

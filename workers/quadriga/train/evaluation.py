@@ -1,5 +1,6 @@
 """Evaluation that counts each example once: whole microbatches, then the rest unpadded."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.feed import ModelAt, Reader, lay_out, read_ahead
+from quadriga.train.feed import ModelAt, Reader, lay_out
 from quadriga.train.gathering import Gatherer
 from quadriga.train.keys import Stream, microbatch_key, stream_key
 from quadriga.train.metrics import Metric
@@ -63,34 +64,36 @@ class Evaluator:
         self, leaves: Leaves, step: int, model_at: ModelAt, wants_stop: Callable[[], bool]
     ) -> Iterator[tuple[list[Metrics], bool]]:
         """Yields each call's metrics, by microbatch, and whether any host asked to stop."""
-        read = functools.partial(self._read, step, model_at)
-        threads = 0 if self._reader.needs_model else self._plan.task.read_threads
-        devices = self._spread.local_slots
+        reader, devices = self._reader, self._spread.local_slots
+        read = functools.partial(
+            _rows_of, reader, devices, step, model_at if reader.needs_model else None
+        )
+        reads = reader.ahead(read, self._pieces, self._plan.task.read_threads)
         previous = None
-        for piece, rows in zip(self._pieces, read_ahead(read, self._pieces, threads), strict=True):
-            offsets = [0 if piece.is_remainder else device for device in devices]
-            facts = [(step, piece.microbatches.start + i, wants_stop()) for i in offsets]
-            work = self._spread.shard((rows.result(), np.array(facts, np.int32)))
-            running = piece, self._calls[piece.is_remainder](leaves, work)
-            if previous:
-                yield _fetch(*previous)
-            previous = running
+        with contextlib.closing(reads):
+            for piece, rows in zip(self._pieces, reads, strict=True):
+                offsets = [0 if piece.is_remainder else device for device in devices]
+                facts = [(step, piece.microbatches.start + i, wants_stop()) for i in offsets]
+                work = self._spread.shard((rows.result(), np.array(facts, np.int32)))
+                running = piece, self._calls[piece.is_remainder](leaves, work)
+                if previous:
+                    yield _fetch(*previous)
+                previous = running
         if previous:
             yield _fetch(*previous)
 
-    def _read(self, step: int, model_at: ModelAt, piece: Piece) -> HostBatch:
-        def read(index: int) -> HostBatch:
-            return self._reader.microbatch(step, index, model_at)
 
-        devices = self._spread.local_slots
-        if piece.is_remainder:
-            parts = [read(index) for index in piece.microbatches]
-            rows = [jax.tree.map(lambda *xs: np.concatenate(xs), *parts)] * len(devices)
-        else:
-            # A host with only spare devices still needs the shapes.
-            own = piece.microbatches[devices.start : devices.stop] or piece.microbatches[:1]
-            rows = [read(index) for index in own]
-        return lay_out(rows, rows[0], len(devices), 1, "eval_data")
+def _rows_of(
+    reader: Reader, devices: range, step: int, model_at: ModelAt | None, piece: Piece
+) -> HostBatch:
+    if piece.is_remainder:
+        parts = [reader.microbatch(step, index, model_at) for index in piece.microbatches]
+        rows = [jax.tree.map(lambda *xs: np.concatenate(xs), *parts)] * len(devices)
+    else:
+        # A host with only spare devices still needs the shapes.
+        own = piece.microbatches[devices.start : devices.stop] or piece.microbatches[:1]
+        rows = [reader.microbatch(step, index, model_at) for index in own]
+    return lay_out(rows, rows[0], len(devices), 1, "eval_data")
 
 
 def combine(by_microbatch: list[Metrics]) -> dict[str, float]:

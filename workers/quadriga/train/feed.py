@@ -1,9 +1,8 @@
 """Reads this host's rows of each step, ahead of time and in parallel."""
 
 import functools
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,13 +10,14 @@ import jax
 import numpy as np
 
 from quadriga.train.errors import TaskError
+from quadriga.train.generators import Positions
 from quadriga.train.keys import Stream, microbatch_key, stream_key
+from quadriga.train.read_ahead import read_ahead, read_users_code_ahead
 from quadriga.train.shuffle import Indices
 from quadriga.train.slots import Slots
 from quadriga.train.sources import HostBatch, Source
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 ModelAt = Callable[[jax.Array], Any]
 """Gives a data function the current model, with random streams from the key."""
@@ -38,27 +38,48 @@ class Reader:
 
     def indices(self, step: int, index: int) -> Indices:
         """The examples of one microbatch."""
-        size = self.slots.microbatch_size
+        size, start = self.slots.microbatch_size, self._positions(step, index).first
         if self.train:
-            start = (step - 1) * self.slots.batch_size + index * size
             return self.source.training_indices(self.seed, start, size)
-        return np.arange(index * size, min((index + 1) * size, self.source.size or 0))
+        return np.arange(start, min(start + size, self.source.size or 0))
 
-    def microbatch(self, step: int, index: int, model_at: ModelAt) -> HostBatch:
+    def microbatch(self, step: int, index: int, model_at: ModelAt | None) -> HostBatch:
+        positions = self._positions(step, index)
         context: dict[str, Any] = {"step": step}
         if self.source.wants & {"rng", "model"}:
             # Evaluation sees the same data every time.
-            stream = Stream.TRAIN_DATA if self.train else Stream.EVAL_DATA
-            context["rng"] = _data_key(self.seed, stream, step if self.train else 0, index)
+            counted = step if self.train else 0
+            context["rng"] = _data_key(self.seed, positions.stream, counted, index)
         if self.needs_model:
+            assert model_at
             context["model"] = model_at(context["rng"])
-        return self.source.read(self.indices(step, index), context)
+        return self.source.read(self.indices(step, index), positions, context)
+
+    def ahead(
+        self, read: Callable[[Item], HostBatch], items: Iterable[Item], most_at_once: int
+    ) -> Generator[Future[HostBatch]]:
+        """`read` of each item, in order. It may be pickled, so it must not hold the trainer."""
+        if self.needs_model or not most_at_once:
+            return read_ahead(read, items, 0)
+        if self.source.runs_users_code:
+            return read_users_code_ahead(read, items, most_at_once)
+        return read_ahead(read, items, most_at_once)
+
+    def step_rows(
+        self, devices: range, like: HostBatch, step: int, model_at: ModelAt | None = None
+    ) -> HostBatch:
+        """What these devices take of a step, laid out as the microbatch `like` is."""
+        slots = self.slots
+        own = [index for index in slots.on_devices(devices) if index < slots.microbatches]
+        rows = [self.microbatch(step, index, model_at) for index in own]
+        return lay_out(rows, like, len(devices), slots.rounds, f"step {step}")
 
     def whole_steps(self, steps: range, rows: int) -> HostBatch:
         """As [device, step, round, example, ...], with `rows` steps and zeros where none is."""
         slots = self.slots
         start, count = (steps.start - 1) * slots.batch_size, len(steps) * slots.batch_size
-        batch = self.source.read(self.source.training_indices(self.seed, start, count), {})
+        indices = self.source.training_indices(self.seed, start, count)
+        batch = self.source.read(indices, self._positions(steps.start, 0), {})
 
         def laid_out(column: np.ndarray) -> np.ndarray:
             microbatch = (slots.microbatch_size, *column.shape[1:])
@@ -67,6 +88,11 @@ class Reader:
             return table.reshape(rows, slots.devices, slots.rounds, *microbatch).swapaxes(0, 1)
 
         return {name: laid_out(column) for name, column in batch.items()}
+
+    def _positions(self, step: int, index: int) -> Positions:
+        before = (step - 1) * self.slots.batch_size if self.train else 0
+        stream = Stream.TRAIN_DATA if self.train else Stream.EVAL_DATA
+        return Positions(self.seed, stream, before + index * self.slots.microbatch_size)
 
 
 def lay_out(
@@ -89,28 +115,6 @@ def lay_out(
     return laid_out
 
 
-def read_ahead(
-    read: Callable[[Item], Result], items: Iterable[Item], threads: int
-) -> Generator[Future[Result]]:
-    """One future per item, in order. With no threads, an item is read when it is asked for."""
-    if not threads:
-        for item in items:
-            done: Future[Result] = Future()
-            done.set_result(read(item))
-            yield done
-        return
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="read")
-    try:
-        ahead: deque[Future[Result]] = deque()
-        for item in items:
-            ahead.append(pool.submit(read, item))
-            if len(ahead) > max(threads, 2):
-                yield ahead.popleft()
-        yield from ahead
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _data_key(seed: int, stream: Stream, step: int, index: int) -> jax.Array:
     return microbatch_key(stream_key(seed, stream), step, index)
@@ -119,8 +123,15 @@ def _data_key(seed: int, stream: Stream, step: int, index: int) -> jax.Array:
 def _fits(found: np.ndarray | None, first: np.ndarray) -> bool:
     if found is None or found.shape != first.shape:
         return False
-    # Floats may round, but integers must not wrap around.
-    return np.can_cast(found.dtype, first.dtype, "same_kind" if first.dtype.kind == "f" else "safe")
+    if np.can_cast(found.dtype, first.dtype):
+        return True
+    # Whole numbers may turn up in a field of floats. No value may change on the way.
+    with np.errstate(over="ignore"):
+        return (
+            first.dtype.kind == "f"
+            and found.dtype.kind in "iuf"
+            and np.array_equal(found.astype(first.dtype), found, equal_nan=True)
+        )
 
 
 def _describe(array: np.ndarray | None) -> str:

@@ -12,6 +12,7 @@ class Stream(enum.IntEnum):
     TRAIN_DATA = 2**31 + 1
     EVAL_LOSS = 2**31 + 2
     EVAL_DATA = 2**31 + 3
+    DATA_IDENTITY = 2**31 + 4
 
 
 def init_key(seed: int) -> jax.Array:

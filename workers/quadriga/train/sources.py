@@ -1,20 +1,41 @@
 """The three kinds of data behind one way to read examples."""
 
 import abc
+import contextlib
+import copy
+import functools
+import io
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.binding import LOSS_NAMES, by_name, check_data_function, parameter_names
+from quadriga.train.binding import (
+    LOSS_NAMES,
+    by_name,
+    check_data_function,
+    parameter_names,
+    unfilled,
+)
 from quadriga.train.errors import TaskError, last_line_of
+from quadriga.train.fields import Fields
+from quadriga.train.fields import HostBatch as HostBatch
+from quadriga.train.generators import Generators, Positions, Seed
+from quadriga.train.held import parts_of
 from quadriga.train.shuffle import Indices, shuffled_indices
 from quadriga.train.task import Records, Task
+from quadriga.train.turns import TURNS
 
-HostBatch = dict[str, np.ndarray]
+Context = Mapping[str, Any]
+
+_READS_BEFORE_SECOND_CHECK = 32
+_NEIGHBOURS_COMPARED = 32
+_STREAM_ADVICE = (
+    "A resumed job, and each host of a gang, must be able to read any step's data, so streams "
+    "and iterators are not supported. Pass the data set behind the stream (for a DataLoader, its "
+    ".dataset), write the stream to arrays or files first, or compute each example from its index."
+)
 
 
 class Source(abc.ABC):
@@ -27,14 +48,18 @@ class Source(abc.ABC):
     """The names that `read` needs in its context."""
 
     is_in_arrays = False
-    """Whether many steps' examples can be read at once, with no code of the user's."""
+    """Whether many steps' examples can be read at once."""
 
-    def __init__(self, label: str, place: str, wanted_fields: frozenset[str] | None) -> None:
-        self._label = label
-        self._place = place
-        self._wanted_fields = wanted_fields
-        self.fields: list[str] = []
+    runs_users_code = False
+    """If not, any number of threads may read at once."""
+
+    def __init__(self, fields: Fields) -> None:
+        self._fields = fields
+
+    @property
+    def fields(self) -> list[str]:
         """Every numeric field that was seen, wanted or not."""
+        return self._fields.numeric_names
 
     def training_indices(self, seed: int, start: int, count: int) -> Indices:
         """The examples at `count` positions from `start` of the training order."""
@@ -43,159 +68,258 @@ class Source(abc.ABC):
         return shuffled_indices(self.size, seed, start, count)
 
     @abc.abstractmethod
-    def read(self, indices: Indices, context: Mapping[str, Any]) -> HostBatch:
+    def read(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
         """One row per index in each field."""
 
-    def _numeric(self, columns: Mapping[str, Any]) -> HostBatch:
-        """The fields that the loss can take. Others, such as raw text, are left behind."""
-        arrays = {}
-        for name, column in columns.items():
-            if name in LOSS_NAMES:
-                self._refuse(f"has a field {name!r}, a name that is reserved. Rename the field.")
-            try:
-                array = np.asarray(column)
-            except ValueError:
-                if self._is_wanted(name):
-                    self._refuse(
-                        f"has examples of unequal length in the field {name!r}. Pad them to one "
-                        "length and add a mask."
-                    )
-                continue
-            is_nested = array.size > 0 and isinstance(array.flat[0], Mapping)
-            if is_nested and name in (self._wanted_fields or ()):
-                self._refuse(
-                    f"has a dict in the field {name!r}. Make each of its arrays a field of its own."
-                )
-            if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number):
-                arrays[name] = array
-        if not arrays:
-            self._refuse(f"has no numeric field. Turn {', '.join(columns) or 'it'} into arrays.")
-        self.fields = list(arrays)
-        self._check_lengths(arrays)
-        # A loss that takes no field still needs one, to count the examples by.
-        return {name: a for name, a in arrays.items() if self._is_wanted(name)} or arrays
 
-    def _narrowed(self, batch: HostBatch) -> HostBatch:
-        """In the 32-bit types that the devices use."""
-        narrowed = {}
-        for name, array in batch.items():
-            narrow = narrowed[name] = array.astype(
-                jax.dtypes.canonicalize_dtype(array.dtype), copy=False
-            )
-            if array.dtype.kind in "iu" and narrow is not array and (narrow != array).any():
-                self._refuse(
-                    f"has {array[narrow != array][0]} in the field {name!r}, which does not fit "
-                    "in 32 bits. Map such values to smaller ids."
-                )
-        return narrowed
-
-    def _check_lengths(self, arrays: HostBatch) -> None:
-        lengths = {name: len(array) if array.ndim else None for name, array in arrays.items()}
-        if len(set(lengths.values())) > 1 or None in lengths.values():
-            found = ", ".join(f"{name} has {n or 'no'} rows" for name, n in lengths.items())
-            self._refuse(
-                f"has fields of unequal length: {found}. Give every field one row per example, "
-                "and keep constants in the loss or the model."
-            )
-
-    def _is_wanted(self, name: str) -> bool:
-        return self._wanted_fields is None or name in self._wanted_fields
-
-    def _refuse(self, problem: str) -> NoReturn:
-        raise TaskError(f"{self._place}: {self._label} {problem}")
-
-
-class _Arrays(Source):
+class Arrays(Source):
     is_in_arrays = True
 
-    def __init__(self, columns: Mapping[str, Any], *options: Any) -> None:
-        super().__init__(*options)
+    def __init__(self, columns: Mapping[str, Any], fields: Fields) -> None:
+        super().__init__(fields)
         for name, column in columns.items():
-            if _is_data_set(column):
-                self._refuse(f"holds data sets, not arrays. Choose one, as in splits[{name!r}].")
-        self._arrays = self._numeric(columns)
-        self.size = len(next(iter(self._arrays.values())))
+            if hasattr(column, "__getitems__"):  # As the splits of a Hugging Face DatasetDict.
+                fields.refuse(f"holds data sets, not arrays. Choose one, as in splits[{name!r}].")
+        self.arrays = fields.numeric(columns)
+        self.size = len(next(iter(self.arrays.values())))
 
-    def read(self, indices: Indices, context: Mapping[str, Any]) -> HostBatch:
-        return self._narrowed({name: array[indices] for name, array in self._arrays.items()})
+    def read(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
+        return self._fields.narrowed({name: rows[indices] for name, rows in self.arrays.items()})
 
 
-class _Records(Source):
-    def __init__(self, records: Records, *options: Any) -> None:
-        super().__init__(*options)
+class _BuiltIn(Source):
+    """One of Quadriga's own data sets, which draw nothing and share nothing between reads."""
+
+    def __init__(self, records: Any, fields: Fields) -> None:
+        super().__init__(fields)
+        self._records, self.size = records, len(records)
+
+    def read(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
+        return self._fields.narrowed(self._fields.numeric(self._records.__getitems__(indices)))
+
+
+class _UsersCode(Source):
+    """Runs one read at a time, with seeded generators, and checks that reads can be repeated."""
+
+    runs_users_code = True
+
+    def __init__(self, data: Any, fields: Fields) -> None:
+        super().__init__(fields)
+        self._generators = Generators(data)
+        self._reads = 0
+        self._first: tuple[Indices, Positions, Context, HostBatch] | None = None
+
+    def read(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
+        batch = self._seeded(indices, positions, context)
+        if not self._reads:
+            if self._generators.find_held():
+                batch = self._seeded(indices, positions, context)
+            self._check_repeats(indices, positions, context, batch)
+            # Code that keeps the latest step's batch is found out only after later steps.
+            self._first = None if "model" in context else (indices, positions, context, batch)
+        self._reads += 1
+        if self._reads == _READS_BEFORE_SECOND_CHECK and self._first:
+            first, self._first = self._first, None
+            self._check_repeats(*first)
+        return batch
+
+    @abc.abstractmethod
+    def _read(self, indices: Indices, context: Context, seed: Seed) -> HostBatch:
+        """Shares no memory with the user's code, which may write there again."""
+
+    @abc.abstractmethod
+    def _refuse_state(self, symptom: str) -> NoReturn: ...
+
+    def _seeded(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
+        read = functools.partial(self._read, indices, context)
+        with TURNS.take() as turn:
+            try:
+                return self._generators.run(read, positions, turn)
+            except StopIteration:
+                self._refuse_state("takes from an iterator, which has ended")
+
+    def _check_repeats(
+        self, indices: Indices, positions: Positions, context: Context, batch: HostBatch
+    ) -> None:
+        again = self._seeded(indices, positions, context)
+        for name, column in batch.items():
+            if name not in again or not _is_close(column, again[name]):
+                self._refuse_state(f"gives other values in {name!r} when it is asked again")
+
+
+class _Records(_UsersCode):
+    def __init__(self, records: Records, fields: Fields) -> None:
+        super().__init__(records, fields)
         self._records = records
+        self._reads_many = hasattr(records, "__getitems__")  # PyTorch's convention.
+        self._reuses_memory = False
         self.size = len(records)
         if self.size == sys.maxsize:  # Grain's length for a data set that repeats for ever.
-            self._refuse("has no end. Remove .repeat(): Quadriga repeats and shuffles the epochs.")
+            fields.refuse("has no end. Remove .repeat(): Quadriga repeats and shuffles the epochs.")
 
-    def read(self, indices: Indices, context: Mapping[str, Any]) -> HostBatch:
-        rows = self._rows(indices.tolist())
+    def read(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
+        is_first = not self._reads
+        batch = super().read(indices, positions, context)
+        if is_first and self._fields.large_values:
+            # Timestamps that float32 would merge lie side by side, and a shuffle parts them.
+            self._seeded(np.arange(min(len(self._records), _NEIGHBOURS_COMPARED)), positions, {})
+        return batch
+
+    def _read(self, indices: Indices, context: Context, seed: Seed) -> HostBatch:
+        numbers: list[int] = indices.tolist()
+        rows = None
+        # Draws for a whole microbatch would depend on how the batch is cut.
+        if self._reads_many and not self._generators.are_used and not self._reuses_memory:
+            rows = self._records.__getitems__(numbers)  # type: ignore[attr-defined]
+            if isinstance(rows, Mapping):
+                return self._fields.narrowed(self._fields.numeric(rows), copy=True)
+            self._reuses_memory = _share_memory(rows)
+        if rows is None or self._reuses_memory:
+            rows = []
+            for row, number in enumerate(numbers):
+                seed(row)
+                rows.append(self._copied(self._example(number)))
+        return self._fields.narrowed(self._fields.numeric(self._columns(numbers, rows)))
+
+    def _example(self, index: int) -> Any:
+        if not self._reads_many:
+            return self._records[index]
+        rows = self._records.__getitems__([index])  # type: ignore[attr-defined]
         if isinstance(rows, Mapping):
-            return self._narrowed(self._numeric(rows))
+            return {name: next(iter(column)) for name, column in rows.items()}
+        return rows[0]
+
+    def _copied(self, row: Any) -> Any:
+        if not isinstance(row, Mapping):
+            return row
+        return {n: _copy(value) if self._fields.is_wanted(n) else value for n, value in row.items()}
+
+    def _columns(self, indices: list[int], rows: Sequence[Any]) -> dict[str, list[Any]]:
         for index, row in zip(indices, rows, strict=True):
             if row is None:
-                self._refuse(
+                self._fields.refuse(
                     f"gives None for example {index}, as a lazy .filter() does for those that it "
                     "drops. Filter beforehand, or keep the example and give it a weight of 0."
                 )
             if not isinstance(row, Mapping):
-                self._refuse(
+                self._fields.refuse(
                     f"gives a {type(row).__name__} for example {index}. Make each example a dict, "
                     "such as {'x': x, 'y': y}, so that the loss can name its fields."
                 )
             if row.keys() != rows[0].keys():
-                self._refuse(
+                self._fields.refuse(
                     f"has the fields {', '.join(rows[0])} in example {indices[0]}, but "
                     f"{', '.join(row)} in example {index}. Give all examples the same fields."
                 )
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
-        return self._narrowed(self._numeric(columns))
+        return {name: [row[name] for row in rows] for name in rows[0]}
 
-    def _rows(self, indices: list[int]) -> Sequence[Any] | Mapping[str, Any]:
-        # PyTorch's convention for a batched read. It gives examples, or else whole columns.
-        read_many = getattr(self._records, "__getitems__", None)
-        return read_many(indices) if read_many else [self._records[index] for index in indices]
+    def _refuse_state(self, symptom: str) -> NoReturn:
+        self._fields.refuse(
+            f"{symptom}, so its examples depend on more than their index. {_STREAM_ADVICE} "
+            "Take random numbers from NumPy, `random` or PyTorch, which are seeded for you."
+        )
 
 
-class _Function(Source):
-    def __init__(self, function: Callable[..., Any], *options: Any) -> None:
-        super().__init__(*options)
+class _Function(_UsersCode):
+    def __init__(self, function: Callable[..., Any], fields: Fields) -> None:
+        super().__init__(function, fields)
         check_data_function(function)
-        self._place = last_line_of(function)
         self._call = by_name(function)
         self.wants = frozenset(parameter_names(function))
+        if not self.wants and _calls_next(function):
+            self._refuse_state("takes from an iterator")
 
-    def read(self, indices: Indices, context: Mapping[str, Any]) -> HostBatch:
-        columns = self._call({**context, "indices": indices})
-        if not isinstance(columns, Mapping):
-            self._refuse(f"returns a {type(columns).__name__}. Return a dict of arrays.")
-        batch = self._numeric(columns)
+    def read(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
+        batch = super().read(indices, positions, context)
         rows = len(next(iter(batch.values())))
         if rows != len(indices):
-            self._refuse(
+            self._fields.refuse(
                 f"returns {rows} examples for a microbatch of {len(indices)}. Take the parameter "
                 "`indices`, and return len(indices) examples."
             )
-        return self._narrowed(batch)
+        return batch
+
+    def _read(self, indices: Indices, context: Context, seed: Seed) -> HostBatch:
+        seed(0)
+        columns = self._call({**context, "indices": indices.copy()})
+        if isinstance(columns, Iterator):
+            self._fields.refuse(f"returns an iterator, not a dict of arrays. {_STREAM_ADVICE}")
+        if not isinstance(columns, Mapping):
+            self._fields.refuse(f"returns a {type(columns).__name__}. Return a dict of arrays.")
+        return self._fields.narrowed(self._fields.numeric(columns), copy=True)
+
+    def _refuse_state(self, symptom: str) -> NoReturn:
+        self._fields.refuse(
+            f"{symptom}, so its data depends on more than its arguments. {_STREAM_ADVICE} A "
+            "function gets `indices` and `step` for its position, and may draw from `rng`, NumPy, "
+            "`random` or PyTorch."
+        )
 
 
-def _is_data_set(column: Any) -> bool:
-    """Whether it reads batches of rows, as the splits of a Hugging Face DatasetDict do."""
-    return hasattr(column, "__getitems__")
+def _calls_next(function: Any) -> bool:
+    """Finds an iterator even if its first batches are alike."""
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return "next" in names and any(
+        isinstance(part, Iterator) and not isinstance(part, io.IOBase)
+        for _, part in parts_of(function)
+    )
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, int | float | str | bytes | np.generic):
+        return value
+    with contextlib.suppress(ValueError):  # It is ragged, which is reported with its field.
+        array = np.asarray(value)
+        return value if array.dtype == object and not array.ndim else array.copy()
+    return copy.copy(value)
+
+
+def _share_memory(rows: Sequence[Any]) -> bool:
+    """Whether a later example was written over the first, as in a Subset of such a data set."""
+    if not all(isinstance(row, Mapping) for row in rows):
+        return False
+    for first in rows[:1]:
+        for name, value in first.items():
+            others = [row.get(name) for row in rows[1:]]
+            if isinstance(value, list) and any(other is value for other in others):
+                return True
+            if getattr(value, "ndim", 0) and any(np.may_share_memory(value, o) for o in others):
+                return True
+    return any(row is rows[0] for row in rows[1:])
+
+
+def _is_close(column: np.ndarray, other: np.ndarray) -> bool:
+    """Sums on a GPU, or over several threads, may round differently each time."""
+    if column.shape != other.shape or column.dtype.kind in "biu":
+        return np.array_equal(column, other)
+    if column.tobytes() == other.tobytes():
+        return True
+    column, other = column.astype(np.complex128), other.astype(np.complex128)
+    finite = column[np.isfinite(column)]
+    spread = float(finite.std()) if finite.size else 0.0
+    return bool(np.allclose(column, other, rtol=1e-6, atol=1e-4 * spread, equal_nan=True))
 
 
 def open_source(task: Task, label: Literal["train_data", "eval_data"], seed: int) -> Source:
     """The task's loss decides which fields are read."""
     data, place = getattr(task, label), task.defined_at
-    names = frozenset(parameter_names(task.loss))
-    options = (label, place, None if "batch" in names else names)
+
+    def fields_at(place: str) -> Fields:
+        required = unfilled(task.loss, LOSS_NAMES)
+        return Fields(f"{place}: {label}", parameter_names(task.loss), required)
+
     source: Source
     if isinstance(data, Mapping):
-        source = _Arrays(data, *options)
+        source = Arrays(data, fields_at(place))
+    elif hasattr(data, "iloc") and hasattr(data, "columns"):  # Its [] takes a column, not a row.
+        source = Arrays(dict(data.items()), fields_at(place))
     elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):
-        source = _Records(data, *options)
+        is_built_in = type(data).__module__.startswith("quadriga.")
+        source = (_BuiltIn if is_built_in else _Records)(data, fields_at(place))
     elif callable(data):
-        source = _Function(data, *options)
+        source = _Function(data, fields_at(last_line_of(data)))
     else:
         raise TaskError(
             f"{place}: {label} is a {type(data).__name__}, which cannot be read at any position, "

@@ -41,7 +41,7 @@ class Task:
         optimizer: Any Optax transformation, in place of the job's.
         after_update: Maps `(model, step)` to the model, after each update.
         axis_name: The axis of the loss's own collectives. Default: the one that it names.
-        read_threads: How many batches are read at once. Use 1 if reading is not thread-safe.
+        read_threads: The most batches that a slow source reads at once.
         tokens_per_example: Turns throughput into tokens per second.
         metadata: JSON values that every checkpoint records.
         weights: Gives the model's leaves by name, in place of the values from `init`. It is

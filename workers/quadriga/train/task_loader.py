@@ -2,14 +2,12 @@
 
 import importlib.util
 import inspect
-import random
 import sys
 from pathlib import Path
 from types import ModuleType
 
-import numpy as np
-
 from quadriga.train.errors import INSTALL_ADVICE, TaskError, definition_of, explained, place
+from quadriga.train.generators import seeded_from_the_start
 from quadriga.train.task import Task
 from quadriga.wire.errors import suggest
 from quadriga.wire.spec import BUILT_IN_TASKS, JobSpec
@@ -18,10 +16,8 @@ from quadriga.wire.spec import BUILT_IN_TASKS, JobSpec
 def load_task(spec: JobSpec) -> Task:
     """Files and modules are looked for in the working directory."""
     source, _, name = BUILT_IN_TASKS.get(spec.task, spec.task).partition(":")
-    # So that a task which makes its data with unseeded generators gets it again after a restart.
-    random.seed(spec.seed)
-    np.random.seed(spec.seed)
-    with explained():
+    # So that data made with unseeded generators is the same on each host and after a restart.
+    with explained(), seeded_from_the_start(spec.seed):
         try:
             module = _import(source)
         except SyntaxError as error:

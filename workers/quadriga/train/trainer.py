@@ -12,7 +12,7 @@ from quadriga.train.arrays import PlacedState, SavedState, Weights
 from quadriga.train.dispatch import several_steps
 from quadriga.train.errors import explained
 from quadriga.train.evaluation import Evaluator, Metrics
-from quadriga.train.feed import ModelAt, Reader, lay_out, read_ahead
+from quadriga.train.feed import ModelAt, Reader
 from quadriga.train.footprint import require_room
 from quadriga.train.gang import Gang
 from quadriga.train.initial import InitialModel
@@ -102,9 +102,15 @@ class Trainer:
         reader = self.plan.train_reader
         if self.most_steps > 1:
             read = functools.partial(reader.whole_steps, rows=self.most_steps)
-            return read_ahead(read, dispatches, 1)
-        threads = 0 if reader.needs_model else self.plan.task.read_threads
-        return read_ahead(self._read, (steps.start for steps in dispatches), threads)
+            return reader.ahead(read, dispatches, 1)
+        rows_of = functools.partial(reader.step_rows, self.spread.local_slots, self.plan.sample)
+
+        def with_model(step: int) -> HostBatch:
+            return rows_of(step, self._model_at(reader, self.state.model))
+
+        steps = (dispatch.start for dispatch in dispatches)
+        most_at_once = self.plan.task.read_threads
+        return reader.ahead(with_model if reader.needs_model else rows_of, steps, most_at_once)
 
     def step(
         self, batch: HostBatch, requests: Sequence[bool] | None = None, count: int = 1
@@ -132,13 +138,6 @@ class Trainer:
             model_at = self._model_at(self.plan.eval_reader, leaves)
             with explained():
                 yield from self._evaluator.run(leaves, step, model_at, wants_stop)
-
-    def _read(self, step: int) -> HostBatch:
-        slots, own_slots, reader = self.plan.slots, self.spread.local_slots, self.plan.train_reader
-        own = [index for index in slots.on_devices(own_slots) if index < slots.microbatches]
-        model_at = self._model_at(reader, self.state.model)
-        rows = [reader.microbatch(step, index, model_at) for index in own]
-        return lay_out(rows, self.plan.sample, len(own_slots), slots.rounds, f"step {step}")
 
     def _model_at(self, reader: Reader, leaves: Leaves) -> ModelAt:
         if reader.needs_model:

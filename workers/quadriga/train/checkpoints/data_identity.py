@@ -1,39 +1,66 @@
 """Tells whether a job's training data is still the data that its checkpoint was trained on."""
 
+import contextlib
 import hashlib
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from quadriga.train.fields import HostBatch, device_dtype
+from quadriga.train.generators import Positions
+from quadriga.train.keys import Stream
 from quadriga.train.plan import Plan
-from quadriga.train.sources import Source
+from quadriga.train.reader_pickle import memory_map_of
+from quadriga.train.shuffle import Indices
+from quadriga.train.sources import Arrays, Source
 
-RECORDS_SAMPLED = 16
-ARRAY_BYTES_SAMPLED = 2**22
+FEWEST_EXAMPLES = 16
+MOST_EXAMPLES = 2**16
+SECONDS_FOR_EXAMPLES = 1.0
+MOST_MAPPED_BYTES = 2**32
+"""Of one memory-mapped field. Every attempt reads them before it trains."""
 READS_BEFORE_BLAME = 8
 FLOAT_TOLERANCE = 1e-5
 """Data that is computed may differ in its last bits from one kind of host to the next."""
 
-Identity = dict[str, Any]
-"""JSON with the `size`, and the task's `fingerprint` or else a `sample` of so many `examples`."""
+_BLOCKS = 64
+"""Floats are summed by block, so that the rounding of all the others cannot hide one edit."""
+_CHUNK = 2**15
+_ANGLES = np.random.PCG64(0).random_raw(_CHUNK) * (2 * np.pi / 2**64)
+_WEIGHTS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 
-_Summary = str | list[float]
+Identity = dict[str, Any]
+"""JSON with the `size`, and the task's `fingerprint` or else each field's `blocks`.
+
+Those cover so many evenly spaced `examples` of a data set, or the runs of an array's rows that its
+entry in `strides` picks. Checkpoints of 0.1.0 have a `sample` in place of `blocks`.
+"""
+
+_Summary = list[Any]
+"""A digest of what must be equal, then any sums that must be close, and their scale."""
+
+_Blocks = dict[str, list[_Summary | None]]
 
 
 def identify(plan: Plan) -> Identity:
     source, fingerprint = plan.train_source, plan.task.data_fingerprint
     if fingerprint is not None or source.size is None:
         return {"size": source.size, "fingerprint": fingerprint}
-    examples = RECORDS_SAMPLED
-    if isinstance(plan.task.train_data, Mapping):
-        row_bytes = sum(column[0].nbytes for column in plan.sample.values())
-        examples = max(examples, ARRAY_BYTES_SAMPLED // max(row_bytes, 1))
-    first, second = _sample(source, examples), _sample(source, examples)
-    # A field that differs between two reads is augmented at random, and says nothing.
-    steady = {name: summary for name, summary in first.items() if second.get(name) == summary}
-    return {"size": source.size, "examples": examples, "sample": steady}
+    if isinstance(source, Arrays):
+        strides = {name: _stride(array) for name, array in source.arrays.items()}
+        cover: Identity = {"strides": strides}
+    else:
+        cover = {"examples": _examples_in_time(source)}
+    return {"size": source.size, **cover, "blocks": _blocks(source, cover)}
+
+
+def is_complete(identity: Identity) -> bool:
+    """If not, a new one would cover more: some data was unreadable, or 0.1.0 wrote it."""
+    fields = identity.get("blocks", {}).values()
+    return "fingerprint" in identity or (bool(fields) and all(map(all, fields)))
 
 
 def change_since(saved: Identity, plan: Plan) -> str:
@@ -45,36 +72,124 @@ def change_since(saved: Identity, plan: Plan) -> str:
         was = saved.get("fingerprint")
         is_same = was in (None, fingerprint)
         return "" if is_same else f"its fingerprint was {was!r} and is now {fingerprint!r}"
-    if not saved.get("sample") or source.size is None:
-        return ""
-    now = _sample(source, saved["examples"])
-    changed = [n for n, was in saved["sample"].items() if not _agree(was, now.get(n, was))]
-    for _ in range(READS_BEFORE_BLAME):  # A rare augmentation may have passed for steady.
-        again = _sample(source, saved["examples"]) if changed else {}
-        changed = [name for name in changed if again.get(name) == now[name]]
+    changed = []
+    if saved.get("sample") and source.size:
+        changed = _changed_in_sample(saved, source)
+    elif saved.get("blocks") and source.size:
+        now = _blocks(source, saved)
+        shared = [name for name in saved["blocks"] if name in now]
+        changed = [n for n in shared if not all(map(_agree, saved["blocks"][n], now[n]))]
     return f"it has other values in {', '.join(map(repr, changed))}" if changed else ""
 
 
-def _sample(source: Source, examples: int) -> dict[str, _Summary]:
-    """Of evenly spaced examples, the first and the last among them."""
+def _stride(array: np.ndarray) -> int:
+    is_mapped = memory_map_of(array) is not None
+    return max(1, math.ceil(array.nbytes / MOST_MAPPED_BYTES)) if is_mapped else 1
+
+
+def _examples_in_time(source: Source) -> int:
+    assert source.size
+    began = time.monotonic()
+    _read(source, _evenly_spaced(source, FEWEST_EXAMPLES))
+    fitting = int(FEWEST_EXAMPLES * SECONDS_FOR_EXAMPLES / max(time.monotonic() - began, 1e-6))
+    return min(max(fitting, FEWEST_EXAMPLES), MOST_EXAMPLES, source.size)
+
+
+def _blocks(source: Source, cover: Identity) -> _Blocks:
+    if "strides" in cover and isinstance(source, Arrays):
+        return {
+            name: [_summary(_runs(rows, stride)) for rows in _split(source.arrays[name])]
+            for name, stride in cover["strides"].items()
+            if name in source.arrays
+        }
+    if "strides" in cover:  # The arrays have become a data set, which is too slow to read whole.
+        return {}
+    batches = (_read(source, part) for part in _split(_evenly_spaced(source, cover["examples"])))
+    by_block = [{name: _summary([rows]) for name, rows in batch.items()} for batch in batches]
+    names = dict.fromkeys(name for block in by_block for name in block)
+    return {name: [block.get(name) for block in by_block] for name in names}
+
+
+def _split(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, min(_BLOCKS, math.ceil(len(rows) / FEWEST_EXAMPLES)))
+
+
+def _runs(rows: np.ndarray, stride: int) -> Iterator[np.ndarray]:
+    """Every `stride`th run of about a million values, as the devices would get it."""
+    length = max(1, 2**20 // max(rows[0].size, 1))
+    for start in range(0, len(rows), length * stride):
+        with np.errstate(over="ignore"):
+            run = rows[start : start + length].astype(device_dtype(rows.dtype), copy=False)
+        yield run
+
+
+def _evenly_spaced(source: Source, examples: int) -> Indices:
+    """The first and the last are among them."""
     assert source.size
     count = min(examples, source.size)
-    indices = np.arange(count) * (source.size - 1) // max(count - 1, 1)
-    try:
-        return {name: _summary(column) for name, column in source.read(indices, {}).items()}
-    except Exception:  # A bad example is for its own step to report.
-        return {}
+    return np.arange(count) * (source.size - 1) // max(count - 1, 1)
 
 
-def _summary(column: np.ndarray) -> _Summary:
+def _read(source: Source, indices: Indices, seed: int = 0) -> HostBatch:
+    """Nothing if they cannot be read: that is no change, and is for their own step to report."""
+    with contextlib.suppress(Exception):
+        return source.read(indices, Positions(seed, Stream.DATA_IDENTITY, int(indices[0])), {})
+    return {}
+
+
+def _summary(runs: Iterable[np.ndarray]) -> _Summary:
+    digest, total, squares = hashlib.sha256(), 0j, 0.0
+    for run in runs:
+        values = np.ascontiguousarray(run).ravel()
+        if values.dtype.kind in "biu":
+            digest.update(values.data)
+            continue
+        values = values.view(values.real.dtype) if values.dtype.kind == "c" else values
+        for start in range(0, len(values), _CHUNK):
+            chunk = values[start : start + _CHUNK].astype(np.float64)
+            if not math.isfinite(square := np.einsum("i,i", chunk, chunk)):
+                odd = np.flatnonzero(~np.isfinite(chunk))
+                digest.update(np.stack([start + odd, np.nan_to_num(chunk[odd])]).tobytes())
+                chunk[odd] = 0
+                square = np.einsum("i,i", chunk, chunk)
+            # Each place has its own angle, so that the order counts and no value weighs nothing.
+            total = total * np.exp(1j) + complex(*(_WEIGHTS[:, : len(chunk)] @ chunk))
+            squares += float(square)
+    sums = [float(total.real), float(total.imag), math.sqrt(squares)] if squares else []
+    return [digest.hexdigest()[:16], *sums]
+
+
+def _agree(was: _Summary | None, now: _Summary | None) -> bool:
+    if was is None or now is None:
+        return True
+    return was[0] == now[0] and len(was) == len(now) and (len(was) == 1 or _close(was[1:], now[1:]))
+
+
+def _close(was: list[float], now: list[float]) -> bool:
+    return math.dist(was, now) <= FLOAT_TOLERANCE * was[-1]
+
+
+def _changed_in_sample(saved: Identity, source: Source) -> list[str]:
+    """0.1.0 seeded nothing, so a field whose values follow the seed says nothing."""
+    indices = _evenly_spaced(source, saved["examples"])
+
+    def sample(seed: int) -> dict[str, Any]:
+        return {name: _sampled(rows) for name, rows in _read(source, indices, seed).items()}
+
+    def agree(was: Any, now: Any) -> bool:
+        return was == now if isinstance(was, str) or isinstance(now, str) else _close(was, now)
+
+    now = sample(0)
+    changed = [name for name, was in saved["sample"].items() if not agree(was, now.get(name, was))]
+    for seed in range(1, READS_BEFORE_BLAME + 1):
+        again = sample(seed) if changed else {}
+        changed = [name for name in changed if again.get(name) == now[name]]
+    return changed
+
+
+def _sampled(column: np.ndarray) -> str | list[float]:
     if column.dtype.kind in "biuc":
         return hashlib.sha256(column.tobytes()).hexdigest()[:16]
     values = np.nan_to_num(column.astype(np.float64).ravel(), posinf=0, neginf=0)
-    weights = np.cos(np.arange(values.size))  # So that the order counts.
+    weights = np.cos(np.arange(values.size))
     return [float((values * weights).sum()), math.sqrt(np.square(values).sum())]
-
-
-def _agree(was: _Summary, now: _Summary) -> bool:
-    if isinstance(was, str) or isinstance(now, str):
-        return was == now
-    return math.dist(was, now) <= FLOAT_TOLERANCE * was[1]
