@@ -125,6 +125,7 @@ def test_a_slow_source_is_read_by_several_processes_at_once_and_gives_the_same_d
     np.testing.assert_equal(batches, {step: batch_at(serial, step) for step in batches})
 
 
+@pytest.mark.slow
 def test_training_and_evaluation_share_a_file_handle(tmp_path, elsewhere):
     data = from_a_file(tmp_path / "rows", elsewhere)
     task = offset_task(data, eval_data=data, eval_size=16, read_threads=2)

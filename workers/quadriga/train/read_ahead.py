@@ -245,7 +245,8 @@ class _Readers:
                 if not _are_equal(process.read(known[0], _START_SECONDS + patience), known[1]):
                     raise ReaderError("it read other values than the trainer did")
             except ReaderError as error:
-                return self._give_up(pool, str(error))
+                self._give_up(pool, str(error))
+                return
             with self._changed:
                 pool.ready += 1
             while job := self._take(pool):
@@ -253,7 +254,8 @@ class _Readers:
                     job.set_result(process.read(job.item, patience))
                     pool.reads += 1
                 except ReaderError as error:
-                    return self._recover(pool, job, error)
+                    self._recover(pool, job, error)
+                    return
 
     def _recover(self, pool: _Pool, job: _Job, error: ReaderError) -> None:
         """Another reader takes a dead one's job. This process takes one that failed, so that a

@@ -3,11 +3,11 @@
 import contextlib
 import io
 import mmap
-import os
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
@@ -50,7 +50,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             value.mode in ("r", "rb", "rt") and isinstance(value.name, str) and not value.closed
         ):
             text = {n: getattr(value, n) for n in ("encoding", "errors") if hasattr(value, n)}
-            return _open_at, (os.path.abspath(value.name), value.mode, text, value.tell())
+            return _open_at, (Path(value.name).absolute(), value.mode, text, value.tell())
         if isinstance(value, np.ndarray) and (whole := memory_map_of(value)) is not None:
             offset = whole.offset + value.ctypes.data - whole.ctypes.data
             return _map, (whole.filename, value.shape, value.dtype, offset, value.strides)
@@ -88,8 +88,8 @@ def _new_lock(is_reentrant: bool) -> Any:
     return threading.RLock() if is_reentrant else threading.Lock()
 
 
-def _open_at(path: str, mode: str, text: dict[str, Any], position: int) -> IO[Any]:
-    file = open(path, mode, **text)  # noqa: SIM115
+def _open_at(path: Path, mode: str, text: dict[str, Any], position: int) -> IO[Any]:
+    file = path.open(mode, **text)
     file.seek(position)
     return file
 
@@ -97,6 +97,6 @@ def _open_at(path: str, mode: str, text: dict[str, Any], position: int) -> IO[An
 def _map(
     path: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
 ) -> np.ndarray:
-    with open(path, "rb") as file:
+    with Path(path).open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return np.ndarray(shape, dtype, memory, offset, strides)

@@ -17,6 +17,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
@@ -26,6 +27,7 @@ from quadriga.train.turns import TURNS
 
 Read = Callable[[Any], Any]
 
+_DESCRIPTORS = Path("/proc/self/fd")
 _ORPHAN_POLL_SECONDS = 0.2
 _JAX_SETTINGS = (
     "jax_enable_x64",
@@ -192,7 +194,7 @@ def _exit_status(pid: int) -> int:
 
 def _descriptors() -> Iterator[tuple[int, int]]:
     """With their modes."""
-    for number in map(int, os.listdir("/proc/self/fd")):
+    for number in [int(path.name) for path in _DESCRIPTORS.iterdir()]:
         with contextlib.suppress(OSError):  # It has been closed since.
             yield number, os.fstat(number).st_mode
 
@@ -229,7 +231,7 @@ def _unshare_descriptors(link: Connection, offsets: dict[int, int]) -> None:
 
 def _reopen(number: int, offset: int) -> bool:
     try:
-        with open(f"/proc/self/fd/{number}", "rb", buffering=0) as own:
+        with (_DESCRIPTORS / str(number)).open("rb", buffering=0) as own:
             own.seek(offset)
             os.dup2(own.fileno(), number, inheritable=False)
     except OSError:

@@ -48,6 +48,10 @@ class Task:
             called only at a fresh start, and each host reads only its own blocks of each array.
         data_fingerprint: A text that changes when the data does. Checkpoints record it.
         flops_per_example: Of the forward and backward pass, for MFU. Default: counted.
+        data_change: Takes the `data_fingerprint` and `metadata` that a checkpoint recorded, and
+            says how the data differs from then, or "" if it does not. Default: compare the texts.
+        check_metadata: Takes the `metadata` of a checkpoint that the job is about to resume or
+            start from, and raises if its weights mean something else to this task.
     """
 
     init: Callable[[jax.Array], Any]
@@ -64,6 +68,8 @@ class Task:
     weights: Callable[[], Weights] | None = None
     data_fingerprint: str | None = None
     flops_per_example: float | None = None
+    data_change: Callable[[str, Mapping[str, Any]], str] | None = None
+    check_metadata: Callable[[Mapping[str, Any]], None] | None = None
     defined_at: str = field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,14 +63,19 @@ def is_complete(identity: Identity) -> bool:
     return "fingerprint" in identity or (bool(fields) and all(map(all, fields)))
 
 
-def change_since(saved: Identity, plan: Plan) -> str:
-    """What differs, or nothing. What only one side knows is no difference."""
+def change_since(saved: Identity, plan: Plan, metadata: Mapping[str, Any] | None = None) -> str:
+    """What differs, or nothing. What only one side knows is no difference.
+
+    `metadata` is the task's, as the same checkpoint recorded it.
+    """
     source, fingerprint = plan.train_source, plan.task.data_fingerprint
+    was, judge = saved.get("fingerprint"), plan.task.data_change
+    if judge and was and (change := judge(was, metadata or {})):
+        return change
     if saved.get("size") and source.size and saved["size"] != source.size:
         return f"it had {saved['size']:,} examples and now has {source.size:,}"
     if fingerprint is not None:
-        was = saved.get("fingerprint")
-        is_same = was in (None, fingerprint)
+        is_same = judge is not None or was in (None, fingerprint)
         return "" if is_same else f"its fingerprint was {was!r} and is now {fingerprint!r}"
     changed = []
     if saved.get("sample") and source.size:
