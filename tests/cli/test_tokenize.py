@@ -17,12 +17,13 @@ def tokenize(*arguments, **options):
 
 def test_a_folder_is_tokenized_without_the_extra_until_a_file_needs_it(tmp_path):
     absent = "raise ModuleNotFoundError(name=__name__)"
-    modules = ("huggingface_hub.py", "jax.py", "pyarrow.py", "tokenizers.py")
+    modules = ("huggingface_hub.py", "jax.py", "pyarrow.py", "tokenizers.py", "transformers.py")
     write_files(tmp_path / "absent", dict.fromkeys(modules, absent))
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "absent")}}
-    write_files(tmp_path / "in", {"a.csv": "id,body\n1,ab\n2,ba\n", "README.md": "About"})
+    write_files(tmp_path / "in", {"a.csv": "id,body\n1,ab\nid,body\n2,ba\n", "README.md": "About"})
     done = tokenize("in", "--out", "out", "--text-field", "body", "--json", **options)
-    assert json.loads(done.stdout)["documents"] == 2
+    summary = json.loads(done.stdout)
+    assert (summary["documents"], summary["repeated_headers"]) == (2, 1)
     assert "README.md" in done.stderr
     assert documents_in(tmp_path / "out") == [[0, 1], [1, 0]]
 

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 
 import pyarrow
 import pyarrow.parquet
@@ -67,6 +68,9 @@ SAME = {
     "noted.csv": "sep=;\r\n" + as_csv(delimiter=";"),
     "windows.csv": as_csv(lineterminator="\n").replace("\n", "\r\n"),
     "joined.csv": as_csv(texts=TEXTS[:2]) + as_csv(texts=TEXTS[2:]),
+    "joined from excel.csv": "".join(
+        "\ufeff" + as_csv(texts=half, quoting=csv.QUOTE_ALL) for half in (TEXTS[:2], TEXTS[2:])
+    ),
     "tabs.tsv.gz": gzip.compress(as_csv(delimiter="\t").encode()),
     "nulls.csv": as_csv(texts=[None, *TEXTS]),
     "nulls.Parquet": as_parquet([None, *TEXTS]),
@@ -154,6 +158,14 @@ def test_a_folder_gives_its_data_files_by_name_and_names_the_others(tmp_path):
     found = find_inputs([str(folder)])
     assert found.files == [folder / name for name in data]
     assert found.passed_over == [folder / name for name in others]
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_empty(tmp_path, monkeypatch):
+    write_files(tmp_path, {"a.txt": "", "private/b.txt": ""})
+    # Stands in for chmod, which does not hold back root.
+    monkeypatch.setattr(os, "access", lambda path, mode: path.name != "private")
+    with pytest.raises(InputError, match="private cannot be listed"):
+        find_inputs([str(tmp_path)])
 
 
 def test_brackets_in_a_name_are_no_glob_and_no_file_is_read_twice(tmp_path):

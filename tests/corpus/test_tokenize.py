@@ -85,7 +85,7 @@ def test_a_text_that_cannot_be_cut_is_refused_past_the_limit(tmp_path, small_siz
 
 
 def test_each_document_opens_as_its_tokenizer_says_and_has_an_end(tmp_path, small_sizes):
-    library, texts = train_tokenizer("llama"), [prose(n * 37 % 500 + 1, n) for n in range(40)]
+    library, texts = train_tokenizer("llama"), [prose(n * 37 % 500, n) + "." for n in range(40)]
     data = write_texts(tmp_path / "a.jsonl", [None, *texts, ""])
     summary = tokenize([data], tmp_path / "out", saved(library, tmp_path))
     assert documents_in(tmp_path / "out") == [[*library.encode(text).ids, 0] for text in texts]
@@ -120,6 +120,16 @@ def test_a_stopped_run_goes_on_to_the_same_files(
     monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 7000)  # As with more cores.
     assert tokenize([str(inputs)], tmp_path / "out", "byte").reused_tokens > 0
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("batches", [1, 2, 4])
+def test_repeated_headers_are_counted_once_each_also_across_a_stop(tmp_path, small_sizes, batches):
+    part = "id,text\n" + f"1,{'horse ' * 50}\n" * 3
+    inputs = write_files(tmp_path / "in", {"a.csv": part * 5, "b.csv": part * 8 + "id,text\n"})
+    stopped(inputs, tmp_path / "out", batches)
+    summary = tokenize([str(inputs)], tmp_path / "out", "byte")
+    assert summary.reused_tokens > 0
+    assert (summary.documents, summary.repeated_headers) == (39, 4 + 8)
 
 
 def test_a_bad_file_can_be_mended_without_losing_the_work_before_it(tmp_path, inputs, small_sizes):

@@ -77,7 +77,7 @@ def test_a_tokenizer_s_own_truncation_padding_and_dropout_are_turned_off(tmp_pat
     [
         ("other.json", {}, END),
         ("tokenizer_config.json", {"eos_token": "<s>"}, "<s>"),
-        ("tokenizer_config.json", {"eos_token": {"content": "<s>"}}, "<s>"),
+        ("tokenizer_config.json", {"eos_token": {"__type": "AddedToken", "content": "<s>"}}, "<s>"),
         ("config.json", {"eos_token_id": [1, 0]}, "<s>"),
     ],
 )
@@ -121,8 +121,8 @@ def test_a_broken_file_beside_a_tokenizer_is_named(tmp_path):
 
 
 def test_without_the_extra_one_line_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r"^[^\n]*huggingface_hub. Run: pip install 'quadriga\[hf"):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"^[^\n]*transformers. Run: pip install 'quadriga\[hf"):
         load_tokenizer("openai-community/gpt2")
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
-from quadriga.corpus import output, raw, writer
+from quadriga.corpus import output, pieces, raw, writer
+from quadriga.corpus.opening import open_corpus
 from quadriga.corpus.records import Fields
 from quadriga.corpus.shards import MANIFEST, Manifest, ShardEntry, column_paths
 from quadriga.corpus.tokenize import tokenize
@@ -34,6 +35,7 @@ from tests.support.corpora import (
     write_texts,
 )
 from tests.support.files import write_files
+from tests.support.tokenizer_folders import spacing_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +99,7 @@ def test_each_token_is_learned_once_over_shards_even_if_it_is_the_padding_s(
     tmp_path, monkeypatch, context
 ):
     monkeypatch.setattr(writer, "SHARD_TOKENS", 1500)
-    library, texts = train_tokenizer("gpt2"), [prose(n % 9 + 1, n) for n in range(400)]
+    library, texts = train_tokenizer("gpt2"), [prose(n % 9 + 1, n) + "." for n in range(400)]
     assert library.token_to_id(END) == 0 and END in "".join(texts)
     tokenize([write_texts(tmp_path / "a.jsonl", texts)], tmp_path / "out", saved(library, tmp_path))
     data = open_data("out", context)
@@ -130,22 +132,82 @@ def test_an_answer_ends_with_the_end_of_text_and_no_record_is_split_for_evaluati
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(writer, "SHARD_TOKENS", 200)
-    library = train_tokenizer("llama")
+    library = train_tokenizer("gpt2")
     pairs = [(prose(3, n), prose(2, -n) + ".") for n in range(1, 60)]
     tokenize([write_pairs(tmp_path / "a.jsonl", pairs)], tmp_path / "out", saved(library, tmp_path))
     expected = []
     for prompt, completion in pairs:
-        answer = library.encode(completion, add_special_tokens=False).ids
+        answer = library.encode(completion).ids
         expected += itertools.pairwise([library.encode(prompt).ids[-1], *answer, 0])
     data = open_data("out", 64)
     assert learned_pairs(data.train, data.eval) == sorted(expected)
 
 
-def test_a_chat_that_spells_out_its_beginning_and_end_gets_neither_twice(tmp_path):
-    tokenizer = load_tokenizer(saved(train_tokenizer("llama"), tmp_path))
-    plain = write_pairs(tmp_path / "a.jsonl", [("the", "horse")])
-    spelled = write_pairs(tmp_path / "b.jsonl", [("<s>the", f"horse{END}")])
-    np.testing.assert_equal(*(open_eval_data(path, 16, tokenizer)[0] for path in (plain, spelled)))
+def only_record(path, tokenizer):
+    """The ids of a file's one record, and those of them that are learned."""
+    shard = open_corpus([path], tokenizer, Fields(), hold_out=False).shards[0].load()
+    row = open_eval_data(path, 64, tokenizer)[0]
+    return shard.tokens.tolist(), row["targets"][row["mask"]].tolist()
+
+
+@pytest.mark.parametrize("style", ["prepend", "metaspace"])
+@pytest.mark.parametrize(
+    ("prompt", "completion", "learned"),
+    [
+        ("id=", "77", "77"),
+        ("id:", " yes", " yes"),
+        ("id\n", "yes", "yes"),
+        ("id: ", "yes", " yes"),  # One token spans the seam.
+        ("id: y", "es", " yes"),
+        ("", "yes", " yes"),
+    ],
+)
+def test_a_prompt_and_its_completion_decode_to_the_joined_text(
+    tmp_path, style, prompt, completion, learned
+):
+    library = spacing_tokenizer(style)
+    path = write_pairs(tmp_path / "a.jsonl", [(prompt, completion)])
+    ids, targets = only_record(path, load_tokenizer(saved(library, tmp_path)))
+    assert ids == [*library.encode(prompt + completion).ids, library.token_to_id("</s>")]
+    assert library.decode(ids) == prompt + completion
+    assert "".join(map(library.id_to_token, targets)).replace("▁", " ") == learned + "</s>"
+
+
+def test_a_prompt_keeps_the_tokens_that_it_is_asked_with_where_that_leaves_the_text(tmp_path):
+    library = train_tokenizer("gpt2")
+    prompt, completion = library.encode("the ").ids, library.encode("horse").ids
+    assert prompt + completion != library.encode("the horse").ids
+    path = write_pairs(tmp_path / "a.jsonl", [("the ", "horse")])
+    found = only_record(path, load_tokenizer(saved(library, tmp_path)))
+    assert found == ([*prompt, *completion, 0], [*completion, 0])
+
+
+@pytest.mark.parametrize("style", ["prepend", "metaspace"])
+@pytest.mark.parametrize(
+    ("record", "ends"),
+    [
+        ({"prompt": "<s>id", "completion": "yes</s>"}, 1),
+        ({"prompt": "\n<s>id", "completion": "yes</s>\n"}, 1),
+        ({"prompt": "", "completion": "<s>yes</s> \n"}, 1),
+        ({"text": "<s>yes</s>"}, 1),
+        ({"text": "<s>yes</s>\n"}, 1),
+        ({"text": "yes</s>id"}, 2),
+        ({"prompt": "id</s>", "completion": "yes"}, 2),
+    ],
+)
+def test_a_marker_that_a_text_spells_out_is_not_added_again(tmp_path, style, record, ends):
+    library = spacing_tokenizer(style)
+    path = write_json_lines(tmp_path / "a.jsonl", [record])
+    ids, _ = only_record(path, load_tokenizer(saved(library, tmp_path)))
+    assert [ids.count(library.token_to_id(marker)) for marker in ("<s>", "</s>")] == [1, ends]
+
+
+def test_a_long_text_that_spells_out_its_markers_has_each_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 512)
+    library, text = spacing_tokenizer("prepend"), "<s>" + "id yes " * 500 + "</s>\n"
+    path = write_texts(tmp_path / "a.jsonl", [text])
+    ids, _ = only_record(path, load_tokenizer(saved(library, tmp_path)))
+    assert ids == library.encode(text, add_special_tokens=False).ids
 
 
 @pytest.mark.parametrize("name", ["a.txt", "b.jsonl", "c.jsonl"])
@@ -176,12 +238,31 @@ def test_with_eval_data_all_of_the_text_trains_and_both_have_the_same_fields(tmp
     assert data.train[0].keys() == data.eval[0].keys()
 
 
-def test_a_field_is_not_chosen_in_vain_without_a_word(tmp_path, caplog):
+def test_a_field_is_not_chosen_in_vain_without_a_word(tmp_path):
     path = write_json_lines(tmp_path / "a.jsonl.txt", [{"body": "abc"}] * 9)
     with pytest.raises(InputError, match=r"a.jsonl.txt is plain text, which has no fields"):
         tokenize([path], tmp_path / "out", "byte", Fields("body"))
-    open_data(path, 4, text_field="body")
-    assert "is plain text" in caplog.text
+    with pytest.raises(InputError, match="is plain text"):
+        open_data(path, 4, text_field="body")
+    records = write_json_lines(tmp_path / "b.jsonl", [{"body": "abc"}] * 9)
+    assert open_data(path, 4, eval_data=records, text_field="body").eval
+    assert open_data(records, 4, eval_data=path, text_field="body").eval
+
+
+def test_with_eval_data_all_of_the_shards_train_and_none_is_then_called_held_out(tmp_path):
+    write_files(tmp_path, {"a.txt": "ab" * 50, "b.txt": "abba"})
+    assert tokenize(["a.txt"], tmp_path / "out", "char").eval_tokens == 10
+    data = open_data("out", 4, eval_data="b.txt")
+    assert len(learned_pairs(data.train)) == 99
+    assert data.fingerprint == open_data("a.txt", 4, eval_data="b.txt").fingerprint
+    with pytest.raises(InputError, match="trained on all of out"):
+        open_eval_data("out", 4, data.tokenizer, held_out=True, trained_on=data.fingerprint)
+
+
+def test_a_job_s_log_counts_the_records_that_are_left_out(tmp_path, caplog):
+    write_files(tmp_path, {"a.csv": "id,text\n1,abab\n2,\n3, \nid,text\n4,baba\n"})
+    open_data("a.csv", 2)
+    assert "a.csv: left out 2 blank records and 1 repeated headers." in caplog.text
 
 
 def test_evaluation_past_its_bound_takes_evenly_spaced_rows(tmp_path):

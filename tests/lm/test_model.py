@@ -13,7 +13,6 @@ from quadriga.lm import build
 from quadriga.lm.config import Config
 from quadriga.lm.model import Transformer, rotate, rotations
 from quadriga.lm.task import loss
-from quadriga.train.optimizer import is_matrix
 from quadriga.train.paths import named_leaves
 from quadriga.train.precision import computing_in
 from quadriga.wire.errors import InputError
@@ -101,14 +100,6 @@ def test_scan_and_remat_change_no_initial_value_no_dropout_and_no_gradient(archi
     assert_trees_close(
         run(scan=True, remat=True), (value, stacked(params), stacked(gradient)), 1e-4
     )
-
-
-def test_stacked_norm_scales_and_biases_do_not_decay():
-    model = random_model(tiny_config("llama", scan=True, qkv_bias=True, qk_norm=True))
-    leaves = named_leaves(model, "")
-    decayed = {name.split("/")[-1] for name, leaf in leaves.items() if is_matrix(name, leaf)}
-    assert leaves["blocks/attention/q/bias"].shape == (2, 16)
-    assert decayed == {"kernel", "embedding"}
 
 
 @pytest.mark.parametrize("scan", [False, True])

@@ -87,7 +87,7 @@ def test_the_cache_gives_the_tokens_of_whole_passes_also_past_the_context(archit
 def test_a_sample_stops_at_the_end_of_text(trained):
     stored = open_model(trained.checkpoint)
     *prompt, end = stored.tokenizer.encode("one for\n").tolist()
-    new = generate(stored.load(), prompt, 99, temperature=0, top_k=0, seed=0, end_of_text=end)
+    new = generate(stored.load(), prompt, 99, temperature=0, top_k=0, seed=0, stop_tokens={end})
     assert stored.tokenizer.decode(new) == " the mönch, two at a play"
 
 

@@ -34,8 +34,8 @@ def tokenize(
         str,
         typer.Option(
             metavar="NAME",
-            help="char, byte, a Hugging Face name, a tokenizer.json, or a folder with one or with "
-            "shards.",
+            help="char, byte, a Hugging Face name, a tokenizer.json, or the folder of a tokenizer "
+            "or of shards.",
         ),
     ] = "char",
     text_field: Annotated[
@@ -133,13 +133,14 @@ def _summary_text(summary: Mapping[str, Any]) -> str:
         "documents": "documents",
         "answers": "prompts with answers",
     }
+    left_out = {"blank": summary["blank_records"], "repeated headers": summary["repeated_headers"]}
     rows = {
         "Wrote": summary["folder"],
         "Tokenizer": f"{summary['tokenizer']}, vocabulary {summary['vocabulary_size']:,}, "
         + ("no end-of-text added" if end is None else f"end-of-text {end}"),
         "Files": f"{summary['files']:,}",
         "Content": f"{summary['documents']:,} {documents[summary['layout']]}",
-        "Left out": summary["blank_records"] and f"{summary['blank_records']:,} blank",
+        "Left out": ", ".join(f"{count:,} {kind}" for kind, count in left_out.items() if count),
         "Tokens": f"{summary['tokens']:,}, of which {summary['eval_tokens']:,} are held out",
         "Resumed": summary["reused_tokens"] and f"after {summary['reused_tokens']:,} tokens",
     }

@@ -114,8 +114,8 @@ def test_a_model_trained_from_scratch_is_exported_with_its_tokenizer(args, rhyme
     task = build(rhyme, layers=1, heads=2, width=16, context=12, **args)
     adamw = {"name": "adamw", "learning_rate": 0.03}
     result = train(task, optimizer=adamw, ema=0.5, checkpoints=tmp_path / "saves")
-    export(result.checkpoint, str(tmp_path / "last"))
-    export(result.checkpoint, str(tmp_path / "averaged"), ema=True)
+    export(result.checkpoint, str(tmp_path / "last"), ema=False)
+    export(result.checkpoint, str(tmp_path / "averaged"))
 
     stored = open_model(result.checkpoint, ema=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "last")

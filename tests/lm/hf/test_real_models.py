@@ -37,6 +37,11 @@ def test_a_published_model_gives_its_logits_on_import_and_after_export(name, tmp
     assert exported(TEXT)["input_ids"] == ids
     assert exported.eos_token_id == original.eos_token_id
     assert exported.chat_template == original.chat_template
+    assert exported.special_tokens_map == original.special_tokens_map
+    for kind in (transformers.AutoConfig, transformers.GenerationConfig):
+        found, published = (kind.from_pretrained(place) for place in (tmp_path, name))
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            assert getattr(found, key) == getattr(published, key)
 
 
 def test_five_steps_of_fine_tuning_follow_pytorch(rhyme):

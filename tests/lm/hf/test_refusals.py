@@ -88,6 +88,7 @@ def test_an_unsupported_setting_is_refused_by_name(settings, name):
         ("model.norm.weight", None, "lacks tensors: "),
         ("model.norm.weight", np.ones(5, "f4"), "wrong shape: "),
         ("model.norm.weight", np.ones(4, "i1"), "not floats of 16 bits or more: "),
+        ("norm.weight", np.ones(4, "f4"), "tensors under two names: "),
         ("lm_head.weight", np.ones((256, 4), "f4"), "tie_word_embeddings, but its "),
     ],
 )
@@ -124,7 +125,7 @@ def test_an_argument_that_contradicts_the_model_is_refused(tmp_path, rhyme, args
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", "version https://git-lfs", "model.safetensors cannot be read"),
         ("config.json", "{", "config.json cannot be read as JSON"),
-        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", None, "cannot load the tokenizer"),
     ],
 )
 def test_a_missing_or_broken_file_is_named(tmp_path, file, content, message):
@@ -134,6 +135,12 @@ def test_a_missing_or_broken_file_is_named(tmp_path, file, content, message):
         (tmp_path / file).write_text(content)
     with pytest.raises(InputError, match=message):
         open_model(folder)
+
+
+def test_an_adapter_that_transformers_would_apply_is_not_ignored(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match=r"has an adapter_config\.json"):
+        open_model(save(tmp_path))
 
 
 def test_an_export_never_writes_into_a_folder_that_holds_something(tmp_path):

@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -54,6 +54,10 @@ class Corpus:
     cuts: Sequence[int]
     """For each shard, where its held-out end starts."""
 
+    source: Literal["files", "shards", "nanogpt"] = "files"
+    repeated_headers: int = 0
+    """Of CSV files that were read just now."""
+
     @property
     def train(self) -> list[Span]:
         return [span._replace(end=cut) for span, cut in zip(self.shards, self.cuts, strict=True)]
@@ -63,10 +67,19 @@ class Corpus:
         return [span._replace(begin=cut) for span, cut in zip(self.shards, self.cuts, strict=True)]
 
     @property
+    def whole(self) -> "Corpus":
+        """The same with nothing held out."""
+        return replace(self, cuts=[span.end for span in self.shards])
+
+    @property
     def fingerprint(self) -> str:
         """Of what is trained on, wherever it lies and whenever it was written."""
+        return self.fingerprint_with(self.tokenizer)
+
+    def fingerprint_with(self, tokenizer: Tokenizer) -> str:
+        """The fingerprint that it would have if `tokenizer` had made these very tokens."""
         spans = [(span.digest, span.end) for span in self.train if span.end]
-        return digest_of([self.tokenizer.digest, json.dumps(spans)])
+        return digest_of([tokenizer.digest, json.dumps(spans)])
 
 
 def token_type(vocabulary_size: int) -> TokenType:

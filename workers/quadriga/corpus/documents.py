@@ -29,6 +29,8 @@ class Document(NamedTuple):
     """Its text, which is read as it is used. A blank record has none."""
 
     prompt: str | None = None
+    is_header: bool = False
+    """A CSV row that repeats its header, and is left out."""
 
 
 def read_documents(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Document]:
@@ -36,8 +38,12 @@ def read_documents(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Docum
         yield Document(1, _text_blocks(path, file))
         return
     for line, values in _READERS[format_](path, file, fields):
+        if not values:
+            yield Document(line, [], is_header=True)
+            continue
         *prompt, text = [_checked(value, path, line) for value in values]
-        yield Document(line, [text] if text and not text.isspace() else [], *prompt)
+        blocks = [text] if text and not text.isspace() else []
+        yield Document(line, blocks, prompt[0] if prompt else None)
 
 
 def texts_of(paths: Iterable[Path], fields: Fields) -> Iterator[str]:
@@ -57,18 +63,18 @@ def layout_of(paths: Sequence[Path], fields: Fields) -> Layout:
     for path in paths:
         with open_file(path) as file:
             for document in read_documents(path, file, fields):
-                return "documents" if document.prompt is None else "answers"
+                if not document.is_header:
+                    return "documents" if document.prompt is None else "answers"
     return "documents"
 
 
-def unused_fields(paths: Sequence[Path], fields: Fields) -> str | None:
-    """A complaint if fields were chosen and no file has any, as one saved as data.jsonl.txt."""
-    if fields == Fields() or any(format_of(path) != "text" for path in paths):
-        return None
-    return (
-        f"By its name {paths[0]} is plain text, which has no fields to choose. If it holds "
-        "records, end its name in .jsonl, .csv or .parquet."
-    )
+def check_fields_are_used(paths: Sequence[Path], fields: Fields) -> None:
+    """Refuses a choice of fields if no file has any, as one that was saved as data.jsonl.txt."""
+    if fields != Fields() and all(format_of(path) == "text" for path in paths):
+        raise InputError(
+            f"By its name {paths[0]} is plain text, which has no fields to choose. If it holds "
+            "records, end its name in .jsonl, .csv or .parquet. If not, choose no field."
+        )
 
 
 def place_of(path: Path, line: int) -> str:

@@ -16,6 +16,9 @@ from quadriga.wire.errors import InputError
 
 Places = NDArray[np.int64]
 
+TOKENIZING_VERSION = 2
+"""Goes up when the same files and tokenizer may give other tokens or rows than before."""
+
 _BATCH_CHARACTERS = 2**18 * min(os.cpu_count() or 1, 32)
 _PIECE_OVERHEAD_CHARACTERS = 32
 
@@ -73,31 +76,31 @@ def _encode(pieces: Sequence[Piece], tokenizer: Tokenizer, layout: Layout) -> En
     filled = [piece for piece in pieces if piece.text]
     ids = tokenizer.encode_batch([text for piece in filled for text in _texts(piece)])
     has_end = tokenizer.end_of_text is not None and layout != "text"
-    prefix = np.array(tokenizer.prefix, np.int32)
     suffix = np.array([tokenizer.end_of_text] if has_end else [], np.int32)
-    parts, starts, answers, ends = [prefix[:0]], [], [], []
+    parts, starts, answers, ends = [suffix[:0]], [], [], []
     size = 0
     for piece in filled:
         try:
-            *before, text = [next(ids) for _ in range(1 + bool(piece.lead or piece.prompt))]
+            encoded = [next(ids) for _ in _texts(piece)]
         except InputError as error:
             raise InputError(f"{place_of(piece.path, piece.line)} or after: {error}") from None
-        if piece.prompt is not None and not len(text) + len(suffix):
+        if piece.prompt:
+            tokens, given = _join(tokenizer, *encoded)
+        else:
+            tokens, given = encoded[-1], len(encoded[0]) if piece.lead else 0
+        if piece.prompt is not None and given == len(tokens) + len(suffix):
             continue  # The tokenizer drops all of this answer.
         if piece.lead:
-            own = [text[len(before[0]) :]]
+            own = [tokens[given:]]
         else:
-            is_opened = before and not tokenizer.prefix_for(before[0])
-            own = [*before, text] if is_opened else [prefix, *before, text]
+            prefix = tokenizer.prefix_for((piece.prompt or "") + piece.text, tokens)
+            own = [np.array(prefix, np.int32), tokens]
             starts.append(size)
-        size += sum(map(len, own))
-        is_closed = False
-        if piece.prompt is not None:
-            answers.append(size - len(text))
-            is_closed = np.array_equal(text[-1:], suffix)
-        if piece.is_last and not is_closed:
+            if piece.prompt is not None:
+                answers.append(size + len(prefix) + given)
+        if piece.is_last and not tokenizer.ends_itself(piece.lead + piece.text, tokens[given:]):
             own.append(suffix)
-            size += len(suffix)
+        size += sum(map(len, own))
         parts += own
         ends.append(size)
     return Encoded(
@@ -110,6 +113,22 @@ def _encode(pieces: Sequence[Piece], tokenizer: Tokenizer, layout: Layout) -> En
 
 
 def _texts(piece: Piece) -> tuple[str, ...]:
-    """A prompt is encoded alone, as it will be when the model answers it."""
-    before = piece.lead or piece.prompt
-    return (before, piece.lead + piece.text) if before else (piece.text,)
+    if piece.prompt:
+        return piece.prompt, piece.text, piece.prompt + piece.text
+    return (piece.lead, piece.lead + piece.text) if piece.lead else (piece.text,)
+
+
+def _join(
+    tokenizer: Tokenizer, prompt: Tokens, completion: Tokens, whole: Tokens
+) -> tuple[Tokens, int]:
+    """The tokens of a prompt with its completion, and how many of them are only the prompt's.
+
+    The two stay apart if they can, since the model will be asked with the prompt's own tokens. They
+    cannot if that changes the text, as when a tokenizer opens every text with a space.
+    """
+    apart = np.concatenate([prompt, completion])
+    if np.array_equal(apart, whole) or tokenizer.decode(apart) == tokenizer.decode(whole):
+        return apart, len(prompt)
+    shared = min(len(prompt), len(whole))
+    differing = np.flatnonzero(prompt[:shared] != whole[:shared])
+    return whole, int(differing[0]) if len(differing) else shared

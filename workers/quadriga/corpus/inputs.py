@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -96,7 +97,12 @@ def _matches(pattern: Path) -> list[Path]:
     root = next(itertools.dropwhile(lambda folder: not folder.is_dir(), pattern.parents))
     # Unlike Path.glob, this leaves out hidden files and follows links.
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return sorted(path for name in names if not (path := root / name).is_dir())
+    paths = sorted(root / name for name in names)
+    for folder in filter(Path.is_dir, [root, *paths]):
+        # glob takes a folder that it may not list for an empty one. A disk's own is no loss.
+        if folder.name != "lost+found" and not os.access(folder, os.R_OK | os.X_OK):
+            raise InputError(f"{folder} cannot be listed. Allow reading it, or move it away.")
+    return [path for path in paths if not path.is_dir()]
 
 
 def _suffix(path: Path) -> str:

@@ -65,9 +65,11 @@ def open_bin(file: Path, tokenizer: Tokenizer, *, hold_out: bool) -> Corpus:
     span = _open(file, tokenizer)
     beside = file.with_name("val.bin")
     if hold_out and file.name == "train.bin" and beside.exists():
-        return Corpus(str(file), tokenizer, "text", [span, _open(beside, tokenizer)], [span.end, 0])
+        spans = [span, _open(beside, tokenizer)]
+        return Corpus(str(file), tokenizer, "text", spans, [span.end, 0], "nanogpt")
     share = default_eval_share(span.end) if hold_out else 0
-    return Corpus(str(file), tokenizer, "text", [span], [held_out_cut(span.load(), share)])
+    cut = held_out_cut(span.load(), share)
+    return Corpus(str(file), tokenizer, "text", [span], [cut], "nanogpt")
 
 
 def _open(path: Path, tokenizer: Tokenizer) -> Span:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quadriga.corpus import nanogpt
 from quadriga.corpus.corpus import EVAL_SHARE, Corpus
-from quadriga.corpus.documents import unused_fields
+from quadriga.corpus.documents import check_fields_are_used
 from quadriga.corpus.inputs import find_inputs
 from quadriga.corpus.raw import read_raw, small_texts
 from quadriga.corpus.records import Fields
@@ -29,8 +29,8 @@ def open_corpus(
 ) -> Corpus:
     """Without a `tokenizer`, tokens keep their own and text gets `char`.
 
-    Shards hold out what they were made to, whatever `hold_out` says. A new `char` vocabulary
-    also covers the text of `companion`.
+    `companion` is the job's other data set. A new `char` vocabulary also covers its text, and the
+    `fields` may be meant for it alone.
     """
     name = ", ".join(patterns)
     tokenized = _tokenized(patterns)
@@ -43,13 +43,13 @@ def open_corpus(
             _log.warning(
                 f"{name}: {len(others):,} files are not data by their names, as {others[0]}."
             )
-        if complaint := unused_fields(inputs.files, fields):
-            _log.warning(complaint)  # They may be meant for the job's other data set.
+        if _tokenized(companion) is None:
+            check_fields_are_used(inputs.files + find_inputs(companion).files, fields)
         return read_raw(name, inputs.files, fields, tokenizer, EVAL_SHARE if hold_out else 0)
     if tokenized.is_dir():
         corpus = open_shards(tokenized)
         _check_same(name, corpus.tokenizer, tokenizer)
-        return corpus
+        return corpus if hold_out else corpus.whole
     if own := nanogpt.own_tokenizer(tokenized):
         _check_same(name, own, tokenizer)
     elif tokenizer == Characters.name:
@@ -78,7 +78,7 @@ def _texts(patterns: Sequence[str], fields: Fields) -> Iterator[str]:
 def _check_same(name: str, own: Tokenizer, wanted: Tokenizer | str | None) -> None:
     if wanted is None or (wanted == Characters.name and isinstance(own, Characters)):
         return
-    if (other := _loaded(wanted)).digest != own.digest:
+    if not own.encodes_like(other := _loaded(wanted)):
         raise InputError(
             f"{name} was made by the tokenizer {own.name} ({own.vocabulary_size:,} tokens), but "
             f"the model's is another, {other.name} ({other.vocabulary_size:,}). Tokenize the text "

@@ -47,6 +47,7 @@ class Progress:
     pieces: int = 0
     blank_records: int = 0
     shards: tuple[ShardEntry, ...] = ()
+    repeated_headers: int = 0
 
 
 def difference(old: Recipe, new: Recipe, files_begun: int | None) -> str | None:

@@ -33,6 +33,8 @@ class Position(NamedTuple):
 
     files: int = 0
     pieces: int = 0
+    repeated_headers: int = 0
+    """In the files that are done."""
 
 
 class PieceReader:
@@ -48,20 +50,20 @@ class PieceReader:
     ) -> None:
         self.layout, self.tokenizer = layout, tokenizer
         self._paths, self._fields = paths, fields
-        self._files, self._pieces = start
+        self._files, self._pieces, self._headers = start
         self._sizes = [path.stat().st_size for path in paths]
         self.bytes_read, self.total_bytes = sum(self._sizes[: start.files]), sum(self._sizes)
 
     @property
     def position(self) -> Position:
         """Just after the piece that was given last."""
-        return Position(self._files, self._pieces)
+        return Position(self._files, self._pieces, self._headers)
 
     def __iter__(self) -> Iterator[Piece]:
         for path in self._paths[self._files :]:
-            before = self.bytes_read
+            before, headers = self.bytes_read, list[int]()
             with open_file(path) as file:
-                documents = read_documents(path, file, self._fields)
+                documents = _without_headers(read_documents(path, file, self._fields), headers)
                 pieces = (piece for document in documents for piece in self._cut(path, document))
                 for piece in itertools.islice(pieces, self._pieces, None):
                     self._pieces += 1
@@ -70,9 +72,10 @@ class PieceReader:
                     yield piece
             self.bytes_read = before + self._sizes[self._files]
             self._files, self._pieces = self._files + 1, 0
+            self._headers += len(headers)
 
     def _cut(self, path: Path, document: Document) -> Iterator[Piece]:
-        line, blocks, prompt = document
+        line, blocks, prompt, _ = document
         if (prompt is not None) != (self.layout == "answers"):
             raise InputError(
                 f"{place_of(path, line)}: plain texts and prompts with completions cannot be in "
@@ -98,3 +101,12 @@ class PieceReader:
                         "characters in a row without the end of a word. Break it into lines."
                     )
         yield Piece(path, line, text, lead)
+
+
+def _without_headers(documents: Iterator[Document], lines: list[int]) -> Iterator[Document]:
+    """Adds the lines of those that it leaves out to `lines`."""
+    for document in documents:
+        if document.is_header:
+            lines.append(document.line)
+        else:
+            yield document

@@ -1,6 +1,7 @@
 """Small inputs, tokenized into memory as a job starts."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from quadriga.corpus.tokenizer import Tokenizer
 from quadriga.wire.errors import InputError
 
 MAX_RAW_BYTES = 100_000_000
+
+_log = logging.getLogger(__name__)
 
 
 def small_texts(name: str, paths: Sequence[Path], fields: Fields) -> Iterator[str]:
@@ -35,17 +38,24 @@ def read_raw(
     layout = layout_of(paths, fields)
     dtype = token_type(tokenizer.vocabulary_size)
     tokens, starts, answers = [], [], []
-    size = 0
-    for encoded, _, _ in encode(PieceReader(paths, fields, layout, tokenizer, Position())):
+    size = blanks = 0
+    reader = PieceReader(paths, fields, layout, tokenizer, Position())
+    for encoded, _, _ in encode(reader):
         tokens.append(encoded.tokens.astype(dtype))
         starts.append(encoded.starts + size)
         answers.append(encoded.answers + size)
-        size += len(encoded.tokens)
+        size, blanks = size + len(encoded.tokens), blanks + encoded.blanks
+    headers = reader.position.repeated_headers
+    left_out = {"blank records": blanks, "repeated headers": headers}
+    if counts := [f"{count:,} {kind}" for kind, count in left_out.items() if count]:
+        _log.warning(f"{name}: left out {' and '.join(counts)}.")
     columns = [np.concatenate(column) for column in (tokens, starts, answers)]
     shard = Shard(name, *columns)
     digest = digest_of(hashlib.sha256(column.data).hexdigest() for column in columns)
     span = Span(lambda: shard, digest, 0, size)
-    return Corpus(name, tokenizer, layout, [span], [held_out_cut(shard, eval_share)])
+    return Corpus(
+        name, tokenizer, layout, [span], [held_out_cut(shard, eval_share)], "files", headers
+    )
 
 
 def _check_size(name: str, size: int) -> None:

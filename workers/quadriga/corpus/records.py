@@ -20,7 +20,7 @@ _NO_DELIMITER = "\x1f"
 _PARQUET_BATCH_ROWS = 256
 
 Record = tuple[int, Sequence[object]]
-"""Its line or row, and its text or its prompt and completion."""
+"""Its line or row, and its text or its prompt and completion. A repeated header has neither."""
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,13 @@ def read_csv(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Record]:
                     f"{path}, line {number}: this row has {len(row)} cells, but the header has "
                     f"{len(header)}. Put text with separators or line breaks in double quotes."
                 )
-            if row != header:  # Joined files repeat it.
-                yield number, [row[column] for column in columns]
+            yield number, [] if _repeats(row, header) else [row[column] for column in columns]
+
+
+def _repeats(row: list[str], header: list[str]) -> bool:
+    """Joining files with `cat` repeats the header, behind any byte order mark."""
+    first = row[0][1:].strip('"') if row[0].startswith("\ufeff") else row[0]
+    return first == header[0] and row[1:] == header[1:]
 
 
 def _csv_rows(path: Path, lines: Iterator[str], fields: Fields) -> Iterator[tuple[int, list[str]]]:

@@ -42,6 +42,7 @@ class Manifest:
     token_type: TokenType
     blank_records: int
     shards: tuple[ShardEntry, ...]
+    repeated_headers: int = 0
 
 
 def column_paths(folder: Path, number: int) -> list[Path]:
@@ -84,7 +85,7 @@ def as_corpus(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> Corpus:
         load = functools.partial(_mapped, folder.absolute(), number, manifest.token_type, entry)
         spans.append(Span(load, entry.digest, 0, entry.tokens))
     cuts = [entry.held_out_from for entry in manifest.shards]
-    return Corpus(str(folder), tokenizer, manifest.layout, spans, cuts)
+    return Corpus(str(folder), tokenizer, manifest.layout, spans, cuts, "shards")
 
 
 def check_sizes(folder: Path, number: int, entry: ShardEntry, token_type: str) -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from quadriga.corpus import output
 from quadriga.corpus.corpus import Corpus, default_eval_share, held_out_cut, token_type
-from quadriga.corpus.documents import layout_of, texts_of, unused_fields
-from quadriga.corpus.encoding import encode
+from quadriga.corpus.documents import check_fields_are_used, layout_of, texts_of
+from quadriga.corpus.encoding import TOKENIZING_VERSION, encode
+from quadriga.corpus.hf_tokenizer import HfTokenizer
 from quadriga.corpus.inputs import find_inputs
 from quadriga.corpus.output import Progress, Recipe, Stamp
 from quadriga.corpus.pieces import PieceReader, Position
@@ -42,6 +43,7 @@ class Summary:
     passed_over: list[str]
     documents: int
     blank_records: int
+    repeated_headers: int
     tokens: int
     eval_tokens: int
     reused_tokens: int
@@ -62,8 +64,7 @@ def tokenize(
     if eval_share is not None and not 0 <= eval_share < 1:
         raise InputError(f"--eval-share is {eval_share}. Use at least 0 and below 1, as in 0.01.")
     inputs = find_inputs(patterns)
-    if complaint := unused_fields(inputs.files, fields):
-        raise InputError(complaint)
+    check_fields_are_used(inputs.files, fields)
     stamps = tuple(map(Stamp.of, inputs.files))
     coder = load_tokenizer(tokenizer, texts_of(inputs.files, fields), "--tokenizer")
     layout = layout_of(inputs.files, fields)
@@ -73,6 +74,8 @@ def tokenize(
         "tokenizer": f"{coder.digest} {coder.end_of_text}",
         "kind of data": layout,
     }
+    if layout == "answers" and isinstance(coder, HfTokenizer):
+        options["way that Quadriga joins prompts and completions"] = str(TOKENIZING_VERSION)
     recipe = Recipe(options, stamps)
     with output.claimed(folder):
         if overwrite:
@@ -84,7 +87,7 @@ def tokenize(
         else:
             output.write_json(folder / RECORD, coder.to_metadata())
             output.write_json(folder / output.RECIPE, recipe)
-            start = Position(progress.files, progress.pieces)
+            start = Position(progress.files, progress.pieces, progress.repeated_headers)
             reader = PieceReader(inputs.files, fields, layout, coder, start)
             manifest = _write_shards(folder, reader, progress, on_progress)
             if not manifest.shards[0].tokens:
@@ -104,6 +107,7 @@ def tokenize(
         passed_over=[str(path) for path in inputs.passed_over],
         documents=sum(entry.starts for entry in manifest.shards),
         blank_records=manifest.blank_records,
+        repeated_headers=manifest.repeated_headers,
         tokens=sum(entry.tokens for entry in manifest.shards),
         eval_tokens=sum(entry.tokens - entry.held_out_from for entry in manifest.shards),
         reused_tokens=sum(entry.tokens for entry in reused),
@@ -124,12 +128,14 @@ def _write_shards(
         tokens, blanks = tokens + len(encoded.tokens), blanks + encoded.blanks
         if time.monotonic() - saved_at >= SAVE_INTERVAL_SECONDS:
             writer.sync()
-            progress = Progress(position.files, position.pieces, blanks, tuple(writer.entries))
+            files, pieces, headers = position
+            progress = Progress(files, pieces, blanks, tuple(writer.entries), headers)
             output.write_json(folder / output.PROGRESS, progress)
             saved_at = time.monotonic()
         on_progress(bytes_read, reader.total_bytes, tokens)
     writer.seal()
-    return Manifest(FORMAT_VERSION, reader.layout, type_, blanks, tuple(writer.entries))
+    headers = reader.position.repeated_headers
+    return Manifest(FORMAT_VERSION, reader.layout, type_, blanks, tuple(writer.entries), headers)
 
 
 def _held_out(manifest: Manifest, corpus: Corpus, share: float | None) -> Manifest:

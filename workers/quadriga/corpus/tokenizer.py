@@ -29,6 +29,15 @@ class Tokenizer(abc.ABC):
 
     end_of_text: int | None = None
 
+    @property
+    @abc.abstractmethod
+    def vocabulary(self) -> Mapping[str, int]:
+        """Each token's id, by its spelling in a tokenizer.json."""
+
+    @property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset()
+
     @abc.abstractmethod
     def encode(self, text: str) -> Tokens:
         """All of the text and nothing else: no prefix, end-of-text, padding or truncation."""
@@ -47,9 +56,23 @@ class Tokenizer(abc.ABC):
     def encode_batch(self, texts: Sequence[str]) -> Iterator[Tokens]:
         return map(self.encode, texts)
 
-    def prefix_for(self, prompt: Tokens) -> tuple[int, ...]:
-        """Nothing if the prompt spells it out, as one from a chat template does."""
-        return () if tuple(prompt[: len(self.prefix)]) == self.prefix else self.prefix
+    def prefix_for(self, text: str, ids: Tokens) -> tuple[int, ...]:
+        """What to put before a text with these ids: nothing if it spells out the prefix."""
+        return ()
+
+    def ends_itself(self, text: str, ids: Tokens) -> bool:
+        """Whether a text with these ids spells out the end-of-text, with only space after it."""
+        return False
+
+    def encodes_like(self, other: "Tokenizer") -> bool:
+        """Whether a model with the one can learn from the tokens of the other."""
+        return self.digest == other.digest
+
+    def first_conflict(self, other: "Tokenizer") -> tuple[int, str, str] | None:
+        """The lowest id that stands for different tokens in the two, with both spellings."""
+        theirs = {id_: token for token, id_ in other.vocabulary.items()}
+        pairs = ((id_, token, theirs.get(id_, token)) for token, id_ in self.vocabulary.items())
+        return min((pair for pair in pairs if pair[1] != pair[2]), default=None)
 
     def find_cut(self, text: str, start: int) -> int | None:
         """A place from `start` on that no token spans, if there is one near."""
@@ -62,8 +85,8 @@ class Tokenizer(abc.ABC):
 
     def save(self, folder: Path) -> None:
         """Writes it so that `transformers.AutoTokenizer.from_pretrained(folder)` loads it."""
-        folder.mkdir(parents=True, exist_ok=True)
         for name, text in self.transformers_files().items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
 
     def _identity(self) -> object:
@@ -89,6 +112,10 @@ class Characters(Tokenizer):
             seen[_code_points(text)] = True
         return Characters("".join(map(chr, np.flatnonzero(seen))))
 
+    @property
+    def vocabulary(self) -> Mapping[str, int]:
+        return {character: id_ for id_, character in enumerate(self.characters)}
+
     def encode(self, text: str) -> Tokens:
         ids = self._ids.take(_code_points(text), mode="clip")
         if ids.min(initial=0) < 0:
@@ -106,12 +133,19 @@ class Characters(Tokenizer):
         return {"characters": self.characters}
 
     def transformers_files(self) -> Mapping[str, str]:
-        return _one_token_each(self.characters, byte_level=False)
+        return _one_token_each(self.vocabulary, byte_level=False)
 
 
 class Bytes(Tokenizer):
     name = "byte"
     vocabulary_size = 256
+
+    @property
+    def vocabulary(self) -> Mapping[str, int]:
+        # GPT-2's alphabet: visible bytes stand for themselves, and the others follow from 256.
+        spare = map(chr, range(256, 512))
+        symbols = [c if c.isprintable() and c != " " else next(spare) for c in map(chr, range(256))]
+        return {symbol: id_ for id_, symbol in enumerate(symbols)}
 
     def encode(self, text: str) -> Tokens:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
@@ -123,10 +157,7 @@ class Bytes(Tokenizer):
         return {"characters": None}
 
     def transformers_files(self) -> Mapping[str, str]:
-        # GPT-2's alphabet: visible bytes stand for themselves, and the others follow from 256.
-        spare = map(chr, range(256, 512))
-        symbols = [c if c.isprintable() and c != " " else next(spare) for c in map(chr, range(256))]
-        return _one_token_each(symbols, byte_level=True)
+        return _one_token_each(self.vocabulary, byte_level=True)
 
 
 def transformers_settings(settings: Mapping[str, Any]) -> str:
@@ -140,9 +171,8 @@ def transformers_settings(settings: Mapping[str, Any]) -> str:
     return json.dumps({**settings, **fixed}, indent=2)
 
 
-def _one_token_each(symbols: Iterable[str], *, byte_level: bool) -> dict[str, str]:
+def _one_token_each(vocabulary: Mapping[str, int], *, byte_level: bool) -> dict[str, str]:
     library = require("tokenizers", "Saving a tokenizer")
-    vocabulary = {symbol: id_ for id_, symbol in enumerate(symbols)}
     # Without this stand-in, which has no id and so fails, an unknown character is dropped.
     unknown = None if byte_level else "<a character that the training text lacks>"
     tokenizer = library.Tokenizer(library.models.BPE(vocabulary, merges=[], unk_token=unknown))

@@ -2,16 +2,22 @@
 
 import difflib
 import json
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from quadriga.corpus.hf_tokenizer import HfTokenizer
+from quadriga.corpus.auto_tokenizer import auto_tokenizer
+from quadriga.corpus.hf_tokenizer import DEFINITION, MODEL_SETTINGS, SETTINGS, HfTokenizer
 from quadriga.corpus.tokenizer import Bytes, Characters, Tokenizer
 from quadriga.wire.errors import InputError
 
 RECORD = "quadriga-tokenizer.json"
 """In a folder of shards, their tokenizer's metadata."""
+
+_TEMPLATE = "chat_template.jinja"
+_COMPANIONS = (SETTINGS, MODEL_SETTINGS, "special_tokens_map.json", "added_tokens.json")
+"""The files beside a tokenizer.json that may change its tokens."""
 
 
 def load_tokenizer(name: str, texts: Iterable[str] = (), key: str = "args.tokenizer") -> Tokenizer:
@@ -26,10 +32,10 @@ def load_tokenizer(name: str, texts: Iterable[str] = (), key: str = "args.tokeni
     if (path / RECORD).exists():
         return recorded_tokenizer(path)
     if path.exists() or path.suffix == ".json" or name.startswith((".", "/", "~")):
-        return HfTokenizer.from_path(path)
+        return _from_path(path)
     for built_in in difflib.get_close_matches(name.lower(), (Characters.name, Bytes.name), n=1):
         raise InputError(f"{key} cannot be {name!r}. Did you mean {built_in!r}?")
-    return HfTokenizer.from_hub(name)
+    return auto_tokenizer(name, name)
 
 
 def tokenizer_from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
@@ -46,3 +52,41 @@ def recorded_tokenizer(folder: Path) -> Tokenizer:
         raise InputError(
             f"{folder / RECORD} cannot be read ({error}). Copy the whole folder again."
         ) from None
+
+
+def _from_path(path: Path) -> HfTokenizer:
+    """`path` is a tokenizer's folder, or a tokenizer.json under any name."""
+    folder, definition = (path, path / DEFINITION) if path.is_dir() else (path.parent, path)
+    beside = [name for name in (*_COMPANIONS, _TEMPLATE) if (folder / name).exists()]
+    files = {name: _read(folder / name) for name in beside}
+    if files.keys().isdisjoint(_COMPANIONS):
+        # `transformers` would take the file as it is, and takes seconds to import.
+        return HfTokenizer(str(path), files | {DEFINITION: _read(definition)}, "file")
+    if path.is_dir():
+        tokenizer = auto_tokenizer(str(folder), str(path))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, text in (files | {DEFINITION: _read(definition)}).items():
+                Path(scratch, name).write_text(text, encoding="utf-8")
+            tokenizer = auto_tokenizer(scratch, str(path))
+    if SETTINGS in files or tokenizer.end_of_text is not None:
+        return tokenizer
+    # Never saved by `transformers`, so its silence on the end-of-text token is nobody's choice.
+    return HfTokenizer(str(path), files | tokenizer.files, "file")
+
+
+def _read(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if path.name in _COMPANIONS:
+            dict(json.loads(text))
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path} cannot be read ({getattr(error, 'strerror', 'it is not UTF-8')}). "
+            f"Name a {DEFINITION}, or a folder that save_pretrained wrote."
+        ) from None
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"{path.parent}: its {path.name} is not a JSON object ({error}). Mend that file."
+        ) from None
+    return text

@@ -23,8 +23,16 @@ _log = logging.getLogger(__name__)
 class Data:
     train: Rows
     eval: Rows | None
-    tokenizer: Tokenizer
-    fingerprint: str
+    corpus: Corpus
+    """What `train` is cut from."""
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.corpus.tokenizer
+
+    @property
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,9 @@ def open_data(
     )
     other = corpus
     if args.eval_data:
-        other = open_corpus(args.eval_data, corpus.tokenizer, args.fields, hold_out=False)
+        other = open_corpus(
+            args.eval_data, corpus.tokenizer, args.fields, hold_out=False, companion=args.data
+        )
     # The loss is traced for one set of fields.
     segments = corpus.layout != "text" or other.layout != "text"
     train = _rows(corpus, corpus.train, args.context, vocabulary_size, segments)
@@ -80,7 +90,7 @@ def open_data(
     held_out = _rows(other, spans, args.context, vocabulary_size, segments, args.eval_rows)
     if args.eval_data and not held_out:
         raise _too_few(other, "evaluate")
-    return Data(train, held_out or None, corpus.tokenizer, corpus.fingerprint)
+    return Data(train, held_out or None, corpus)
 
 
 def open_eval_data(
@@ -89,12 +99,21 @@ def open_eval_data(
     tokenizer: Tokenizer,
     *,
     held_out: bool = False,
+    trained_on: str | None = None,
     vocabulary_size: int | None = None,
     **options: Any,
 ) -> Rows:
-    """All of `data`, or with `held_out` the part that a job on it does not train on."""
+    """All of `data`, or with `held_out` the part that a job on it does not train on.
+
+    `trained_on` is the fingerprint of the model's training data, if that is known.
+    """
     args = _read(data=data, context=context, **options)
     corpus = open_corpus(args.data, tokenizer, args.fields, hold_out=held_out)
+    if held_out and corpus.whole.fingerprint == trained_on:
+        raise InputError(
+            f"The job trained on all of {corpus.name}, so no part of it is held out. Leave out "
+            "--held-out, and name other data, such as the job's eval_data."
+        )
     spans = corpus.held_out if held_out else corpus.shards
     segments = corpus.layout != "text"
     if not (rows := _rows(corpus, spans, context, vocabulary_size, segments, args.eval_rows)):

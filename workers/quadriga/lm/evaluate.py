@@ -33,7 +33,7 @@ def evaluate(
     if context > config.max_positions:
         raise InputError(f"--context is {context}. The model takes {config.max_positions} at most.")
     options |= {"vocabulary_size": config.vocabulary_size, "eval_tokens": max_tokens or sys.maxsize}
-    rows = open_eval_data(data, context, stored.tokenizer, **options)
+    rows = open_eval_data(data, context, stored.tokenizer, trained_on=stored.trained_on, **options)
     model, measure = stored.load(), jax.jit(loss)
     at_once = min(max(_TOKENS_AT_ONCE // context, 1), len(rows))
     total, tokens, console = 0.0, 0, Console(stderr=True)

@@ -1,6 +1,7 @@
 """Generates text with a key-value cache. `quadriga sample` runs this as a process."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from quadriga.lm.attention import attention
 from quadriga.lm.model import Transformer, rotations
 from quadriga.lm.stored import open_model
 from quadriga.train.tools.command import run_command
+from quadriga.wire.errors import InputError
 
 Cache = list[tuple[jax.Array, jax.Array]]
 """Each layer's keys and values, [1, head, position, feature]."""
@@ -24,8 +26,14 @@ def sample(
     stored = open_model(checkpoint)
     tokenizer = stored.tokenizer
     ids = tokenizer.encode(prompt)
-    start = [*tokenizer.prefix_for(ids), *ids.tolist()] or _opening(tokenizer)
-    limits = {"end_of_text": tokenizer.end_of_text, "choices": tokenizer.vocabulary_size}
+    start = [*tokenizer.prefix_for(prompt, ids), *ids.tolist()] or _opening(tokenizer)
+    if (highest := max(start)) >= stored.config.vocabulary_size:
+        raise InputError(
+            f"The prompt has the token {tokenizer.decode([highest])!r}, whose id {highest} is "
+            f"outside the model's vocabulary of {stored.config.vocabulary_size}. Leave it out."
+        )
+    stops = {*stored.generation.stop_tokens, tokenizer.end_of_text} - {None}
+    limits: dict[str, Any] = {"stop_tokens": stops, "choices": tokenizer.vocabulary_size}
     new = generate(stored.load(), start, tokens, temperature, top_k, seed, **limits)
     # Decoded together, since some tokenizers drop the space that opens a text.
     return prompt + tokenizer.decode(start + new)[len(tokenizer.decode(start)) :]
@@ -39,7 +47,7 @@ def generate(
     top_k: int,
     seed: int,
     *,
-    end_of_text: int | None = None,
+    stop_tokens: Collection[int] = (),
     choices: int | None = None,
 ) -> list[int]:
     """Up to `count` more tokens, with ids below `choices`.
@@ -70,7 +78,7 @@ def generate(
         else:
             given = recent[-1:]
         token, cache = next_token(leaves, given, len(recent) - 1, index, cache)
-        if int(token) == end_of_text:
+        if int(token) in stop_tokens:
             break
         tokens.append(int(token))
     return tokens[len(prompt) :]

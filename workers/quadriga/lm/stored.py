@@ -12,7 +12,9 @@ from quadriga.corpus.tokenizer import Tokenizer
 from quadriga.corpus.tokenizer_choice import tokenizer_from_metadata
 from quadriga.lm.config import Config
 from quadriga.lm.hf import settings
+from quadriga.lm.hf.generation import Generation, pretrained_generation, recorded_generation
 from quadriga.lm.hf.pretrained import pretrained_config, pretrained_tokenizer, pretrained_weights
+from quadriga.lm.leaves import checked_weights
 from quadriga.lm.model import Transformer
 from quadriga.lm.views import unstack_layers
 from quadriga.train.arrays import Weights
@@ -32,7 +34,10 @@ class StoredModel:
     tokenizer: Tokenizer
     weights: Weights
     """Not read yet, and with the layers apart."""
+    generation: Generation
     is_averaged: bool = False
+    trained_on: str | None = None
+    """The fingerprint of its job's training data."""
 
     def load(self) -> Transformer:
         """Whole, in float32, on the first device."""
@@ -49,18 +54,22 @@ def open_model(location: str, ema: bool | None = None) -> StoredModel:
         if ema:
             raise InputError(f"{location} has no averaged weights. Only a job's checkpoint can.")
         config, tokenizer = pretrained_config(location, {}), pretrained_tokenizer(location)
-        return StoredModel(config, tokenizer, pretrained_weights(location, config))
+        weights = pretrained_weights(location, config)
+        return StoredModel(config, tokenizer, weights, pretrained_generation(location))
     folder, manifest = find_checkpoint(location)
     if "lm" not in manifest.metadata:
         raise InputError(f"{folder.url} is from the task {manifest.job['task']}, not from lm.")
     config = schema.read(Config, manifest.metadata["lm"])
     ema = manifest.job["ema"] is not None if ema is None else ema
-    weights = open_weights(folder.url, ema)
+    weights = checked_weights(open_weights(folder.url, ema), config, folder.url)
+    tokenizer = tokenizer_from_metadata(manifest.metadata)
     return StoredModel(
         dataclasses.replace(config, scan=False),
-        tokenizer_from_metadata(manifest.metadata),
+        tokenizer,
         unstack_layers(weights) if config.scan else weights,
+        recorded_generation(manifest.metadata, config, tokenizer),
         ema,
+        manifest.data.get("fingerprint"),
     )
 
 

@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from quadriga.corpus.encoding import TOKENIZING_VERSION
+from quadriga.lm import continuity
 from quadriga.lm.config import Config
 from quadriga.lm.cross_entropy import cross_entropy
 from quadriga.lm.data import Paths, open_data
+from quadriga.lm.hf.generation import fine_tuned, from_scratch, pretrained_generation
 from quadriga.lm.hf.pretrained import pretrained_config, pretrained_tokenizer, pretrained_weights
 from quadriga.lm.model import Transformer
 from quadriga.train import Mean, Perplexity, Task
@@ -75,24 +78,38 @@ def build(
         completion_field=completion_field,
     )
     if pretrained is None:
-        corpus = open_corpus(Config.context if context is None else context, tokenizer)
-        settings["vocabulary_size"] = corpus.tokenizer.vocabulary_size
+        opened = open_corpus(Config.context if context is None else context, tokenizer)
+        coder = opened.tokenizer
+        settings["vocabulary_size"] = coder.vocabulary_size
         config, weights = schema.read(Config, settings, "args."), None
+        generation = from_scratch(coder)
     else:
         model = str(pretrained)
         config = pretrained_config(model, settings)
-        coder = tokenizer or pretrained_tokenizer(model)
-        corpus = open_corpus(config.context, coder, vocabulary_size=config.vocabulary_size)
+        own = None if tokenizer else pretrained_tokenizer(model)
+        opened = open_corpus(
+            config.context, own or tokenizer, vocabulary_size=config.vocabulary_size
+        )
+        # Shards carry a tokenizer with the same ids, but perhaps without the model's chat template.
+        coder = own or opened.tokenizer
         weights = functools.partial(pretrained_weights, model, config)
+        generation = fine_tuned(pretrained_generation(model), opened.corpus, own is not None)
     return Task(
         init=lambda rng: Transformer(config, nnx.Rngs(rng)),
         weights=weights,
         loss=loss,
-        train_data=corpus.train,
-        eval_data=corpus.eval,
+        train_data=opened.train,
+        eval_data=opened.eval,
         read_threads=1,
         tokens_per_example=config.context,
         flops_per_example=config.flops_per_token * config.context,
-        metadata={"lm": dataclasses.asdict(config), **corpus.tokenizer.to_metadata()},
-        data_fingerprint=corpus.fingerprint,
+        metadata={
+            "lm": dataclasses.asdict(config),
+            "generation": generation.to_metadata(),
+            "tokenizing_version": TOKENIZING_VERSION,
+            **coder.to_metadata(),
+        },
+        data_fingerprint=opened.fingerprint,
+        data_change=functools.partial(continuity.data_change, opened.corpus, bool(eval_data)),
+        check_metadata=functools.partial(continuity.check_metadata, config, coder),
     )

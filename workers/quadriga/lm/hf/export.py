@@ -11,9 +11,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from quadriga.corpus.auto_tokenizer import check_read_back
 from quadriga.corpus.extra import require
 from quadriga.lm.config import Config
-from quadriga.lm.hf import settings
+from quadriga.lm.hf import generation, settings
 from quadriga.lm.hf.files import INDEX, WEIGHTS
 from quadriga.lm.hf.names import is_transposed, their_name
 from quadriga.lm.stored import StoredModel, open_model
@@ -34,6 +35,7 @@ def export(
     dtype: str = "float32",
     file_bytes: int = FILE_BYTES,
 ) -> dict[str, Any]:
+    """By default with the averaged weights if the job kept any, since it evaluated those."""
     target = Path(folder).expanduser()
     if "://" in folder:
         raise InputError(f"{folder} is a URL. Export to a folder on this machine, and copy it.")
@@ -53,20 +55,20 @@ def export(
         "folder": str(target.absolute()),
         "architecture": settings.write_settings(stored.config)["architectures"][0],
         "dtype": dtype,
-        "ema": ema,
-        "bytes": sum(file.stat().st_size for file in target.iterdir()),
+        "ema": stored.is_averaged,
+        "bytes": sum(file.stat().st_size for file in target.rglob("*") if file.is_file()),
     }
 
 
 def _write(stored: StoredModel, folder: Path, dtype: str, file_bytes: int) -> None:
     config, tokenizer = stored.config, stored.tokenizer
     tokenizer.save(folder)
-    described = settings.write_settings(config) | {
-        "bos_token_id": next(iter(tokenizer.prefix), tokenizer.end_of_text),
-        "eos_token_id": tokenizer.end_of_text,
-        "torch_dtype": dtype,
-    }
+    kept = generation.completed(stored.generation)
+    described = settings.write_settings(config) | kept.config | {"torch_dtype": dtype}
     (folder / settings.FILE).write_text(json.dumps(described, indent=2))
+    if kept.generation_config is not None:
+        (folder / generation.FILE).write_text(json.dumps(kept.generation_config, indent=2))
+    check_read_back(tokenizer, folder)
     is_modern = config.architecture == "modern"
     weights = _as_qwen3(config, stored.weights) if is_modern else stored.weights
     tensors = {

@@ -5,25 +5,22 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from quadriga.corpus.hf_tokenizer import DEFINITION
 from quadriga.corpus.tokenizer import Tokenizer
 from quadriga.corpus.tokenizer_choice import load_tokenizer
 from quadriga.lm.config import Config
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.files import find_file, open_tensors, read_json
 from quadriga.lm.hf.names import HEAD, body_prefix, is_transposed, their_name
-from quadriga.lm.model import Transformer
+from quadriga.lm.leaves import leaf_shapes, listed
 from quadriga.lm.views import stack_layers, transposed
 from quadriga.train.arrays import Sliceable, Weights
-from quadriga.train.paths import named_leaves
 from quadriga.wire import schema
 from quadriga.wire.errors import InputError
 
+_ADAPTER = "adapter_config.json"
 _FREE_ARGS = ("context", "dropout", "scan", "remat")
 _DERIVED_BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 """Older checkpoints store the causal mask and the rotary rates, and `transformers` skips them."""
@@ -48,23 +45,25 @@ def pretrained_config(model: str, args: Mapping[str, Any]) -> Config:
 
 
 def pretrained_tokenizer(model: str) -> Tokenizer:
-    if not find_file(model, DEFINITION):
-        raise InputError(
-            f"{model} has no {DEFINITION}. Save its tokenizer there with save_pretrained, or in "
-            "a job set args.tokenizer."
-        )
     return load_tokenizer(model)
 
 
 def pretrained_weights(model: str, config: Config) -> Weights:
     """Under our names. A tensor that is missing, misshapen or left over is refused."""
     prefix = body_prefix(config)
+    if find_file(model, _ADAPTER):
+        raise InputError(
+            f"{model} has an {_ADAPTER}, whose weights transformers would add to the model's. "
+            "Merge them with PEFT's merge_and_unload, and save the result in a new folder."
+        )
+    stored = open_tensors(model)
+    _refuse_any(model, "has tensors under two names", [n for n in stored if prefix + n in stored])
     tensors: dict[str, Sliceable] = {
         name if name == HEAD else prefix + name.removeprefix(prefix): tensor
-        for name, tensor in open_tensors(model).items()
+        for name, tensor in stored.items()
         if not _DERIVED_BUFFER.fullmatch(name)
     }
-    shapes = _shapes(config)
+    shapes = leaf_shapes(dataclasses.replace(config, scan=False, dropout=0.0))
     names = {name: their_name(config, name) for name in shapes}
     copies = {HEAD} if config.tie_embeddings else set()
     _refuse_any(model, "has unsupported tensors", tensors.keys() - names.values() - copies)
@@ -85,12 +84,6 @@ def pretrained_weights(model: str, config: Config) -> Weights:
     return stack_layers(weights) if config.scan else weights
 
 
-def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    plain = dataclasses.replace(config, scan=False, dropout=0.0)
-    leaves = named_leaves(jax.eval_shape(lambda: Transformer(plain, nnx.Rngs(0))), "")
-    return {name: leaf.shape for name, leaf in leaves.items()}
-
-
 def _are_equal(first: Sliceable, second: Sliceable) -> bool:
     rows, width = second.shape
     blocks = (
@@ -102,8 +95,7 @@ def _are_equal(first: Sliceable, second: Sliceable) -> bool:
 
 def _refuse_any(model: str, fault: str, names: Collection[str]) -> None:
     if names:
-        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         raise InputError(
-            f"{model} {fault}: {', '.join(sorted(names)[:4])}{more}. Use a causal language model "
-            f"that is not quantized, and whose weights belong to its {settings.FILE}."
+            f"{model} {fault}: {listed(names)}. Use a causal language model that is not "
+            f"quantized, and whose weights belong to its {settings.FILE}."
         )

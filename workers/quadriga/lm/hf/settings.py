@@ -53,13 +53,19 @@ _ONLY: dict[str, tuple[Any, ...]] = {
 }
 """The values that the model computes. Any other unknown setting must be off, false or null."""
 
+OF_GENERATING = re.compile(
+    r".*_token_id|task_specific_params|do_sample|max_length|temperature|top_k|top_p"
+    r"|repetition_penalty"
+)
+"""The settings that change no logit, and that an export passes on."""
+
 # Bookkeeping, heads that are not loaded, and how the model was trained or is sampled from.
 _WITHOUT_EFFECT = re.compile(
-    r"_.*|.*_token_id|.*_version|.*_pdrop|summary_.*|output_.*|unsloth_.*|(torch_)?dtype"
+    r"_.*|.*_version|.*_pdrop|summary_.*|output_.*|unsloth_.*|(torch_)?dtype"
     r"|architectures|attention_dropout|initializer_range|use_cache|return_dict|pretraining_tp"
-    r"|id2label|label2id|n_ctx|task_specific_params|transformers\.js_config|is_llama_config"
+    r"|id2label|label2id|n_ctx|transformers\.js_config|is_llama_config"
     r"|gradient_checkpointing|reorder_and_upcast_attn|max_window_layers|is_decoder"
-    r"|do_sample|max_length|temperature|top_k|top_p|repetition_penalty"
+    rf"|{OF_GENERATING.pattern}"
 )
 
 

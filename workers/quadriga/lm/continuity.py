@@ -1,0 +1,84 @@
+"""Whether a language model's job may go on, or start, from what a checkpoint recorded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quadriga.corpus.corpus import Corpus
+from quadriga.corpus.encoding import TOKENIZING_VERSION
+from quadriga.corpus.hf_tokenizer import HfTokenizer
+from quadriga.corpus.tokenizer import Tokenizer
+from quadriga.corpus.tokenizer_choice import tokenizer_from_metadata
+from quadriga.lm.config import Config
+from quadriga.wire.errors import InputError
+
+_LAYOUT_SETTINGS = ("architecture", "heads", "kv_heads", "head_size")
+"""With another value, arrays of the same shapes may fit and yet compute nonsense."""
+
+
+def check_metadata(config: Config, tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> None:
+    """Refuses a checkpoint whose weights would mean something else in this model."""
+    if "lm" not in metadata:
+        return
+    theirs = tokenizer_from_metadata(metadata)
+    if conflict := theirs.first_conflict(tokenizer):
+        id_, was, now = conflict
+        raise InputError(
+            f"The checkpoint was trained with another tokenizer: id {id_} was {was!r} in "
+            f"{theirs.name}, and is {now!r} in this job's {tokenizer.name}. Give args.tokenizer "
+            "the checkpoint's own, which `quadriga export` writes into a folder."
+        )
+    if (size := metadata["lm"]["vocabulary_size"]) != config.vocabulary_size:
+        raise InputError(
+            f"The checkpoint's model has a vocabulary of {size:,}, and this job's has "
+            f"{config.vocabulary_size:,}, counting any tokens that a folder's other files add to "
+            "its tokenizer.json. Give args.tokenizer the checkpoint's own, which `quadriga export` "
+            "writes into a folder."
+        )
+    for name in _LAYOUT_SETTINGS:
+        if (was := metadata["lm"][name]) != (now := getattr(config, name)):
+            raise InputError(
+                f"The checkpoint was trained with args.{name} {was!r}, and this job has {now!r}. "
+                f"Set it to {was!r}."
+            )
+
+
+def data_change(
+    corpus: Corpus, has_eval_data: bool, fingerprint: str, metadata: Mapping[str, Any]
+) -> str:
+    """How the training data differs from a checkpoint's, and why. Empty if it does not."""
+    if fingerprint == corpus.fingerprint:
+        return ""
+    if "lm" not in metadata:
+        return "its tokens differ"
+    theirs = tokenizer_from_metadata(metadata)
+    # A tokenizer that is put together otherwise is no change while it gives the same tokens.
+    if fingerprint == corpus.fingerprint_with(theirs):
+        return "its ids stand for other tokens" if theirs.first_conflict(corpus.tokenizer) else ""
+    is_older = metadata.get("tokenizing_version", 1) < TOKENIZING_VERSION
+    if is_older and (reasons := _changed_rules(corpus, has_eval_data)):
+        return (
+            "its tokens or rows differ, as they may even for the same files, because this version "
+            f"of Quadriga, unlike the one that saved it, {'; '.join(reasons)}"
+        )
+    return "its tokens differ, or another part of them is held out"
+
+
+def _changed_rules(corpus: Corpus, has_eval_data: bool) -> list[str]:
+    """Those changes since the first version of tokenizing that bear on this corpus."""
+    is_raw, is_hf = corpus.source == "files", isinstance(corpus.tokenizer, HfTokenizer)
+    rules = {
+        "holds out no part of the shards when a job has eval_data": (
+            corpus.source == "shards" and has_eval_data
+        ),
+        "tokenizes a prompt and its completion so that they decode to the joined text": (
+            is_raw and is_hf and corpus.layout == "answers"
+        ),
+        "adds no beginning or end token that a text spells out": is_raw and is_hf,
+        "tokenizes as transformers' AutoTokenizer does, by all of a tokenizer's files": (
+            is_raw and is_hf
+        ),
+        "leaves out a repeated CSV header that follows a byte order mark": (
+            corpus.repeated_headers > 0
+        ),
+    }
+    return [rule for rule, applies in rules.items() if applies]

@@ -1,0 +1,129 @@
+"""How a model generates: its special tokens' ids, and the settings that it was published with."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from quadriga.corpus.corpus import Corpus
+from quadriga.corpus.hf_tokenizer import HfTokenizer
+from quadriga.corpus.tokenizer import Tokenizer
+from quadriga.lm.config import Config
+from quadriga.lm.hf import settings
+from quadriga.lm.hf.files import find_file, read_json
+from quadriga.wire.errors import InputError
+
+FILE = "generation_config.json"
+
+_STOPS = "eos_token_id"
+_TOKEN_IDS = re.compile(r".*_token_id|(begin_)?suppress_tokens")
+_SHAPE = ("model_type", "vocab_size", "hidden_size", "n_embd", "num_hidden_layers", "n_layer")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    config: dict[str, Any]
+    """The part of config.json that concerns generating."""
+
+    generation_config: dict[str, Any] | None = None
+    """All of generation_config.json, which `transformers` prefers if it exists."""
+
+    unrecorded: tuple[str, dict[str, Any]] | None = None
+    """If a checkpoint lacks that file: the model that may have one, and its config.json."""
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return _ids((self.generation_config or {}).get(_STOPS)) or _ids(self.config.get(_STOPS))
+
+    def to_metadata(self) -> dict[str, Any]:
+        return {"config": self.config, "generation_config": self.generation_config}
+
+
+def from_scratch(tokenizer: Tokenizer) -> Generation:
+    end = tokenizer.end_of_text
+    return Generation({"bos_token_id": next(iter(tokenizer.prefix), end), _STOPS: end})
+
+
+def pretrained_generation(model: str) -> Generation:
+    return Generation(_about_generating(_read(model, settings.FILE) or {}), _read(model, FILE))
+
+
+def fine_tuned(published: Generation, corpus: Corpus, has_own_tokenizer: bool) -> Generation:
+    """The published settings, made to stop also at the token that ends the training texts."""
+    tokenizer, generation = corpus.tokenizer, published
+    if not has_own_tokenizer and not tokenizer.special_ids.issuperset(published.stop_tokens):
+        # In this other tokenizer, the published ids stand for ordinary text.
+        own, file = from_scratch(tokenizer).config, published.generation_config
+        generation = Generation(
+            _without_ids(published.config) | own, file and _without_ids(file) | own
+        )
+    return generation if corpus.layout == "text" else _stopping_at(generation, tokenizer)
+
+
+def recorded_generation(
+    metadata: Mapping[str, Any], config: Config, tokenizer: Tokenizer
+) -> Generation:
+    if "generation" in metadata:
+        return Generation(**metadata["generation"])
+    # Checkpoints of 0.1.0 have only the config.json that lay beside the tokenizer.
+    beside = tokenizer.settings(settings.FILE) if isinstance(tokenizer, HfTokenizer) else {}
+    own = settings.write_settings(config)
+    if any(beside.get(key) != own[key] for key in _SHAPE if key in own):
+        return from_scratch(tokenizer)
+    generation = _stopping_at(Generation(_about_generating(beside)), tokenizer)
+    return dataclasses.replace(generation, unrecorded=(tokenizer.name, beside))
+
+
+def completed(generation: Generation) -> Generation:
+    """With the generation_config.json that a checkpoint did not record, if it can still be had."""
+    if generation.unrecorded is None:
+        return generation
+    model, recorded = generation.unrecorded
+    try:
+        if _read(model, settings.FILE) != recorded:
+            raise InputError(f"{model} has another {settings.FILE} than the job saw.")
+        file = _read(model, FILE)
+    except InputError as error:
+        _log.warning(
+            f"The export lacks the {FILE} of {model}, which this checkpoint did not record. If "
+            f"the model has one, copy it into the export. {error}"
+        )
+        return generation
+    if file is None:
+        return generation
+    trained = [id_ for id_ in generation.stop_tokens if id_ not in _ids(recorded.get(_STOPS))]
+    return _with_stops(Generation(generation.config, file), trained)
+
+
+def _stopping_at(generation: Generation, tokenizer: Tokenizer) -> Generation:
+    return _with_stops(generation, _ids(tokenizer.end_of_text))
+
+
+def _with_stops(generation: Generation, ids: list[int]) -> Generation:
+    stops = generation.stop_tokens
+    if not (new := [id_ for id_ in ids if id_ not in stops]):
+        return generation
+    file = (
+        generation.config if generation.generation_config is None else generation.generation_config
+    )
+    return Generation(generation.config, file | {_STOPS: [*stops, *new]})
+
+
+def _about_generating(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if settings.OF_GENERATING.fullmatch(key)}
+
+
+def _without_ids(content: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in content.items() if not _TOKEN_IDS.fullmatch(key)}
+
+
+def _ids(value: int | list[int] | None) -> list[int]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _read(model: str, name: str) -> dict[str, Any] | None:
+    path = find_file(model, name)
+    return read_json(path) if path else None
