@@ -122,8 +122,9 @@ def newest_share(decay: float, count: jax.Array) -> jax.Array:
     if not decay:
         return jnp.float32(1)
     # 1 - decay**count would lose most of its digits in float32.
-    share: jax.Array = (decay - 1) / jnp.expm1(jnp.float32(count) * math.log(decay))
-    return jnp.where(count > 1, share, 1)
+    later = (decay - 1) / jnp.expm1(jnp.float32(count) * math.log(decay))
+    share: jax.Array = jnp.where(count > 1, later, 1)
+    return share
 
 
 def _where(condition: jax.Array, new: TrainState, old: TrainState) -> TrainState:
