@@ -48,8 +48,8 @@ def test_a_job_file_is_submitted_with_its_folder_and_overrides(cluster, tmp_path
 
 
 def test_a_bundle_is_uploaded_only_when_the_coordinator_lacks_it(cluster, tmp_path, monkeypatch):
-    uploads, upload = [], Client._upload
-    monkeypatch.setattr(Client, "_upload", lambda *args: uploads.append(upload(*args)))
+    uploads, upload = [], Client.upload
+    monkeypatch.setattr(Client, "upload", lambda *args: uploads.append(upload(*args)))
     folder = write_files(tmp_path, {"notes.txt": str(tmp_path)})
     first, second = (cluster.client.submit(JOB, folder=folder) for _ in range(2))
     assert first.id != second.id
