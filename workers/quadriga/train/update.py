@@ -120,7 +120,7 @@ def newest_share(decay: float, count: jax.Array) -> jax.Array:
     It is 1 for the first, so the initial weights have no part in the average.
     """
     if not decay:
-        return jnp.float32(1)
+        return jnp.ones((), jnp.float32)
     # 1 - decay**count would lose most of its digits in float32.
     later = (decay - 1) / jnp.expm1(jnp.float32(count) * math.log(decay))
     share: jax.Array = jnp.where(count > 1, later, 1)
