@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from quadriga.train import Task, TaskError, fit, load_params
 from quadriga.train.checkpoints import journal
@@ -259,3 +260,23 @@ def test_fit_counts_the_skipped_steps_of_all_its_calls(tmp_path, monkeypatch, ca
     fit(offset_task(data), steps=6, **keys)
     assert fit(offset_task(data), steps=6, **keys).skipped_steps == 3
     assert capsys.readouterr().err.endswith("3 of 6 steps were skipped.\n")
+
+
+def test_load_params_updates_an_nnx_model_with_lists_and_its_items_also_answer_to_text(tmp_path):
+    def init(rng):
+        rngs = nnx.Rngs(rng)
+        body = nnx.Sequential(nnx.Linear(1, 2, rngs=rngs), nnx.relu, nnx.Linear(2, 1, rngs=rngs))
+        named = nnx.Dict({"0": nnx.Param(jnp.ones(()))})
+        return nnx.Dict(body=body, named=named, listed=nnx.List([nnx.Param(jnp.ones(()))]))
+
+    def loss(model, x):
+        return jnp.mean(model.body(x[:, None]) + model.named["0"][...] + model.listed[0][...])
+
+    result = train(Task(init, loss, ONES), checkpoints=tmp_path)
+    fresh, params = init(jax.random.key(9)), jax.tree.map(jnp.asarray, load_params(tmp_path))
+    nnx.update(fresh, params)
+    np.testing.assert_equal(
+        *(jax.device_get(nnx.to_pure_dict(nnx.state(m))) for m in (fresh, result.model))
+    )
+    assert params["body"]["layers"]["2"]["bias"] == result.model.body.layers[2].bias[...]
+    assert "2" in params["body"]["layers"] and "1" not in params["body"]["layers"]

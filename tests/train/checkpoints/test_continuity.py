@@ -52,6 +52,13 @@ def test_weights_that_do_not_fit_are_refused_by_their_leaves(base):
         train(task, init_from=str(base))
 
 
+def test_init_from_never_takes_older_weights_for_the_newest(tmp_path):
+    train(mlp_task(), checkpoint={"every": 2}, checkpoints=tmp_path)
+    (tmp_path / "step-00000004-attempt-0001/quadriga.json").unlink()
+    with pytest.raises(InputError, match=r"init_from: .*step-00000004.* is missing"):
+        train(mlp_task(), init_from=str(tmp_path))
+
+
 def test_init_from_a_place_without_checkpoints_says_so(tmp_path):
     with pytest.raises(InputError, match=r"init_from: .* is not a checkpoint"):
         train(mlp_task(), init_from=str(tmp_path))

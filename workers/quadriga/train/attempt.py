@@ -74,6 +74,7 @@ def _run(
         spec,
         len(gang.devices),
         microbatch_size=stored.manifest.microbatch_size if stored else None,
+        saved_names=saved["model"].keys() if saved else None,
         own_devices=local_positions(gang.devices),
         # Tracing is quicker, but would spoil any array that a user's init keeps in a cache.
         needs_values=spec.task not in BUILT_IN_TASKS or not (stored or spec.init_from),

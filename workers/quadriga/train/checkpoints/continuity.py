@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from quadriga.train.arrays import Weights
-from quadriga.train.checkpoints.data_identity import Identity, change_since, identify
+from quadriga.train.checkpoints.data_identity import Identity, change_since, identify, is_complete
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
 from quadriga.train.checkpoints.store import Stored
@@ -25,7 +25,7 @@ def manifest_for(plan: Plan, step: int, data: Identity) -> Manifest:
         job=spec_to_dict(plan.spec),
         microbatch_size=plan.slots.microbatch_size,
         shuffle_version=SHUFFLE_VERSION,
-        model_keys={name: list(keys) for name, keys in plan.layout.keys.items()},
+        model_keys={name: list(path) for name, path in plan.layout.paths.items()},
         metadata=dict(plan.task.metadata),
         evaluation={},
         data=data,
@@ -50,8 +50,10 @@ def check_data(
     plan: Plan, stored: Stored | None, gang: Gang, warn: Callable[[str], None]
 ) -> Identity:
     """Returns what the next checkpoints record. Only the leader looks at the data."""
-    saved = stored.manifest.data if stored else {}
-    change = gang.first_text(change_since(saved, plan) if gang.is_leader else "")
+    saved, metadata = (stored.manifest.data, stored.manifest.metadata) if stored else ({}, {})
+    if stored and plan.task.check_metadata:
+        plan.task.check_metadata(metadata)
+    change = gang.first_text(change_since(saved, plan, metadata) if gang.is_leader else "")
     if change and stored:
         what = f"The training data has changed since step {stored.id.step} was saved: {change}."
         if not plan.spec.checkpoint.allow_changed_data:
@@ -61,7 +63,8 @@ def check_data(
                 "checkpoint={'allow_changed_data': True})."
             )
         warn(what)
-    still_fits = saved and not change and saved.get("fingerprint") == plan.task.data_fingerprint
+    has_same_fingerprint = saved.get("fingerprint") == plan.task.data_fingerprint
+    still_fits = not change and has_same_fingerprint and is_complete(saved)
     return saved if still_fits or not gang.is_leader else identify(plan)
 
 
@@ -73,8 +76,10 @@ def first_weights(
         return task.weights() if task.weights else None, "the task"
     with _blaming_init_from():
         metadata, weights = find_checkpoint(url)[1].metadata, open_weights(url)
+        if task.check_metadata:
+            task.check_metadata(metadata)
     own = json.loads(json.dumps(dict(task.metadata), default=repr))
-    if differing := list(_differing(metadata, own)):
+    if not task.check_metadata and (differing := list(_differing(metadata, own))):
         warn(f"init_from: the task that wrote {url} differs in its {', '.join(differing)}.")
     return weights, f"init_from ({url})"
 
