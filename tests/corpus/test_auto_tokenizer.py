@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from quadriga.corpus.auto_tokenizer import check_read_back
 from quadriga.corpus.tokenize import tokenize
 from quadriga.corpus.tokenizer_choice import load_tokenizer, tokenizer_from_metadata
 from quadriga.wire.errors import InputError
@@ -86,6 +87,26 @@ def test_every_chat_template_is_saved(tmp_path):
     write_files(tmp_path / "in", templates)
     load_tokenizer(folder).save(tmp_path / "out")
     assert auto(tmp_path / "out").chat_template == {"default": "plain", "tools": "tools"}
+
+
+def test_a_tokenizer_recorded_by_0_1_0_is_saved_with_the_tokens_that_it_trained_with(tmp_path):
+    library = train_tokenizer("gpt2")
+    settings = {"added_tokens_decoder": {"330": NEW}, "pad_token": "<pad>", "eos_token": END}
+    settings |= {"additional_special_tokens": ["<s>", "<tool>"], "split_special_tokens": True}
+    files = {"tokenizer.json": library.to_str(), "tokenizer_config.json": json.dumps(settings)}
+    recorded = tokenizer_from_metadata({"tokenizer": {"name": "old", "files": files}})
+    assert recorded.encode(TEXT).tolist() == library.encode(TEXT).ids
+    recorded.save(tmp_path)
+    assert_gives_the_same(recorded, auto(tmp_path))
+    assert load_tokenizer(str(tmp_path)).digest == recorded.digest
+
+
+def test_a_saved_tokenizer_that_the_model_s_type_would_override_is_refused(tmp_path):
+    tokenizer = load_tokenizer(with_companions(spacing_tokenizer(), tmp_path / "in"))
+    tokenizer.save(tmp_path / "out")
+    (tmp_path / "out/config.json").write_text(json.dumps({"model_type": "qwen2"}))
+    with pytest.raises(InputError, match="as a Qwen2Tokenizer, which gives other tokens"):
+        check_read_back(tokenizer, tmp_path / "out")
 
 
 def test_a_folder_s_own_code_is_never_run(tmp_path):

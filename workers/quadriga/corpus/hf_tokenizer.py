@@ -120,6 +120,9 @@ class HfTokenizer(Tokenizer):
         # `transformers` 4 fails on a list under the newer name, and 5 reads both names.
         if isinstance(settings.get("extra_special_tokens"), list):
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        if others := settings.get("additional_special_tokens"):
+            known = [token for token in others if _spelling(token) in self.vocabulary]
+            settings["additional_special_tokens"] = known
         if "split_special_tokens" in settings:
             settings["split_special_tokens"] = self._library.encode_special_tokens
         if self.end_of_text is not None:
