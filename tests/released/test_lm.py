@@ -18,6 +18,11 @@ from tests.released.make_lm import JOBS, KEYS, TEXTS
 from tests.support.corpora import documents_in
 from tests.support.model_folders import CHAT_TEMPLATE, GENERATION, TOKEN_IDS
 
+CHANGED = {
+    "with-eval-data": "holds out no part of the shards when a job has eval_data",
+    "on-answers": "so that they decode to the joined text",
+}
+
 
 @pytest.fixture(autouse=True)
 def in_the_released_folder(tmp_path, monkeypatch):
@@ -47,11 +52,17 @@ def test_shards_of_answers_open_as_written_but_do_not_pass_for_what_tokenize_giv
         tokenize(["answers.jsonl"], Path("answers"), "model")
 
 
-@pytest.mark.parametrize("job", ["on-shards"])
+@pytest.mark.parametrize("job", ["on-shards", pytest.param("on-text", marks=pytest.mark.slow)])
 def test_a_job_with_the_same_tokens_goes_on_as_it_would_have(job):
     result = go_on(job)
     assert [line["step"] for line in result.history if "loss" in line][-1] == 3
     assert result.metrics["loss"] == pytest.approx(read("losses.json")[job]["next"], rel=1e-5)
+
+
+@pytest.mark.parametrize("job", CHANGED)
+def test_a_job_with_other_tokens_or_rows_is_told_why_it_needs_the_flag(job):
+    with pytest.raises(InputError, match=f"{CHANGED[job]}.*--allow-changed-data"):
+        go_on(job)
 
 
 @pytest.mark.slow

@@ -112,3 +112,19 @@ def test_missing_and_misshapen_leaves_are_named(scan):
     weights["final_norm/scale"] = np.zeros(3)
     with pytest.raises(InputError, match=r"lacks the leaves head/kernel, .* for final_norm/scale"):
         checked_weights(weights, config, "saves")
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        ({"tokenizer": "byte"}, "another tokenizer: id 0 was '<unk>'"),
+        pytest.param({"heads": 2}, "args.heads 1, and this job has 2", marks=pytest.mark.slow),
+    ],
+)
+def test_no_job_starts_from_weights_that_mean_something_else(
+    tuned, texts, tmp_path, args, complaint
+):
+    same = {"architecture": "llama", "layers": 1, "heads": 1, "width": 4, "mlp_width": 4}
+    task = build(texts, **same | {"tokenizer": save_llama(tmp_path), "context": 8} | args)
+    with pytest.raises(InputError, match=f"init_from.*{complaint}"):
+        train(task, init_from=tuned)
