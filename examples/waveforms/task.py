@@ -42,7 +42,9 @@ def waves(count: int, noise: float, seed: int) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(seed)
     shape, cycles = rng.integers(SHAPES, size=count), rng.uniform(2, 4, (count, 1))
     phase = (rng.random((count, 1)) + cycles * np.linspace(0, 1, SAMPLES)) % 1
-    clean = np.choose(shape[:, None], [np.sin(2 * np.pi * phase), np.sign(phase - 0.5), 2 * phase - 1])
+    clean = np.choose(
+        shape[:, None], [np.sin(2 * np.pi * phase), np.sign(phase - 0.5), 2 * phase - 1]
+    )
     return {"signal": clean + noise * rng.normal(size=clean.shape), "shape": shape}
 
 

@@ -44,6 +44,7 @@ def mean_episode_length(checkpoint):
         ("perplexity", "eval/perplexity", 2.99, 3.1),  # No model can do better than 3.
         ("critic", "eval/loss", 0, 0.05),  # Guessing the mean gives 1.1.
         ("digits", "eval/accuracy", 0.97, 1),
+        ("waveforms", "eval/accuracy", 0.95, 1),  # Guessing gives 0.33.
     ],
 )
 def test_the_example_learns(run, example, metric, low, high):

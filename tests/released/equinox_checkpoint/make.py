@@ -39,5 +39,7 @@ if __name__ == "__main__":
     folder = Path("/tmp/quadriga-0.1.0/equinox")
     shutil.rmtree(folder, ignore_errors=True)
     fit(TASK, steps=STEPS, checkpoints=folder, **JOB)
-    shutil.make_archive(str(Path(__file__).with_name("checkpoint")), "gztar", folder, owner="root", group="root")
+    shutil.make_archive(
+        str(Path(__file__).with_name("checkpoint")), "gztar", folder, owner="root", group="root"
+    )
     print("The next loss:", fit(TASK, steps=STEPS + 1, checkpoints=folder, **JOB).metrics["loss"])
