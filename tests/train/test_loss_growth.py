@@ -84,6 +84,14 @@ def test_fit_refuses_a_sum_however_the_batch_is_cut(keys):
         train(task_with(SUMS["a sum"]), **keys)
 
 
+def test_a_job_that_has_a_checkpoint_goes_on_with_its_sum(tmp_path, monkeypatch):
+    keys = {"checkpoints": tmp_path, "diagnostics_every": 0}
+    with monkeypatch.context() as before_the_refusal:
+        before_the_refusal.setattr(lint, "find_warnings", lambda *_, **__: [])
+        train(task_with(SUMS["a sum"]), steps=1, **keys)
+    assert train(task_with(SUMS["a sum"]), steps=2, **keys).metrics["step"] == 2
+
+
 def test_a_sum_in_a_python_loop_is_found_by_trying_it():
     with pytest.raises(TaskError, match="is a sum"):
         warnings_of(lambda e, **_: sum(row[0] for row in e), True, batch_size=2)

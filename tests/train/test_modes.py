@@ -148,6 +148,12 @@ def test_a_loss_that_drops_the_new_statistics_is_refused(task, loss):
         outcome(task(lambda model, x, train: loss(model, x, train)[0]))
 
 
+def test_an_after_update_that_returns_only_linens_parameters_is_refused():
+    task = Task(linen_task().init, linen_loss, {"x": X}, after_update=lambda v, step: v["params"])
+    with pytest.raises(TaskError, match="after_update returns matches no part of the model"):
+        outcome(task)
+
+
 # Modes
 
 

@@ -69,6 +69,7 @@ def find_warnings(plan: Plan, leaves: Leaves, *, has_values: bool = True) -> lis
     _check_python_numbers(plan)
     with explained():
         _check_statistics(plan, leaves)
+        _check_after_update(plan, leaves)
     found = [_no_gradient(plan), _integers(plan, leaves), _unused_keys(plan)]
     found.append(plan.update_rule.guess_warning(plan.trained))
     if has_values:
@@ -121,6 +122,21 @@ def _check_statistics(plan: Plan, leaves: Leaves) -> None:
         f"{last_line_of(plan.task.loss)}: evaluation uses {_listed(sorted(at_odds))}, which are "
         "never updated. Return the new state third: (loss, aux, new_state)."
     )
+
+
+def _check_after_update(plan: Plan, leaves: Leaves) -> None:
+    if (after_update := plan.task.after_update) is None:
+        return
+
+    def call(leaves: Leaves, step: jax.Array) -> None:
+        returned = after_update(plan.layout.assemble(leaves, jax.random.key(0), train=True), step)
+        if jax.tree.leaves(returned) and not plan.layout.leaves(returned):
+            raise TaskError(
+                f"{last_line_of(after_update)}: what after_update returns matches no part of the "
+                "model, so it would change nothing. Return the whole model, as it was given."
+            )
+
+    jax.make_jaxpr(call, axis_env=[(plan.axis_name, plan.slots.devices)])(leaves, np.int32(1))
 
 
 def _no_gradient(plan: Plan) -> str | None:

@@ -112,6 +112,8 @@ class ModelLayout:
     def leaves(self, model: Any) -> Leaves:
         """The arrays of a model of this layout, or of a part of its tree."""
         tree = nnx.state(model) if self.is_nnx and isinstance(model, nnx.Module) else model
+        if self._is_pair and equinox_trees.is_module(tree):
+            tree = (tree,)
         found = named_leaves(tree, _BARE_NAME)
         return {
             name: jax.random.key_data(leaf) if is_key(leaf) else leaf
