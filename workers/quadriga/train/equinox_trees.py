@@ -34,7 +34,7 @@ def is_model_with_state(tree: Any) -> bool:
 
 def modules_in(tree: Any) -> dict[Keys, Any]:
     """Every module by its path, however deep in other modules it lies."""
-    found = {(): tree} if is_module(tree) else {}
+    found: dict[Keys, Any] = {(): tree} if is_module(tree) else {}
     for keys, node in keyed_leaves(tree, is_leaf=lambda node: node is not tree and is_module(node)):
         if keys and is_module(node):
             found |= {keys + inner: module for inner, module in modules_in(node).items()}

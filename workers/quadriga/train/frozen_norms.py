@@ -34,7 +34,8 @@ def hold_statistics(layers: Mapping[Keys, Any], is_frozen: Collection[tuple[Keys
         stock = nnx.BatchNorm if is_nnx else loaded_equinox().nn.BatchNorm
         own = [frozen for keys, frozen in is_frozen if is_under(keys, path)]
         if isinstance(layer, stock) and any(own):
-            object.__setattr__(layer, "__class__", _always_on(type(layer), stock, flag))
+            cls: Any = type(layer)
+            object.__setattr__(layer, "__class__", _always_on(cls, stock, flag))
         elif own and all(own):
             object.__setattr__(layer, flag, True)
 
@@ -48,7 +49,8 @@ def holding_linen_statistics(
     def is_frozen(layer: linen.Module, name: str) -> bool:
         # A model may be applied to a part of the variables, where its paths lack their beginning.
         # The array itself says more, but under a lifted transform it is another object.
-        value, ending = layer.get_variable(LINEN_COLLECTION, name), (*layer.path, name)
+        value: Any = layer.get_variable(LINEN_COLLECTION, name)
+        ending = (*layer.path, name)
         same = [keys for keys, leaf in statistics.items() if leaf is value]
         found = [k for k in statistics if _in_collection(k)[-len(ending) :] == ending]
         exact = [keys for keys in found if _in_collection(keys) == ending]

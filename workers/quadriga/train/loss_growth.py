@@ -163,7 +163,7 @@ class _Reader:
 
 
 def _is_number(var: Any, number: float) -> bool:
-    is_scalar = isinstance(var, core.Literal) and not var.aval.shape
+    is_scalar = isinstance(var, core.Literal) and not np.ndim(var.val)
     return is_scalar and math.isclose(abs(var.val), number, rel_tol=1e-6)
 
 

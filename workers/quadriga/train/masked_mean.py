@@ -29,7 +29,7 @@ class _Value(NamedTuple):
     """Equal for values that are computed alike."""
     from_batch: bool = False
     has_gradient: bool = False
-    count: "_Value | None" = None
+    as_count: "_Value | None" = None
     """The sum over the batch that this is, but for constant factors and guards against 0."""
     divided_by: "_Value | None" = None
     """The count that divides every part of this that comes from the batch."""
@@ -53,12 +53,14 @@ def with_denominator(
 def _replay(program: Any, inputs: Sequence[_Value], identities: dict[Any, int]) -> list[_Value]:
     body = program.jaxpr
     constants = [_Value(constant, object()) for constant in program.consts]
-    values = dict(zip([*body.constvars, *body.invars], [*constants, *inputs], strict=True))
+    values: dict[Any, _Value] = dict(
+        zip([*body.constvars, *body.invars], [*constants, *inputs], strict=True)
+    )
 
     def read(var: Any) -> _Value:
         if not isinstance(var, core.Literal):
             return values[var]
-        return _Value(var.val, object() if var.aval.shape else str(np.asarray(var.val)))
+        return _Value(var.val, object() if np.ndim(var.val) else str(np.asarray(var.val)))
 
     for equation in body.eqns:
         operands = [read(var) for var in equation.invars]
@@ -73,7 +75,7 @@ def _replay(program: Any, inputs: Sequence[_Value], identities: dict[Any, int]) 
 
 def _apply(equation: Any, operands: list[_Value], identities: dict[Any, int]) -> list[_Value]:
     name, arrays = equation.primitive.name, [operand.array for operand in operands]
-    if name == "div" and operands[0].has_gradient and operands[1].count:
+    if name == "div" and operands[0].has_gradient and operands[1].as_count:
         # A microbatch that counts for nothing must not turn the others' gradient into NaN.
         arrays[1] = jnp.where(arrays[1] == 0, jnp.ones_like(arrays[1]), arrays[1])
     recipe = (name, tuple(equation.params.items()), *(operand.identity for operand in operands))
@@ -92,11 +94,11 @@ def _apply(equation: Any, operands: list[_Value], identities: dict[Any, int]) ->
     terms = [x for x in (operands[1:] if name == "select_n" else operands) if x.from_batch]
     divides_by_batch = name == "div" and operands[1].from_batch
     if name == "reduce_sum" and from_batch and not (result.has_gradient or jnp.ndim(result.array)):
-        result = result._replace(count=result)
+        result = result._replace(as_count=result)
     elif (
         name in _KEEP_A_COUNT and len(terms) == 1 and not (divides_by_batch or result.has_gradient)
     ):
-        result = result._replace(count=terms[0].count)
+        result = result._replace(as_count=terms[0].as_count)
     return [result._replace(divided_by=_denominator(name, operands, terms))]
 
 
@@ -104,7 +106,7 @@ def _denominator(name: str, operands: list[_Value], terms: list[_Value]) -> _Val
     """`terms` are the operands that come from the batch, but for a condition."""
     ratios = [term.divided_by for term in terms if term.divided_by]
     if name == "div" and operands[1].from_batch:
-        return None if ratios else operands[1].count
+        return None if ratios else operands[1].as_count
     if name in ("mul", "div"):
         return ratios[0] if len(ratios) == 1 else None
     is_shared = len(ratios) == len(terms) and len({count.identity for count in ratios}) == 1
