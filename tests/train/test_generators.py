@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from quadriga.train import read_ahead
 from tests.support.reading import Examples, Subset, batch_at, batches_ahead, reader_of
 from tests.support.small_tasks import column, offset_task, train
 
-MODULE_RNG = np.random.default_rng()
+RNG = np.random.default_rng()
 
 
 def held(generator, method="random"):
@@ -28,6 +29,10 @@ class Lazy:
         return self.rng.random()
 
 
+def from_a_global():
+    return RNG.random()
+
+
 def reseeding():
     np.random.seed()
     return np.random.rand()
@@ -41,7 +46,7 @@ DRAWS = {
     "a held RandomState": lambda: held(np.random.RandomState()),
     "a held Random": lambda: random.Random(0).random,
     "a bound method": lambda: np.random.default_rng(0).random,
-    "a module's": lambda: lambda: MODULE_RNG.random(),
+    "a module's": lambda: from_a_global,
     "one made on first use": Lazy,
     "a new one each time": lambda: lambda: np.random.default_rng().random(),
     "np.random.seed()": lambda: reseeding,
@@ -104,6 +109,15 @@ with seeded_from_the_start(7):
 assert drawn[0] == torch.rand((), generator=torch.manual_seed(7))
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_generator_of_an_installed_package_is_seeded_too():
+    def data():
+        package = {"__name__": "corpus", "__file__": "site-packages/corpus.py"}
+        package["RNG"] = np.random.default_rng()
+        return drawing(Examples, types.FunctionType(from_a_global.__code__, package))
+
+    assert_draws_follow_the_position(data)
 
 
 def test_a_rare_draw_is_seeded_whenever_it_first_happens():

@@ -53,13 +53,13 @@ class Generators:
     def are_used(self) -> bool:
         return bool(self._moving)
 
-    def find_held(self) -> bool:
+    def find_held(self, *, in_libraries: bool = False) -> bool:
         """Call it again after a read, which may have made one. Returns whether it has."""
         before = self._held
         shared = {id(generator) for generator in _global_generators().values()}
         self._held = {
             path: value
-            for path, value in held_by(self._data)
+            for path, value in held_by(self._data, in_libraries=in_libraries)
             if id(value) not in shared and _controls(value)
         }
         return self._held.keys() != before.keys()

@@ -7,7 +7,7 @@ import itertools
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,25 +22,31 @@ _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
 _SELF_SEEDING = ("RngPool",)
 
 _Named = Iterable[tuple[object, Any]]
+_Filter = Callable[[Mapping[str, Any]], bool]
+"""Takes a module's globals."""
 
 
-def held_by(root: Any) -> Iterator[tuple[str, Any]]:
-    """Each object once, the nearest first, with a path that is the same in every process."""
+def held_by(root: Any, *, in_libraries: bool = False) -> Iterator[tuple[str, Any]]:
+    """Each object once, the nearest first, with a path that is the same in every process.
+
+    The globals and class attributes of installed packages count only `in_libraries`.
+    """
+    is_searched = _is_outside_standard_library if in_libraries else is_users
     queue, seen = collections.deque([("", root)]), {id(root): root}
     while queue:
         path, value = queue.popleft()
         yield path, value
-        for name, part in parts_of(value) if len(seen) < _MOST_OBJECTS else ():
+        for name, part in parts_of(value, is_searched) if len(seen) < _MOST_OBJECTS else ():
             if not issubclass(type(part), _PLAIN) and id(part) not in seen:
                 seen[id(part)] = part
                 queue.append((f"{path}/{name}", part))
 
 
-def parts_of(value: Any) -> _Named:
+def parts_of(value: Any, is_searched: _Filter) -> _Named:
     """Runs none of the object's own code, so a lazy property or a proxy stays untouched."""
     kind = type(value)
     if kind is types.FunctionType:
-        return [*_used_by(value), *vars(value).items()]
+        return [*_used_by(value, is_searched), *vars(value).items()]
     if kind is types.MethodType:
         return [("self", value.__self__), ("function", value.__func__)]
     if kind is types.BuiltinMethodType:
@@ -52,10 +58,10 @@ def parts_of(value: Any) -> _Named:
     if kind is property:
         return [("function", value.fget)]
     if issubclass(kind, types.ModuleType):
-        return list(vars(value).items()) if is_users(vars(value)) else ()
+        return list(vars(value).items()) if is_searched(vars(value)) else ()
     if issubclass(kind, type):
         home = getattr(sys.modules.get(value.__module__), "__dict__", {})
-        return [*vars(value).items(), *enumerate(value.__bases__)] if is_users(home) else ()
+        return [*vars(value).items(), *enumerate(value.__bases__)] if is_searched(home) else ()
     return () if kind.__name__ in _SELF_SEEDING else [*_items(value), *_attributes(value)]
 
 
@@ -69,14 +75,18 @@ def is_users(names: Mapping[str, Any]) -> bool:
     return "-packages" not in file and not file.startswith(_STANDARD_LIBRARY)
 
 
-def _used_by(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
+def _is_outside_standard_library(names: Mapping[str, Any]) -> bool:
+    return str(names.get("__name__")).partition(".")[0] not in sys.stdlib_module_names
+
+
+def _used_by(function: types.FunctionType, is_searched: _Filter) -> Iterator[tuple[object, Any]]:
     code, names = function.__code__, function.__globals__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It has no value yet.
             yield name, cell.cell_contents
     yield from enumerate(function.__defaults__ or ())
     yield from (function.__kwdefaults__ or {}).items()
-    if is_users(names):
+    if is_searched(names):
         yield from ((name, names[name]) for name in _global_names(code) if name in names)
 
 

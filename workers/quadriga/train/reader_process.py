@@ -163,6 +163,7 @@ def _be_copy(read: Read, link: Connection, parent: int, offsets: dict[int, int])
 
 
 def _serve(read: Read, link: Connection) -> NoReturn:
+    answer: tuple[Any, str | None]
     try:
         while True:
             item = link.recv()

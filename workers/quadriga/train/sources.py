@@ -22,7 +22,7 @@ from quadriga.train.errors import TaskError, last_line_of
 from quadriga.train.fields import Fields
 from quadriga.train.fields import HostBatch as HostBatch
 from quadriga.train.generators import Generators, Positions, Seed
-from quadriga.train.held import parts_of
+from quadriga.train.held import is_users, parts_of
 from quadriga.train.shuffle import Indices, shuffled_indices
 from quadriga.train.task import Records, Task
 from quadriga.train.turns import TURNS
@@ -31,6 +31,7 @@ Context = Mapping[str, Any]
 
 _READS_BEFORE_SECOND_CHECK = 32
 _NEIGHBOURS_COMPARED = 32
+_IMMUTABLE = (int, float, str, bytes, np.generic)
 _STREAM_ADVICE = (
     "A resumed job, and each host of a gang, must be able to read any step's data, so streams "
     "and iterators are not supported. Pass the data set behind the stream (for a DataLoader, its "
@@ -107,20 +108,19 @@ class _UsersCode(Source):
         super().__init__(fields)
         self._generators = Generators(data)
         self._reads = 0
-        self._first: tuple[Indices, Positions, Context, HostBatch] | None = None
+        self._first: tuple[Callable[[], HostBatch], HostBatch] | None = None
 
     def read(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
-        batch = self._seeded(indices, positions, context)
+        read = functools.partial(self._seeded, indices, positions, context)
+        batch = read()
         if not self._reads:
-            if self._generators.find_held():
-                batch = self._seeded(indices, positions, context)
-            self._check_repeats(indices, positions, context, batch)
+            batch = self._made_repeatable(read, batch)
             # Code that keeps the latest step's batch is found out only after later steps.
-            self._first = None if "model" in context else (indices, positions, context, batch)
+            self._first = None if "model" in context else (read, batch)
         self._reads += 1
         if self._reads == _READS_BEFORE_SECOND_CHECK and self._first:
-            first, self._first = self._first, None
-            self._check_repeats(*first)
+            (read_first, first), self._first = self._first, None
+            self._check_same(first, read_first())
         return batch
 
     @abc.abstractmethod
@@ -138,13 +138,19 @@ class _UsersCode(Source):
             except StopIteration:
                 self._refuse_state("takes from an iterator, which has ended")
 
-    def _check_repeats(
-        self, indices: Indices, positions: Positions, context: Context, batch: HostBatch
-    ) -> None:
-        again = self._seeded(indices, positions, context)
-        for name, column in batch.items():
-            if name not in again or not _is_close(column, again[name]):
-                self._refuse_state(f"gives other values in {name!r} when it is asked again")
+    def _made_repeatable(self, read: Callable[[], HostBatch], batch: HostBatch) -> HostBatch:
+        if self._generators.find_held():
+            batch = read()
+        again = read()
+        # A library's own generators may name its temporary files, so they are the last resort.
+        if _differing(batch, again) and self._generators.find_held(in_libraries=True):
+            batch, again = read(), read()
+        self._check_same(batch, again)
+        return batch
+
+    def _check_same(self, batch: HostBatch, again: HostBatch) -> None:
+        for name in _differing(batch, again):
+            self._refuse_state(f"gives other values in {name!r} when it is asked again")
 
 
 class _Records(_UsersCode):
@@ -261,14 +267,14 @@ def _calls_next(function: Any) -> bool:
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     return "next" in names and any(
         isinstance(part, Iterator) and not isinstance(part, io.IOBase)
-        for _, part in parts_of(function)
+        for _, part in parts_of(function, is_users)
     )
 
 
 def _copy(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
-    if isinstance(value, int | float | str | bytes | np.generic):
+    if isinstance(value, _IMMUTABLE):
         return value
     with contextlib.suppress(ValueError):  # It is ragged, which is reported with its field.
         array = np.asarray(value)
@@ -288,6 +294,10 @@ def _share_memory(rows: Sequence[Any]) -> bool:
             if getattr(value, "ndim", 0) and any(np.may_share_memory(value, o) for o in others):
                 return True
     return any(row is rows[0] for row in rows[1:])
+
+
+def _differing(batch: HostBatch, other: HostBatch) -> list[str]:
+    return [n for n, column in batch.items() if n not in other or not _is_close(column, other[n])]
 
 
 def _is_close(column: np.ndarray, other: np.ndarray) -> bool:

@@ -19,6 +19,8 @@ class Turn:
 
 
 class _Turns:
+    _current: Turn | None
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -48,7 +50,7 @@ class _Turns:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._current: Turn | None = None
+        self._current = None
 
 
 TURNS = _Turns()
