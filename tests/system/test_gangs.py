@@ -9,9 +9,10 @@ import pytest
 from jax.profiler import ProfileData
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import gang_task
+from tests.support import gang_task, noisy_task
 from tests.support.cluster import Cluster
 from tests.support.prometheus import fetch
+from tests.support.reading import batch_at, reader_of
 from tests.support.tiny_job import assert_close
 from tests.support.waiting import wait_until
 
@@ -60,6 +61,20 @@ def test_each_host_reads_only_its_own_rows(submit):
         if line.text.startswith("read "):
             rows[line.rank].update(json.loads(line.text.split(" ", 2)[2]))
     assert rows == {rank: {row for row in range(160) if row % 8 // 4 == rank} for rank in rows}
+
+
+def test_reader_processes_on_two_hosts_draw_what_one_thread_would(submit, tmp_path):
+    shutil.copy(noisy_task.__file__, tmp_path / "task.py")
+    job = submit(args={"seconds": 0.05}, steps=30)
+    status = job.wait(timeout=240)
+    assert status.state == "SUCCEEDED", status.error
+    alone = reader_of(noisy_task.Noisy(0), size=8)
+    expected = [batch_at(alone, step)["x"].mean() for step in range(1, 31)]
+    assert [line["x"] for line in job.metrics()] == pytest.approx(expected)
+    wait_until(
+        lambda: {line.rank for line in job.logs() if line.text == "in a reader"} == {0, 1},
+        "readers on both hosts",
+    )
 
 
 @pytest.mark.parametrize("strategy", ["shard_map", "pmap"])

@@ -9,6 +9,8 @@ from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.shuffle import shuffled_indices
 from quadriga.train.tools.explain import explain
 from quadriga.wire.spec import parse_spec
+from tests.support.reading import Examples, batch_at, reader_of
+from tests.support.small_tasks import offset_task
 
 ROWS, BATCH, POISONED = 10_000, 100, 7_321
 KEYS = {"steps": 100, "batch_size": BATCH, "checkpoint": {"every": 10, "keep": 20}}
@@ -84,3 +86,12 @@ def test_a_broken_model_is_not_blamed_on_the_data(tmp_path):
     task = poisoned_task("x", 0.0)
     report = explained(Task(init, task.loss, task.train_data), 1, tmp_path)
     assert (report["examples"], report["layer"]) == ([], "middle")
+
+
+def test_an_example_that_a_random_draw_spoiled_is_spoiled_again(tmp_path):
+    data = Examples(lambda index: {"x": np.nan if np.random.rand() < 0.05 else 1.0}, ROWS)
+    reader = reader_of(data, size=BATCH)
+    spoiled = reader.indices(3, 0)[np.isnan(batch_at(reader, 3)["x"])].tolist()
+    report = explained(offset_task(data), 3, tmp_path)
+    assert spoiled
+    assert sorted(example["index"] for example in report["examples"]) == sorted(spoiled)

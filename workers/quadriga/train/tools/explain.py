@@ -62,10 +62,14 @@ def explain(
     microbatch_size: int | None,
     devices: Sequence[Any],
 ) -> dict[str, Any]:
-    plan, initial = make_plan(task, spec, len(devices), microbatch_size=microbatch_size)
+    nearest = _nearest_checkpoint(location, step - 1)
+    names = nearest[1]["model"].keys() if nearest else None
+    plan, initial = make_plan(
+        task, spec, len(devices), microbatch_size=microbatch_size, saved_names=names
+    )
     trainer = Trainer(plan, initial, devices)
     start = 0
-    if nearest := _nearest_checkpoint(location, step - 1):
+    if nearest:
         manifest, saved = nearest
         start = manifest.step
         trainer.load(saved, location.url, manifest.job.get("precision", "float32"))
