@@ -67,7 +67,7 @@ def run_storm(folder, faults):
                 hit = storm.strike(fault, seed)
                 landed[fault.__name__] += 1
                 seconds = time.monotonic() - began
-                print(f"{seconds:5.0f} s {number:3} {fault.__name__:<22}{hit}", flush=True)
+                print(f"{seconds:5.0f} s {number:3} {fault.__name__:<25}{hit}", flush=True)
             workload.finish()
         until(lambda: not any(host.live_trainers() for host in hosts), "every trainer to leave")
         statuses = [submitted.job.status() for submitted in workload.acknowledged]
