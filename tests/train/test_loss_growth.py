@@ -1,5 +1,7 @@
 """Which plain losses are means, which are sums, and which are weighted by their denominator."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +37,10 @@ def contrastive(out, y):
     return cross_entropy(out @ y.T, jnp.arange(len(y)))
 
 
+def scanned(rows, term=jnp.sum):
+    return jax.lax.scan(lambda total, row: (total + term(row), None), 0.0, rows)[0]
+
+
 SUMS = {
     "a sum": lambda e, **_: e.sum(),
     "half a sum": lambda e, **_: 0.5 * e.mean(axis=1).sum(),
@@ -45,6 +51,9 @@ SUMS = {
     "after a BatchNorm": lambda out, y, **_: ((standardized(out) - y) ** 2).sum(),
     "a mean and a sum": lambda e, out, **_: e.mean() + 0.1 * jnp.abs(out).sum(),
     "over a size that is not the microbatch's": lambda e, **_: e.sum() / 32,
+    "a scan over the examples": lambda e, **_: scanned(e),
+    "a scan over time": lambda e, **_: scanned(e.T) / 2,
+    "fori_loop": lambda e, **_: jax.lax.fori_loop(0, len(e), lambda i, s: s + e[i, 0], 0.0),
     "a contrastive one": lambda out, y, **_: contrastive(out, y).sum(),
     "inside jit and remat": lambda e, **_: jax.jit(jax.checkpoint(jnp.sum))(e),
 }
@@ -53,6 +62,10 @@ OTHERS = {
     "over len": lambda e, **_: e.sum() * (1 / len(e)),
     "over one more": lambda e, **_: e.sum() / (len(e) + 1),
     "over the microbatch's size": lambda e, **_: e.sum() / 8,
+    "over a multiple of the only microbatch's size": lambda e, **_: e.sum() / (8 * 2),
+    "a scan over len": lambda e, **_: scanned(e) / len(e),
+    "a scan of shares": lambda e, **_: scanned(e, lambda row: row.sum() / len(e)),
+    "a scan of means": lambda e, **_: scanned(e.T, jnp.mean),
     "with a regulariser": lambda e, w, **_: e.mean() + 1e3 * (w**2).sum(),
     "a random one": lambda e, rng, **_: (e * jax.random.normal(rng, e.shape)).mean(),
     "after a BatchNorm": lambda out, y, **_: ((standardized(out) - y) ** 2).mean(),
@@ -82,6 +95,27 @@ def test_a_loss_that_does_not_grow_with_the_batch_is_not_refused(name):
 def test_fit_refuses_a_sum_however_the_batch_is_cut(keys):
     with pytest.raises(TaskError, match="is a sum"):
         train(task_with(SUMS["a sum"]), **keys)
+
+
+def test_dividing_by_the_batch_size_makes_a_mean_only_of_all_devices_examples():
+    with pytest.raises(TaskError, match="dividing by batch_size makes no mean"):
+        warnings_of(lambda e, **_: e.sum() / 8, devices=2)
+    assert warnings_of(lambda e, **_: jax.lax.psum(e.sum(), "data") / 8, devices=2) == []
+
+
+def test_a_fixed_size_is_refused_if_evaluation_ends_in_a_shorter_batch():
+    task = dataclasses.replace(task_with(lambda e, **_: e.sum() / 8), eval_data=DATA, eval_size=43)
+    plan, initial = plan_for(task)
+    with pytest.raises(TaskError, match="divides by a fixed number of examples"):
+        lint.check_evaluation(plan, initial.leaves)
+
+
+def test_a_mask_that_happens_to_hold_a_single_one_is_still_a_count():
+    def rows(indices):
+        return {"x": DATA["x"][indices, 0], "found": np.float32(indices == 0)}
+
+    plan, _ = plan_for(Task(lambda _: 1.0, lambda w, x, found: (w * x).sum() / found.sum(), rows))
+    assert plan.loss_growth.power == 0
 
 
 def test_a_job_that_has_a_checkpoint_goes_on_with_its_sum(tmp_path, monkeypatch):
@@ -130,10 +164,30 @@ def test_a_masked_mean_is_weighted_by_its_count(name):
     np.testing.assert_allclose(loss.compute(), np.mean(DATA["y"][DATA["mask"]] ** 2), rtol=1e-5)
 
 
+def test_plain_metrics_beside_a_masked_mean_keep_their_own_weights():
+    def formula(e, mask, y, **_):
+        loss, positive = e.mean(where=mask), y > 0
+        return loss, {"all": e.mean(), "own": e.mean(where=positive), "perplexity": jnp.exp(loss)}
+
+    plan, initial = plan_for(task_with(formula))
+    call = jax.jit(lambda *given: plan.objective(*given, jax.random.key(0), 1, train=True).aux)
+    weights = {name: metric.weight for name, metric in call(initial.leaves, DATA).items()}
+    assert weights == {"all": 48, "own": (DATA["y"] > 0).sum(), "perplexity": DATA["mask"].sum()}
+
+
+def test_a_step_whose_count_is_zero_still_learns_from_what_does_not_count():
+    def loss(w, x):
+        return (w * x).sum() / jnp.maximum((x > 1).sum(), 1)
+
+    task = Task(lambda _: 1.0, loss, {"x": np.full(8, 0.5)})
+    assert train(task, steps=1, diagnostics_every=0).model == pytest.approx(1 - 0.1 * 4)
+
+
 def test_a_masked_mean_trains_as_on_the_whole_batch_though_some_microbatches_are_empty():
     def formula(e, mask, w, **_):
-        first, second = ((x * mask).sum() / mask.sum() for x in (e, jnp.cos(e)))
-        return first + 0.5 * second + 0.1 * (w**2).sum()
+        # The last also takes what does not count, as a detector's loss takes the negatives.
+        terms = (e * (mask / mask.sum())).sum(), 0.5 * e.sum() / jnp.maximum(mask.sum(), 1)
+        return sum(terms) + 0.1 * (w**2).sum()
 
     task, batch_at = task_with(formula), shuffled_batches(DATA, 8)
     result = train(task, devices=4, strategy="fsdp", microbatch_size=1)

@@ -233,6 +233,24 @@ def test_dropout_that_has_no_source_of_keys_stays_off():
     assert modes_in_training(init) == {"off"}
 
 
+# Writes to parameters
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit, nnx.remat], ids=["bare", "jit", "remat"])
+def test_a_write_to_an_nnx_param_is_kept_and_a_transform_alone_is_no_write(wrap):
+    def loss(model, x):
+        model.clipped.set_value(jnp.clip(model.clipped[...], -1, 1))
+        scale = nnx.scan(lambda x, w: x * w[...], out_axes=nnx.Carry)(x, model.stack)
+        return wrap(lambda model: jnp.mean(model.clipped * scale))(model)
+
+    def init(_):
+        return nnx.Dict(clipped=nnx.Param(3.0), stack=nnx.Param(np.ones((2, 3), np.float32)))
+
+    plan, _ = plan_for(Task(init, loss, {"x": X}))
+    assert set(plan.trace.result.changed) == {"clipped"}
+    assert plan.trained == ("clipped", "stack")
+
+
 # Python numbers as state
 
 

@@ -37,6 +37,7 @@ def decaying(task, **keys):
     """Each leaf that decays, as (matrices, inputs, outputs) if Muon takes it."""
     plan, found = plan_of(task, **keys), {}
     assert plan.update_rule.guess_warning(plan.trained) is None
+    assert not plan.layout.overwritten
     for name in plan.trained:
         role, shape = plan.update_rule.roles[name], plan.splits[name].shape
         if matrix := role.hidden_matrix:
@@ -258,6 +259,17 @@ def generated(p, rng):
     return jax.random.normal(rng, (8, 6)) @ p["w"][0] * p["g"][0] @ p["w"][1]
 
 
+def modulated(p, x):
+    kernels = p["w"] * x[:, 0, None, None, :, None]
+    kernels *= jax.lax.rsqrt((kernels**2).sum((1, 2, 3), keepdims=True))
+
+    def convolve(image, kernel):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(image, kernel, (1, 1), "SAME", None, None, layout)
+
+    return jax.vmap(convolve)(x[:, None, None], kernels)
+
+
 STACK = {"w": (2, 6, 6), "g": (2, 6)}
 HAND_WRITTEN = {
     "a matrix named like a bias": ({"b": (6, 9)}, lambda p, x: x @ p["b"], {"b": (1, 6, 9)}),
@@ -269,6 +281,18 @@ HAND_WRITTEN = {
         lambda p, x: x + p["w"] / jnp.linalg.norm(p["w"] @ jnp.ones(6)),
         {},
     ),
+    "a modulated convolution": ({"w": (3, 3, 6, 4)}, modulated, {"w": (1, 54, 4)}),
+    "multiply and sum": (
+        {"w": (6, 9)},
+        lambda p, x: (x[..., None] * p["w"]).sum(-2),
+        {"w": (1, 6, 9)},
+    ),
+    "a state space's rates": (
+        {"A": (6, 4)},
+        lambda p, x: jnp.exp(x[..., None] * p["A"]).sum(2),
+        {},
+    ),
+    "a scale of two axes": ({"g": (5, 6)}, lambda p, x: (x * p["g"]).sum(-1), {}),
     "a network of constants": (
         {"w": (2, 4), "bias": (1, 4), "v": (4, 6)},
         lambda p, x: x + jnp.tanh(jnp.ones((5, 2)) @ p["w"] + p["bias"]) @ p["v"],

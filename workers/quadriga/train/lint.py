@@ -49,6 +49,12 @@ def check_evaluation(plan: Plan, leaves: Leaves) -> list[str]:
 def _check_remainder(plan: Plan, leaves: Leaves, batch: Batch, examples: int) -> None:
     """The loss has been traced on `batch`, so an error here comes from the number of rows."""
     left_over = examples % examples_in(batch)
+    if left_over and plan.loss_growth.has_fixed_size and plan.loss_growth.power == 0:
+        raise TaskError(
+            f"{last_line_of(plan.task.loss)}: the loss divides by a fixed number of examples, but "
+            "the last batch of eval_data is shorter. Return a .mean(), or divide by the length of "
+            "a field."
+        )
     if not left_over or plan.has_collectives:
         return
     rows = {name: column[:left_over] for name, column in batch.items()}
@@ -81,8 +87,9 @@ def _sum_error(plan: Plan) -> TaskError:
     return TaskError(
         f"{last_line_of(plan.task.loss)}: the loss is a sum over its examples, or has a term that "
         "is, and not a mean. The result would depend on how the batch is cut among the devices. "
-        "Return a .mean(), or Mean(values, weight=mask) for a masked one. For the scale of a sum, "
-        "multiply that mean by batch_size."
+        "Return a .mean(), or Mean(values, weight=mask) for a masked one. The loss sees one "
+        "microbatch, so dividing by batch_size makes no mean. For the scale of a sum, multiply "
+        "the mean by batch_size."
     )
 
 
@@ -98,7 +105,7 @@ def _check_python_numbers(plan: Plan) -> None:
 def _check_statistics(plan: Plan, leaves: Leaves) -> None:
     """Refuses state that evaluation reads, while training neither reads it nor keeps it current."""
     layout, changed = plan.layout, plan.trace.result.changed
-    suspects = plan.frozen.intersection(changed) - set(layout.normalized_in_place)
+    suspects = plan.frozen.intersection(changed) - layout.overwritten
     if not plan.task.after_update:
         trained = [layout.keys[name] for name in plan.trained]
         suspects |= {
@@ -180,7 +187,7 @@ def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
         return None
     batch = plan.sample
     # BatchNorm mixes examples only in training, and this spares such a model a compilation.
-    if loss_growth(plan.objective, leaves, batch, [], train=False).is_mean:
+    if loss_growth(plan.objective, leaves, batch, [], plan.spec.batch_size, train=False).is_mean:
         return None
     if examples_in(batch) == 1:
         batch = {name: np.concatenate([rows, rows]) for name, rows in batch.items()}

@@ -17,7 +17,7 @@ from jax.extend import core
 
 from quadriga.train.model import Leaves
 from quadriga.train.objective import Batch, Objective, examples_in
-from quadriga.train.rewriting import CALLS, inner_programs
+from quadriga.train.rewriting import CALLS, inner_programs, scan_carry
 
 FEWEST_EXAMPLES = 16
 """With fewer, a constant such as n - 1 would not seem to follow the batch's size n."""
@@ -26,14 +26,16 @@ LEAST_POWER_OF_A_SUM = 0.9
 _ZERO = -math.inf
 """The power of 0 and of fillers such as NaN, which leave any sum's power as it is."""
 _LOGARITHMIC = 0.01
+_COLLECTIVES = {"psum", "psum_invariant", "all_gather"}
 _KEEP_POWER = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "split", "concatenate"),
     *("convert_element_type", "copy", "stop_gradient", "name", "neg", "real", "pvary"),
-    *("add", "add_any", "sub", "psum", "psum_invariant", "all_gather"),
+    *("add", "add_any", "sub", *_COLLECTIVES),
 }
 _PICKS = {"slice", "dynamic_slice", "gather", "reduce_max", "reduce_min"}
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "abs": 1.0}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
+_ADDS_TO = {("add", 0), ("add", 1), ("sub", 0)}
 _UPDATE_OPERAND = {"scatter": 2, "dynamic_update_slice": 1, "pad": 0}
 
 
@@ -50,6 +52,10 @@ class Dependence(enum.IntEnum):
 class Growth(NamedTuple):
     power: float | None
     dependence: Dependence
+    spans_devices: bool = False
+    """Whether a collective has brought in the examples of all devices."""
+    has_fixed_size: bool = False
+    """Whether a sum was divided by a number of examples that is written out."""
 
     @property
     def is_sum(self) -> bool:
@@ -69,6 +75,7 @@ def loss_growth(
     leaves: Leaves,
     sample: Batch,
     axis_env: Sequence[tuple[str, int]],
+    batch_size: int,
     *,
     train: bool,
 ) -> Growth:
@@ -97,19 +104,25 @@ def loss_growth(
         Growth(-1 if _are_shares(sample[n]) else 0, Dependence.BY_EXAMPLE) for n in sorted(sample)
     ]
     inputs = [*[constant] * len(leaves), *fields, constant, constant]
-    return _Reader(size).outputs(small, large, inputs)[0]
+    return _Reader(sample, batch_size).outputs(small, large, inputs)[0]
 
 
 def _are_shares(field: Any) -> bool:
     """Weights that a data function has normalized make a sum a mean."""
     is_float = np.issubdtype(field.dtype, np.floating)
-    return is_float and abs(float(np.sum(field)) - 1) < 1e-4 and bool(np.all(field >= 0))
+    return is_float and abs(float(np.sum(field)) - 1) < 1e-4 and 0 <= field.min() <= field.max() < 1
 
 
 class _Reader:
-    def __init__(self, microbatch_size: int) -> None:
+    def __init__(self, sample: Batch, batch_size: int) -> None:
+        # A mean may also be halved, or taken over the tokens or pixels of each example.
+        shapes = [rows.shape for rows in sample.values()]
+        each = {2, *(math.prod(s[1:end]) for s in shapes for end in range(1, len(s) + 1))} - {0}
         # Not for 1 and 2, as half a sum of squares is no mean.
-        self._size_written_out = microbatch_size if microbatch_size > 2 else math.nan
+        self._batch_sizes = {batch_size * count for count in each if batch_size > 2}
+        size = examples_in(sample)
+        # A multiple of a microbatch's size may be the batch's, which makes no mean.
+        self._sizes = self._batch_sizes if size == batch_size else {size} - {1, 2}
 
     def outputs(self, small: Any, large: Any, inputs: Sequence[Growth]) -> list[Growth]:
         first, second = (getattr(program, "jaxpr", program) for program in (small, large))
@@ -130,36 +143,79 @@ class _Reader:
         return list(map(read, first.outvars, second.outvars))
 
     def _results(self, equation: Any, twin: Any, operands: list[Growth]) -> list[Growth]:
-        if equation.primitive.name in CALLS:
+        name = equation.primitive.name
+        if name in CALLS:
             return self.outputs(
                 next(inner_programs(equation)), next(inner_programs(twin)), operands
             )
         before = list(map(_doublings, equation.invars, twin.invars))
+        spans = name in _COLLECTIVES or any(operand.spans_devices for operand in operands)
         results = []
         for after in map(_doublings, equation.outvars, twin.outvars):
             power = _power(equation, twin, [operand.power for operand in operands], before, after)
-            if (
-                power is not None
-                and power >= 1
-                and not after
-                and self._divides_by_size(equation, twin)
-            ):
-                power -= 1
+            is_fixed = any(operand.has_fixed_size for operand in operands)
+            if power and power >= 1 and not after and self._divides_by_size(equation, twin, spans):
+                power, is_fixed = power - 1, True
             kinds = [operand.dependence for operand in operands]
             pools = after < max(before, default=0)
-            results.append(Growth(power, _dependence(equation.primitive.name, kinds, pools)))
-        return results
+            results.append(Growth(power, _dependence(name, kinds, pools), spans, is_fixed))
+        return self._with_totals(equation, twin, operands, results) if name == "scan" else results
 
-    def _divides_by_size(self, equation: Any, twin: Any) -> bool:
-        """As in `errors.sum() / 32`, which is a mean for as long as a microbatch has 32."""
+    def _with_totals(
+        self, equation: Any, twin: Any, operands: list[Growth], results: list[Growth]
+    ) -> list[Growth]:
+        """A scan's `results`, with a power for each carry that only adds something in each pass."""
+        carry, programs = scan_carry(equation), (equation.params["jaxpr"], twin.params["jaxpr"])
+        small, large = (getattr(program, "jaxpr", program) for program in programs)
+        if _outline(small) != _outline(large) or not equation.params["length"]:
+            return results
+        totals = _totals(small, carry)
+        if not totals:
+            return results
+        inputs = list(operands)
+        inputs[carry] = [
+            UNKNOWN if i in totals else results[i] for i in range(len(operands[carry]))
+        ]
+        first, second = (
+            body.replace(outvars=[body.eqns[step].invars[side] for step, side in totals.values()])
+            for body in (small, large)
+        )
+        passes = math.log2(twin.params["length"] / equation.params["length"])
+        found = list(results)
+        for place, term in zip(totals, self.outputs(first, second, inputs), strict=True):
+            start = operands[carry][place].power
+            if term.power is not None and start is not None:
+                power = max(start, term.power + passes)
+                found[place] = term._replace(power=power, dependence=Dependence.OTHER)
+        return found
+
+    def _divides_by_size(self, equation: Any, twin: Any, spans_devices: bool) -> bool:
+        """As in `errors.sum() / 32`, which is a mean for as long as the sum is over 32 examples."""
         name = equation.primitive.name
         if name not in ("div", "mul"):
             return False
-        wanted = self._size_written_out if name == "div" else 1 / self._size_written_out
+        sizes = self._sizes | self._batch_sizes if spans_devices else self._sizes
+        wanted = sizes if name == "div" else {1 / size for size in sizes}
         return any(
-            all(_is_number(var, wanted) for var in pair)
+            all(_is_number(var, number) for var in pair)
             for pair in zip(equation.invars, twin.invars, strict=True)
+            for number in wanted
         )
+
+
+def _totals(body: Any, carry: slice) -> dict[int, tuple[int, int]]:
+    """For each carry that a pass only adds to: the equation that adds, and the term's side."""
+    olds = {var: place for place, var in enumerate(body.invars[carry])}
+    totals = {}
+    for step, equation in enumerate(body.eqns):
+        name = equation.primitive.name
+        for side, var in enumerate(equation.invars):
+            if isinstance(var, core.Var) and var in olds:
+                if name == "convert_element_type":
+                    olds[equation.outvars[0]] = olds[var]
+                elif (name, side) in _ADDS_TO and equation.outvars[0] is body.outvars[olds[var]]:
+                    totals[olds[var]] = (step, 1 - side)
+    return totals
 
 
 def _is_number(var: Any, number: float) -> bool:

@@ -72,11 +72,8 @@ class ModelLayout:
         """The state that layers gather in training, each leaf with the path of its layer."""
         self.parameters = self._parameters(tree, found)
         """The leaves that the model offers for training."""
-        wrappers = {
-            k for k, m in layers.items() if isinstance(m, nnx.WeightNorm | nnx.SpectralNorm)
-        }
-        self.normalized_in_place = set(self._under(wrappers)).intersection(self.parameters)
-        """Parameters that a call overwrites, and whose update then starts from the new value."""
+        self.overwritten: frozenset[str] = frozenset()
+        """Parameters that the loss writes to, and whose update then starts from the new value."""
         self._flags = self._mode_flags(layers)
         self._switched = {flag for flag in self._flags if modes.was_switched(layers[flag[:-1]])}
         self.kept_flags = frozenset(flag for flag, is_set in self._flags.items() if is_set)
@@ -91,6 +88,11 @@ class ModelLayout:
         """This layout, with the layers whose statistics are among `names` normalizing by them."""
         layout = copy.copy(self)
         layout._frozen = frozenset(names)
+        return layout
+
+    def with_overwritten(self, names: Collection[str]) -> Self:
+        layout = copy.copy(self)
+        layout.overwritten = frozenset(names)
         return layout
 
     def with_modes_for(self, trained: Collection[str]) -> Self:

@@ -49,6 +49,8 @@ class Objective:
         self._model_parameter = loss_model_parameter(loss, fields)
         self.lost_changes: set[str] = set()
         """The Python numbers for which a traced loss returned new values, which no step keeps."""
+        self.replaced: set[str] = set()
+        """The NNX parameters that a traced loss left as other objects, as `nnx.jit` also does."""
 
     def __call__(
         self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, *, train: bool
@@ -62,6 +64,12 @@ class Objective:
         """Only the loss, as the user's function gives it."""
         with computing_in(self._precision):
             return self._apply(self._as_initialised(leaves), batch, key, step, train)[1]
+
+    def left_by(self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array) -> Leaves:
+        """An NNX model's leaves after a training call of the loss."""
+        with computing_in(self._precision):
+            model = self._apply(self._as_initialised(leaves), batch, key, step, True)[0]
+        return self._layout.leaves(model)
 
     def _as_initialised(self, leaves: Leaves) -> Leaves:
         if self._precision == "float32":
@@ -81,22 +89,19 @@ class Objective:
     def _run(
         self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, train: bool
     ) -> LossResult:
-        def run(leaves: Leaves, batch: Batch) -> tuple[Any, tuple[dict[str, Any], Leaves]]:
+        def run(leaves: Leaves, batch: Batch) -> tuple[Any, dict[str, Any], Leaves]:
             model, value, aux, new_state = self._apply(leaves, batch, key, step, train)
             self._check_loss(value)
             metrics, after = self._sort_out(model, aux, new_state, train)
             self._check_metrics(metrics)
-            return value, (metrics, self._changes(leaves, after) if train else {})
+            return value, metrics, self._changes(leaves, after) if train else {}
 
         if self._seeks_denominator:
-            value, (metrics, changed), count = with_denominator(run, leaves, batch)
+            value, metrics, changed, weights = with_denominator(run, leaves, batch)
         else:
-            (value, (metrics, changed)), count = run(leaves, batch), None
-        if isinstance(value, Mean):
-            loss = value
-        else:
-            loss = _PlainLoss(value, examples_in(batch)) if count is None else Mean(value, count)
-        aux = {name: _as_metric(name, leaf, loss.weight) for name, leaf in metrics.items()}
+            (value, metrics, changed), weights = run(leaves, batch), {}
+        loss = value if isinstance(value, Mean) else _PlainLoss(value, examples_in(batch))
+        aux = {n: _as_metric(n, leaf, weights.get(n, loss.weight)) for n, leaf in metrics.items()}
         return LossResult(loss, aux, changed)
 
     def _unpack(self, returned: Any) -> tuple[Any, ...]:
@@ -186,8 +191,11 @@ class Objective:
     def _changes(self, before: Leaves, after: Leaves) -> Leaves:
         layout = self._layout
         protected = set(layout.parameters) if layout.is_nnx or layout.is_linen else set()
-        protected -= layout.normalized_in_place
-        changed = {n: v for n, v in after.items() if v is not before[n] and n not in protected}
+        protected -= layout.overwritten
+        replaced = {name: value for name, value in after.items() if value is not before[name]}
+        if layout.is_nnx:
+            self.replaced |= protected.intersection(replaced)
+        changed = {name: value for name, value in replaced.items() if name not in protected}
         for name, value in changed.items():
             if jnp.shape(value) != before[name].shape:
                 self._refuse(
@@ -200,12 +208,12 @@ class Objective:
         raise TaskError(f"{last_line_of(self._loss)}: {problem}")
 
 
-def _as_metric(name: str, leaf: Any, loss_weight: jax.Array) -> Metric:
+def _as_metric(name: str, leaf: Any, weight: jax.Array) -> Metric:
     if isinstance(leaf, Metric):
         return leaf
     if name.rpartition("/")[2] == "perplexity":
-        return Perplexity(jnp.log(jnp.float32(leaf)).mean(), loss_weight)
-    return Mean(jnp.float32(leaf).mean(), loss_weight)
+        return Perplexity(jnp.log(jnp.float32(leaf)).mean(), weight)
+    return Mean(jnp.float32(leaf).mean(), weight)
 
 
 def _collections(layout: ModelLayout) -> set[str]:

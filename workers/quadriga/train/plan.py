@@ -21,7 +21,7 @@ from quadriga.train.slots import Slots
 from quadriga.train.sources import HostBatch, Source, open_source
 from quadriga.train.splits import Grid, Split, grid_for, model_splits, tensor_axes
 from quadriga.train.task import Task
-from quadriga.train.tracing import KeptTracerError, Trace, trace_loss
+from quadriga.train.tracing import KeptTracerError, Trace, parameters_written, trace_loss
 from quadriga.wire.errors import InputError
 from quadriga.wire.spec import JobSpec
 
@@ -169,10 +169,13 @@ def _plan(
         _check_collectives(task, spec, width)
         if slots.microbatches != width:
             slots, sample, objective, trace = try_size(spec.batch_size // width, layout)
+    axis_env = [(trace.axis_name, width)] if trace.axis_name else []
+    if written := parameters_written(objective, leaves, sample, axis_env):
+        layout = layout.with_overwritten(written)
+        slots, sample, objective, trace = try_size(slots.microbatch_size, layout)
     growth = UNKNOWN
     if is_plain(trace.result.loss):
-        axis_env = [(trace.axis_name, width)] if trace.axis_name else []
-        growth = loss_growth(objective, leaves, sample, axis_env, train=True)
+        growth = loss_growth(objective, leaves, sample, axis_env, spec.batch_size, train=True)
         if not (growth.is_mean or growth.is_sum):
             weighted = Objective(
                 task.loss, layout, source.fields, spec.precision, seeks_denominator=True
@@ -222,7 +225,7 @@ def untraced_layout(spec: JobSpec, layout: ModelLayout) -> ModelLayout:
 
 
 def _trained(layout: ModelLayout, candidates: Iterable[str], trace: Trace) -> list[str]:
-    state = trace.result.changed.keys() - layout.normalized_in_place
+    state = trace.result.changed.keys() - layout.overwritten
     return [name for name in candidates if name in trace.reached and name not in state]
 
 

@@ -10,6 +10,11 @@ T = TypeVar("T")
 
 CALLS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 """The primitives that run one inner program on their operands."""
+_KEEP_VALUES = {
+    *("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy"),
+    *("stop_gradient", "name", "pvary", "sharding_constraint", "reshard", "device_put"),
+    "optimization_barrier",
+}
 
 Rule = Callable[[Any], Callable[..., Any] | None]
 """Maps an equation to a function of its inputs that stands in for it, or to None."""
@@ -34,6 +39,42 @@ def contains(equation: Any, *primitives: str) -> bool:
     """Whether it, or anything inside it, is one of these."""
     inner = (inner for program in inner_programs(equation) for inner in program.eqns)
     return equation.primitive.name in primitives or any(contains(e, *primitives) for e in inner)
+
+
+def scan_carry(equation: Any) -> slice:
+    """Where a scan's carry lies among its operands, between the constants and the stacks."""
+    body = equation.params["jaxpr"]
+
+    def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        pairs = zip(outer, inner, strict=True)
+        return sum(len(getattr(var.aval, "shape", ())) > len(aval.shape) for var, aval in pairs)
+
+    carried = len(equation.outvars) - count_stacked(equation.outvars, body.out_avals)
+    end = len(equation.invars) - count_stacked(equation.invars, body.in_avals)
+    return slice(end - carried, end)
+
+
+def passed_through(program: Any, inputs: Sequence[T | None]) -> list[T | None]:
+    """For each result, the one of `inputs` that it merely is. None for one that is computed."""
+    body = getattr(program, "jaxpr", program)
+    # A loop's or a branch's own operands come first.
+    known = dict(zip(body.invars, inputs[len(inputs) - len(body.invars) :], strict=True))
+
+    def read(var: Any) -> T | None:
+        return known.get(var) if isinstance(var, core.Var) else None
+
+    for equation in body.eqns:
+        name, operands = equation.primitive.name, list(map(read, equation.invars))
+        if name in CALLS or name in ("scan", "while", "cond", "shard_map"):
+            test = equation.params.get("cond_jaxpr")
+            ways = [passed_through(p, operands) for p in inner_programs(equation) if p is not test]
+        elif name == "select_n":
+            ways = [[case] for case in operands[1:]]
+        else:
+            ways = [operands] if name in _KEEP_VALUES else []
+        for var, found in zip(equation.outvars, zip(*ways, strict=True), strict=False):
+            known[var] = found[0] if len(set(found)) == 1 else None
+    return list(map(read, body.outvars))
 
 
 def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -41,6 +41,8 @@ def role_of(name: str, shape: tuple[int, ...], uses: Sequence[Use]) -> Role:
         # Experts' biases and scales are looked up as an embedding is.
         return SCALE_OR_BIAS if _SCALE_OR_BIAS.search(name) else EMBEDDING
     product = first(Kind.PICKED_PRODUCT, Kind.PRODUCT, Kind.OPAQUE)
+    if not product and not _SCALE_OR_BIAS.search(name):  # An ensemble's scales are used alike.
+        product = first(Kind.SCALED_PRODUCT)
     elementwise = first(Kind.ADDED, Kind.MULTIPLIED)
     if not (product or elementwise):  # Not sooner: a spectral norm multiplies by a bias too.
         product = first(Kind.WEIGHT_PRODUCT)

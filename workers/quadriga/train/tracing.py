@@ -12,7 +12,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from quadriga.train.errors import TaskError, definition_of
 from quadriga.train.model import Leaves
 from quadriga.train.objective import Batch, LossResult, Objective
-from quadriga.train.rewriting import contains
+from quadriga.train.rewriting import contains, passed_through
 from quadriga.train.task import Task
 from quadriga.train.utilization import count_flops
 
@@ -84,6 +84,20 @@ def leaves_read(
 
     _, are_used = dce_jaxpr(jax.make_jaxpr(loss, axis_env=axis_env)(leaves, batch).jaxpr, [True])
     return {name for name, is_used in zip(sorted(leaves), are_used, strict=False) if is_used}
+
+
+def parameters_written(
+    objective: Objective, leaves: Leaves, batch: Batch, axis_env: Any
+) -> set[str]:
+    """The NNX parameters to which the loss, which has been traced before, gives new values."""
+    if not objective.replaced:
+        return set()
+    program, after = jax.make_jaxpr(objective.left_by, axis_env=axis_env, return_shape=True)(
+        leaves, batch, jax.random.key(0), jnp.int32(1)
+    )
+    sources = passed_through(program, [*sorted(leaves), *[None] * (len(batch) + 2)])
+    written = {name for name, source in zip(sorted(after), sources, strict=True) if source != name}
+    return written & objective.replaced
 
 
 def with_own_axis(task: Task, run: Callable[[str | None], T]) -> T:

@@ -27,13 +27,15 @@ def finish_step(
     """`total.grads` times `gradient_scale` is the gradient of the weighted sum of losses."""
     spec, step = plan.spec, state.step + 1
     loss, weight = total.sums["loss"].compute(), total.sums["loss"].weight
-    to_mean = jnp.where(weight != 0, gradient_scale / weight, 0)
+    # A plain loss such as `errors.sum() / max(positives, 1)` has a value without any weight.
+    counts = (weight != 0) | (loss != 0)
+    to_mean = jnp.where(counts, gradient_scale / (weight + (weight == 0)), 0)
     layer_norms = jnp.sqrt(squares_by_layer(total.grads, plan.layers)) * jnp.abs(to_mean)
     grad_norm = jnp.linalg.norm(layer_norms)
 
     watched = jnp.stack([loss, grad_norm]).astype(jnp.float32)
     is_finite = jnp.isfinite(watched).all()
-    is_usable = is_finite & (weight != 0)
+    is_usable = is_finite & counts
     spikes = monitor.spikes(state.monitor.recent, watched) & is_usable
     applies = is_usable & ~spikes.any() if spec.bad_steps.skip_spikes else is_usable
 
@@ -97,7 +99,7 @@ def _apply_if(
 def _apply(
     plan: Plan, state: TrainState, total: Tally, grads: Leaves, factor: jax.Array
 ) -> tuple[TrainState, Leaves]:
-    # State first, since NNX's WeightNorm and SpectralNorm overwrite a parameter as they run.
+    # State first, since a loss may overwrite a parameter, as NNX's WeightNorm does.
     model = state.model | merged_state(state.model, total, plan.slots.microbatches)
     params = {name: model[name].astype(state.model[name].dtype) for name in plan.trained}
     optimizer = plan.update_rule.optimizer(params, factor)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from quadriga.train.rewriting import inner_programs
+from quadriga.train.rewriting import inner_programs, scan_carry
 
 Axes = tuple[int, ...]
 
@@ -37,6 +37,8 @@ class Kind(enum.Enum):
     """The same after a lookup, as one of several experts."""
     WEIGHT_PRODUCT = enum.auto()
     """It is a matrix in a product with other weights or with constants."""
+    SCALED_PRODUCT = enum.auto()
+    """It is multiplied by activations and then summed, as in a modulated convolution."""
     LOOKUP = enum.auto()
     ADDED = enum.auto()
     MULTIPLIED = enum.auto()
@@ -63,6 +65,8 @@ class _View(NamedTuple):
     is_picked: bool = False
     factor: Matrix | None = None
     """What the weight was in a product with another weight, if the value is that product."""
+    spread: Axes = ()
+    """If the value is the weight times activations: the weight's axes that those did not have."""
 
     def along(self, axes: Sequence[int]) -> Axes:
         return tuple(sorted({own for axis in axes for own in self.axes[axis]}))
@@ -174,19 +178,47 @@ class _Follower:
             others = _origin_of(inputs[:index] + inputs[index + 1 :]) if value.views else None
             meets_activations = others is _Origin.ACTIVATION
             for weight, view in value.views.items():
-                if name in ("gather", "dynamic_slice"):
+                if view.spread:
+                    yield from self._after_scaling(equation, weight, view)
+                elif name in ("gather", "dynamic_slice"):
                     if index == 0:
                         yield weight, self._indexed(equation, weight, view, meets_activations)
                 elif name in _KEEP_AXES:
                     if not view.factor and (meets_activations or _is_repeated(equation, view)):
                         kind = Kind.ADDED if name in _ADDITIONS else Kind.MULTIPLIED
                         self.uses[weight].append(Use(kind))
-                    if not meets_activations and len(view.axes) == equation.outvars[0].aval.ndim:
+                    if len(view.axes) != equation.outvars[0].aval.ndim:
+                        continue
+                    if not meets_activations:
                         yield weight, view._replace(axes=_unless_single(view.axes, equation))
+                    elif name == "mul" and not (view.factor or view.is_picked):
+                        shape = equation.invars[1 - index].aval.shape
+                        if spread := view.along([a for a, size in enumerate(shape) if size == 1]):
+                            yield weight, view._replace(spread=spread)
                 elif (axes := _moved(equation, view.axes, self._shapes[weight])) is not None:
                     yield weight, view._replace(axes=axes)
                 elif meets_activations:
                     self.uses[weight].append(Use(Kind.OPAQUE))
+
+    def _after_scaling(
+        self, equation: Any, weight: str, view: _View
+    ) -> Iterator[tuple[str, _View]]:
+        """Follows a weight times activations for as long as it may still become a product."""
+        name = equation.primitive.name
+        if name in ("mul", "div", "convert_element_type"):
+            if len(view.axes) == equation.outvars[0].aval.ndim:
+                yield weight, view
+        elif name == "reduce_sum":
+            summed = equation.params["axes"]
+            free = [axis for axis in range(len(view.axes)) if axis not in summed]
+            self._note_scaled(weight, view, _Factor(summed, free), equation.invars[0].aval.shape)
+        elif (axes := _moved(equation, view.axes, self._shapes[weight])) is not None:
+            yield weight, view._replace(axes=axes)
+
+    def _note_scaled(self, weight: str, view: _View, factor: _Factor, shape: Axes) -> None:
+        matrix = _as_matrix(view, factor, shape, (), in_vmap=False)
+        if matrix and set(matrix.outputs) <= set(view.spread) - set(matrix.inputs):
+            self.uses[weight].append(Use(Kind.SCALED_PRODUCT, matrix))
 
     def _indexed(self, equation: Any, weight: str, view: _View, by_activations: bool) -> _View:
         axes, is_lookup = view.axes, by_activations
@@ -211,6 +243,10 @@ class _Follower:
             shape = equation.invars[side].aval.shape
             meets_activations = inputs[1 - side].origin is not _Origin.FIXED
             for weight, view in inputs[side].views.items():
+                if view.spread:
+                    if meets_activations:
+                        self._note_scaled(weight, view, factor, shape)
+                    continue
                 own_shape = self._shapes[weight] if meets_activations else ()
                 matrix = _as_matrix(view, factor, shape, own_shape, in_vmap)
                 if meets_activations:
@@ -223,12 +259,10 @@ class _Follower:
         return _Value(origin, views)
 
     def _scan(self, equation: Any, inputs: list[_Value], in_vmap: bool) -> list[_Value]:
-        body = equation.params["jaxpr"]
-        carried = len(equation.outvars) - _count_stacked(equation.outvars, body.out_avals)
-        end = len(inputs) - _count_stacked(equation.invars, body.in_avals)
+        body, place = equation.params["jaxpr"], scan_carry(equation)
+        carried, end = place.stop - place.start, place.stop
         rows = [_with_axes(stack, lambda axes: axes[1:]) for stack in inputs[end:]]
-        constants, carry = inputs[: end - carried], inputs[end - carried : end]
-        results = self._loop(body, constants, carry, rows, in_vmap)
+        results = self._loop(body, inputs[: place.start], inputs[place], rows, in_vmap)
         stacks = [_with_axes(row, lambda axes: ((), *axes)) for row in results[carried:]]
         # What is computed from a stack, layer by layer, is a stack along the same axis.
         layers = {
@@ -272,11 +306,6 @@ def _with_first_axes(value: _Value, first: Mapping[str, Axes]) -> _Value:
         for name, view in value.views.items()
     }
     return _Value(value.origin, views)
-
-
-def _count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    """How many of a scan's values have an axis more outside its body than inside."""
-    return sum(_ranks([var])[0] > len(aval.shape) for var, aval in zip(outer, inner, strict=True))
 
 
 def _ranks(variables: Sequence[Any]) -> list[int]:
