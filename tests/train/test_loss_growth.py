@@ -164,6 +164,12 @@ def test_a_masked_mean_is_weighted_by_its_count(name):
     np.testing.assert_allclose(loss.compute(), np.mean(DATA["y"][DATA["mask"]] ** 2), rtol=1e-5)
 
 
+def test_a_masked_mean_is_pointed_out_only_if_it_also_mixes_examples():
+    assert warnings_of(MASKED["guarded"], True) == []
+    (warning,) = warnings_of(lambda e, mask, **_: jnp.cumsum(e, 0).mean(where=mask), True)
+    assert "would depend on the microbatch size" in warning
+
+
 def test_plain_metrics_beside_a_masked_mean_keep_their_own_weights():
     def formula(e, mask, y, **_):
         loss, positive = e.mean(where=mask), y > 0

@@ -13,6 +13,7 @@ from quadriga.train.errors import TaskError, definition_of, explained, last_line
 from quadriga.train.evaluation import metrics_of
 from quadriga.train.footprint import require_room
 from quadriga.train.loss_growth import loss_growth
+from quadriga.train.metrics import Mean
 from quadriga.train.model import Leaves
 from quadriga.train.norms import is_inexact
 from quadriga.train.objective import Batch, examples_in, is_plain
@@ -183,7 +184,8 @@ def _unused_keys(plan: Plan) -> str | None:
 
 def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
     """Tries the loss on a batch, where reading its program did not settle the matter."""
-    if not is_plain(plan.trace.result.loss) or plan.has_collectives or plan.loss_growth.is_mean:
+    is_scalar = is_plain(plan.trace.result.loss) or plan.objective.seeks_denominator
+    if not is_scalar or plan.has_collectives or plan.loss_growth.is_mean:
         return None
     batch = plan.sample
     # BatchNorm mixes examples only in training, and this spares such a model a compilation.
@@ -216,15 +218,15 @@ def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
 def _probe(plan: Plan, leaves: Leaves, batch: Batch) -> tuple[jax.Array, ...]:
     """The loss of the batch, of its halves, under another key, and of a half 1, 2 and 3 times."""
 
-    def loss(*parts: np.ndarray, seed: int = 0) -> jax.Array:
+    def loss(*parts: np.ndarray, seed: int = 0) -> Mean:
         rows = {name: column[np.concatenate(parts)] for name, column in batch.items()}
         result = plan.objective(leaves, rows, jax.random.key(seed), jnp.int32(1), train=False)
-        return jnp.asarray(result.loss.compute())
+        return result.loss
 
     first, second = np.arange(examples_in(batch) // 2 * 2).reshape(2, -1)
-    repeated = jnp.stack([loss(*[first] * times) for times in (1, 2, 3)])
-    halves = (repeated[0] + loss(second)) / 2
-    return loss(first, second), halves, loss(first, second, seed=1), repeated
+    repeated = [loss(*[first] * times) for times in (1, 2, 3)]
+    means = loss(first, second), repeated[0].merge(loss(second)), loss(first, second, seed=1)
+    return *(mean.compute() for mean in means), jnp.stack([mean.compute() for mean in repeated])
 
 
 def _listed(names: Sequence[str], at_most: int = 6) -> str:

@@ -41,7 +41,7 @@ class Objective:
         seeks_denominator: bool = False,
     ) -> None:
         """With `seeks_denominator`, a plain loss that divides by a count is weighted by it."""
-        self._seeks_denominator = seeks_denominator
+        self.seeks_denominator = seeks_denominator
         self._precision = precision
         self._loss = loss
         self._call = by_name(loss)
@@ -96,7 +96,7 @@ class Objective:
             self._check_metrics(metrics)
             return value, metrics, self._changes(leaves, after) if train else {}
 
-        if self._seeks_denominator:
+        if self.seeks_denominator:
             value, metrics, changed, weights = with_denominator(run, leaves, batch)
         else:
             (value, metrics, changed), weights = run(leaves, batch), {}
