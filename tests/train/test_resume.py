@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 from quadriga.train import Task, TaskError, fit, load_params
 from quadriga.train.checkpoints import journal
@@ -222,19 +222,21 @@ def test_narrow_parameters_resume_under_the_other_precision(tmp_path):
 
 
 def test_fit_refuses_to_give_one_tasks_result_for_another(tmp_path):
-    def run(rate, factor, steps):
+    def run(rate, factor, steps, weights=(0.5, 0.5), power=2, **keys):
         def loss(model, x):
-            return factor * (model["w"] * x).mean()
+            weighted = (np.float32(weights) * model["w"]).sum()
+            return factor * (weighted * x**power).mean()
 
         task = Task(lambda rng: {"w": 1.0}, loss, ONES, optimizer=optax.sgd(rate))
-        return train(task, steps=steps, checkpoints=tmp_path)
+        return train(task, steps=steps, checkpoints=tmp_path, **keys)
 
     run(0.125, 2.0, steps=1)
     assert "nothing is left to train" in run(0.125, 2.0, steps=1).events[0]
     with pytest.raises(InputError, match=r"another Task\(optimizer"):
-        run(0.25, 2.0, steps=2)
-    with pytest.raises(InputError, match="another loss"):
-        run(0.125, 4.0, steps=1)
+        run(0.25, 2.0, steps=2, precision="bfloat16", microbatch_size=2)
+    for change in ({"factor": 4.0}, {"weights": (0.25, 0.5)}, {"power": 4}):
+        with pytest.raises(InputError, match="another loss"):
+            run(0.125, steps=1, **{"factor": 2.0} | change)
     mended = run(0.125, 4.0, steps=2)
     assert mended.events[0] == "The loss has changed since step 1."
     assert mended.model["w"] == 1 - 0.25 - 0.5
@@ -280,3 +282,6 @@ def test_load_params_updates_an_nnx_model_with_lists_and_its_items_also_answer_t
     )
     assert params["body"]["layers"]["2"]["bias"] == result.model.body.layers[2].bias[...]
     assert "2" in params["body"]["layers"] and "1" not in params["body"]["layers"]
+    copied = serialization.from_bytes(params, serialization.to_bytes(params))
+    assert copied["listed"]["0"] == params["listed"][0]
+    assert params["listed"].get("0") is params["listed"][0] and not params["listed"].get("1")

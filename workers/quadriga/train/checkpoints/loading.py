@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+from flax import serialization
 
 from quadriga.train.arrays import Weights
 from quadriga.train.checkpoints.folder import Folder
@@ -79,6 +80,9 @@ class _Items(dict[Any, Any]):
         is_number = isinstance(key, str) and key.isdecimal()
         return super().__contains__(key) or (is_number and super().__contains__(int(key)))
 
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 - this is `get`
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         keys = tuple(sorted(self))
         return [(jax.tree_util.DictKey(key), self[key]) for key in keys], keys
@@ -86,6 +90,14 @@ class _Items(dict[Any, Any]):
     @classmethod
     def tree_unflatten(cls, keys: tuple[Any, ...], values: Iterable[Any]) -> "_Items":
         return cls(zip(keys, values, strict=True))
+
+
+# Flax goes by the exact type, and would not know these for dicts.
+serialization.register_serialization_state(
+    _Items,
+    lambda items: serialization.to_state_dict(dict(items)),
+    lambda items, state: _Items(serialization.from_state_dict(dict(items), state)),
+)
 
 
 def _weights(folder: Folder, manifest: Manifest, ema: bool) -> Weights:

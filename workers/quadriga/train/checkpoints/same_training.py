@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.extend import core
@@ -21,6 +22,9 @@ from quadriga.train.plan import Plan
 from quadriga.train.rewriting import inner_programs
 from quadriga.wire.errors import InputError
 from quadriga.wire.spec import JobSpec, spec_to_dict
+
+MOST_COMPARED_VALUES = 4096
+"""Of one constant: enough for class weights or rates by layer, without reading a whole model."""
 
 _ADVICE = "give this training a folder of its own, with init_from if it should build on that one."
 
@@ -39,12 +43,10 @@ def check_settings(spec: JobSpec, stored: Stored) -> None:
 
 def programs_of(plan: Plan, leaves: Leaves) -> dict[str, str]:
     """Digests of the loss and the task's own optimizer, and of what else shapes a trace."""
-    libraries = [version(name) for name in ("jax", "flax", "optax")]
     devices = plan.slots.devices if plan.has_collectives else None
     programs = {
-        "conditions": _digest(
-            [libraries, plan.slots.microbatch_size, plan.spec.precision, devices]
-        ),
+        "libraries": _digest([version(name) for name in ("jax", "flax", "optax")]),
+        "conditions": _digest([plan.slots.microbatch_size, plan.spec.precision, devices]),
         "loss": _digest(sorted(Counter(_operations(plan.trace.program)).items())),
     }
     if (transformation := plan.task.optimizer) is not None:
@@ -54,7 +56,12 @@ def programs_of(plan: Plan, leaves: Leaves) -> dict[str, str]:
             tree = plan.layout.as_optimizer_tree(params)
             return optimizer.update(tree, optimizer.init(tree), tree, value=loss)
 
-        traced = jax.make_jaxpr(update)(plan.params(leaves), np.float32(0))
+        # In one type whatever the precision, so that a change of that hides no other.
+        params = {
+            name: jax.ShapeDtypeStruct(leaf.shape, jnp.promote_types(leaf.dtype, np.float32))
+            for name, leaf in plan.params(leaves).items()
+        }
+        traced = jax.make_jaxpr(update)(params, np.float32(0))
         programs["optimizer"] = _digest(sorted(Counter(_operations(traced)).items()))
     return programs
 
@@ -62,12 +69,13 @@ def programs_of(plan: Plan, leaves: Leaves) -> dict[str, str]:
 def check_programs(programs: Mapping[str, str], stored: Stored, steps: int) -> str | None:
     """Returns what the user should know. A mended loss may go on, if steps are left for it."""
     was, url = stored.manifest.programs, stored.folder.url
-    is_comparable = was.get("conditions") == programs["conditions"]
-    if is_comparable and was.get("optimizer") != programs.get("optimizer"):
+    has_same_libraries = was.get("libraries") == programs["libraries"]
+    if has_same_libraries and was.get("optimizer") != programs.get("optimizer"):
         raise InputError(
             f"{url} was written with another Task(optimizer=...), or other numbers in it. Keep "
             f"that optimizer, or {_ADVICE}"
         )
+    is_comparable = has_same_libraries and was["conditions"] == programs["conditions"]
     has_other_loss = is_comparable and was["loss"] != programs["loss"]
     if stored.id.step < steps:
         return f"The loss has changed since step {stored.id.step}." if has_other_loss else None
@@ -90,10 +98,11 @@ def _decisive(job: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _operations(program: Any) -> Iterator[str]:
-    """Its primitives and the numbers written into it, such as a rate. Arrays are left out."""
+    """Its primitives and the numbers written into it, such as a rate or an exponent."""
     yield from _numbers(getattr(program, "consts", ()))
     for equation in program.eqns:
         yield equation.primitive.name
+        yield from (f"{k}={v}" for k, v in equation.params.items() if isinstance(v, int | float))
         yield from _numbers(var.val for var in equation.invars if isinstance(var, core.Literal))
         for inner in inner_programs(equation):
             yield from _operations(inner)
@@ -103,8 +112,9 @@ def _operations(program: Any) -> Iterator[str]:
 
 def _numbers(values: Iterable[Any]) -> Iterator[str]:
     for value in values:
-        if jax.numpy.issubdtype(jax.typeof(value).dtype, np.number) and np.size(value) == 1:
-            yield repr(np.asarray(value).item())
+        is_numeric = jnp.issubdtype(jax.typeof(value).dtype, np.number)
+        if is_numeric and np.size(value) <= MOST_COMPARED_VALUES:
+            yield repr(np.asarray(value).tolist())
 
 
 def _digest(value: Any) -> str:
