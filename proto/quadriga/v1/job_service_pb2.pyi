@@ -389,7 +389,7 @@ class ResumeJobRequest(google.protobuf.message.Message):
     request_id: builtins.str
     """Optional. Makes the request safe to repeat."""
     allow_changed_data: builtins.bool
-    """Goes on although the training data has changed. It lapses with the job's next checkpoint."""
+    """Goes on although the training data has changed. A later change is refused again."""
     bundle_digest: builtins.str
     """If set, a bundle to go on with, which should differ only outside the job's files_read.
     FAILED_PRECONDITION: upload it first.

@@ -33,7 +33,7 @@ def test_skipped_steps_are_counted_once_however_often_they_run(coordinator, clie
 
 
 @pytest.mark.parametrize("standing", [False, True])
-def test_changed_data_is_allowed_until_the_next_checkpoint(coordinator, client, agent, standing):
+def test_changed_data_is_allowed_until_an_attempt_starts(coordinator, client, agent, standing):
     job = coordinator.submit(resources=agent.only, checkpoint={"allow_changed_data": standing})
 
     def is_allowed():
@@ -44,9 +44,9 @@ def test_changed_data_is_allowed_until_the_next_checkpoint(coordinator, client, 
     agent.say(job, started(), steps(1, 3), saved(3), exited("FAILED"))
     client.job(job.id).resume(allow_changed_data=True)
     assert is_allowed()
-    agent.say(job, started(3), steps(4, 5), exited("CRASHED"))
+    agent.say(job, exited("CRASHED"))
     assert is_allowed()
-    agent.say(job, started(3), steps(4, 6), saved(6), exited("CRASHED"))
+    agent.say(job, started(3), steps(4, 5), exited("CRASHED"))
     assert is_allowed() == standing
     assert client.job(job.id).status().spec["checkpoint"]["allow_changed_data"] == standing
 

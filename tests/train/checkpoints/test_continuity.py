@@ -69,9 +69,14 @@ def test_changed_data_is_refused_until_it_is_allowed_and_then_is_the_jobs_own(tm
     changed = offset_task({"x": np.full(8, 2.0)})
     with pytest.raises(InputError, match=r"since step 1 .* values in 'x'.*--allow-changed-data"):
         train(changed, steps=2, checkpoints=tmp_path)
-    allowed = train(changed, steps=2, checkpoint={"allow_changed_data": True}, checkpoints=tmp_path)
+    # No step is left, so as after a crash, no checkpoint of the new data follows.
+    allowed = train(changed, steps=1, checkpoint={"allow_changed_data": True}, checkpoints=tmp_path)
     assert allowed.events[0].startswith("The training data has changed since step 1")
-    assert list(column(train(changed, steps=3, checkpoints=tmp_path), "loss")) == [1, 2, 3]
+    with pytest.raises(InputError, match="values in 'x'"):
+        train(offset_task({"x": np.full(8, 3.0)}), steps=2, checkpoints=tmp_path)
+    assert train(changed, steps=2, checkpoints=tmp_path).events == allowed.events[:1]
+    last = train(changed, steps=3, checkpoints=tmp_path)
+    assert (list(column(last, "loss")), last.events) == ([1, 2, 3], [])
 
 
 class Augmented:

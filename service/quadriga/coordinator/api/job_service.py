@@ -147,7 +147,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         spec = checks.resumed_spec(job, request)
         checks.check_room_in_queue(leader.cluster, job.user, self._max_queued_jobs)
         jobs.resume(leader.cluster, job, spec, time.time())
-        job.allows_changed_data |= request.allow_changed_data
+        job.allows_changed_data = request.allow_changed_data
         if request.bundle_digest:
             reads.change_bundle(job, request.bundle_digest, request.new_files)
         if request.request_id:

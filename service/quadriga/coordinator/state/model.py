@@ -152,7 +152,7 @@ class Job:
     shares_checkpoints: bool = False
     # The value that was submitted for each key of the spec that has changed since.
     submitted_keys: dict[str, Any] = field(default_factory=dict)
-    # From `resume --allow-changed-data` until a checkpoint has the new data.
+    # From `resume --allow-changed-data` until an attempt has started on the new data.
     allows_changed_data: bool = False
     # state/reads.py explains these three.
     files_read: list[str] = field(default_factory=lambda: [EVERYTHING])

@@ -161,6 +161,8 @@ def _started(
     if before and step:  # Only the attempt that starts afresh reads `init_from`.
         job.training.setup.init_from = before.init_from
     _note_checkpoints(job, started, time)
+    # The trainer has noted beside its checkpoint which data was allowed.
+    job.allows_changed_data = False
     if step < job.training.step:
         goodput.book_rollback(job, step)
         job.training.roll_back(step, earlier)
@@ -212,8 +214,6 @@ def _saved(job: Job, said: trainer_pb2.Saved, time: float) -> None:
     _note_checkpoints(job, said, time)
     job.training.checkpoint_count += 1
     job.training.checkpoint_seconds = said.duration_seconds
-    # Not before: an attempt that follows a crash meets the same change again.
-    job.allows_changed_data = False
 
 
 def _note_checkpoints(job: Job, said: trainer_pb2.Started | trainer_pb2.Saved, time: float) -> None:

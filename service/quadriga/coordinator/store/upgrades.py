@@ -14,7 +14,7 @@ def complete(job: Job, reader: Reader) -> None:
         training.voided_skipped_steps = training.skipped_steps - kept
     if job.spec.checkpoint.allow_changed_data and _was_submitted_without_allowance(job):
         job.spec.checkpoint.allow_changed_data = False
-        # It is not known whether a checkpoint of the new data exists, so it lasts for one more.
+        # It is not known whether a checkpoint of the new data exists, so it holds once more.
         job.allows_changed_data = job.training.step < job.spec.steps
 
 

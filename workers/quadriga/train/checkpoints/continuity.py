@@ -17,6 +17,9 @@ from quadriga.train.task import Task
 from quadriga.wire.errors import InputError
 from quadriga.wire.spec import JobSpec, spec_to_dict
 
+ALLOWED_DATA = "allowed-data.json"
+"""In a checkpoint's folder: the other data that its job may go on with."""
+
 
 def manifest_for(plan: Plan, step: int, data: Identity) -> Manifest:
     return Manifest(
@@ -54,9 +57,10 @@ def check_data(
     if stored and plan.task.check_metadata:
         plan.task.check_metadata(metadata)
     change = gang.first_text(change_since(saved, plan, metadata) if gang.is_leader else "")
+    is_allowed = plan.spec.checkpoint.allow_changed_data
     if change and stored:
         what = f"The training data has changed since step {stored.id.step} was saved: {change}."
-        if not plan.spec.checkpoint.allow_changed_data:
+        if not is_allowed and not gang.gather(gang.is_leader and _was_allowed(stored, plan))[0][0]:
             raise InputError(
                 f"{what} Going on would repeat or skip examples. Put the data back, or go on with "
                 "the new data by `quadriga resume ID --allow-changed-data` (for fit: "
@@ -65,7 +69,23 @@ def check_data(
         warn(what)
     has_same_fingerprint = saved.get("fingerprint") == plan.task.data_fingerprint
     still_fits = not change and has_same_fingerprint and is_complete(saved)
-    return saved if still_fits or not gang.is_leader else identify(plan)
+    if still_fits or not gang.is_leader:
+        return saved
+    identity = identify(plan)
+    if change and stored and is_allowed:
+        allowed = {"data": identity, "metadata": dict(plan.task.metadata)}
+        with contextlib.suppress(OSError):  # At worst, the user is asked again.
+            stored.folder.write(ALLOWED_DATA, json.dumps(allowed, default=repr).encode())
+    return identity
+
+
+def _was_allowed(stored: Stored, plan: Plan) -> bool:
+    """Whether this is the very data that an earlier attempt was allowed to go on with."""
+    try:
+        allowed = json.loads(stored.folder.read(ALLOWED_DATA))
+    except (OSError, ValueError):
+        return False
+    return not change_since(allowed["data"], plan, allowed["metadata"])
 
 
 def first_weights(
