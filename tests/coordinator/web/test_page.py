@@ -127,6 +127,15 @@ def test_a_spike_and_a_nan_show_and_dragging_leads_to_their_steps(page, visit, c
     expect(status).to_contain_text(f"Steps 1{DASH}4,100")
 
 
+def test_skipped_and_lost_steps_show(page, visit, coordinator, agent):
+    job = start(coordinator, agent)
+    agent.say(job, steps(1, 4), saved(4), steps(5, 6, lambda _: {"loss": 1, "skipped": 1}))
+    visit(f"jobs/{job.id}")
+    expect(page.locator(".stats")).to_contain_text("of 100,000 · 2 skipped")
+    agent.say(job, exited("FAILED", "It broke."))
+    expect(page.locator("p.notice")).to_contain_text("No checkpoint holds steps 5 to 6. Attempt 1")
+
+
 def test_the_keyboard_reads_and_zooms_and_a_link_keeps_the_view(page, visit, coordinator, agent):
     job = start(coordinator, agent)
     agent.say(job, steps(1, 80, lambda step: {"loss": step}))

@@ -34,16 +34,23 @@ function notice(job) {
   }
   return [
     job.error && h("pre.notice.failure", { tabindex: 0 }, job.error.trim()),
+    job.lost_steps && lostNotice(job.lost_steps),
     job.expired && h("p.notice", "Its history and log were past their retention, and are gone."),
   ];
+}
+
+function lostNotice({ first, last, reason }) {
+  const steps = first < last ? `steps ${whole(first)} to ${whole(last)}` : `step ${whole(last)}`;
+  return h("p.notice", h("b", `No checkpoint holds ${steps}. `), reason);
 }
 
 function stats(job) {
   const { metrics = {}, attempts = [], checkpoint } = job;
   const perplexity = (value) => value != null && `perplexity ${number(value)}`;
   const seconds = Object.values(job.seconds_spent ?? {}).reduce((sum, part) => sum + part, 0);
+  const skipped = job.skipped_steps && ` · ${whole(job.skipped_steps)} skipped`;
   return [
-    stat("Step", whole(job.step), `of ${whole(job.spec.steps)}`),
+    stat("Step", whole(job.step), [`of ${whole(job.spec.steps)}`, skipped]),
     stat("Loss", number(metrics.loss), perplexity(metrics.perplexity)),
     stat("Eval loss", number(metrics["eval/loss"]), perplexity(metrics["eval/perplexity"])),
     job.end_time ? stat("Took", duration(seconds), `ended ${moment(job.end_time)}`) : speed(job),
