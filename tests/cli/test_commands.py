@@ -10,8 +10,10 @@ from dataclasses import dataclass
 
 import pytest
 
+from quadriga.cli import model_commands
 from quadriga.cli.main import main
 from quadriga.v1 import job_pb2
+from quadriga.wire.errors import InputError
 from tests.support.cluster import QUADRIGA, Cluster, dead_address
 from tests.support.files import write_files
 from tests.support.scripted_worker import ScriptedWorker
@@ -75,7 +77,8 @@ def test_a_job_is_submitted_says_why_it_waits_and_is_cancelled_and_resumed(quadr
     fixed = {"id": id, "name": "job", "state": "QUEUED", "step": 0, "metrics": {}, "attempts": []}
     assert job.items() >= (fixed | {"checkpoint": None, "error": None, "steps": 20}).items()
     assert f"{job['wait_reason']} Place 1 in line." in quadriga("status", id).stdout
-    assert quadriga("wait", id, "--timeout", 0).status == 124
+    waited = quadriga("wait", id, "--timeout", 0)
+    assert (waited.status, waited.stderr) == (124, f"Job {id} has not ended after 0 s.\n")
 
     cancelled = quadriga("cancel", id, "--json")
     assert (cancelled.status, cancelled.json()["state"]) == (0, "CANCELLED")
@@ -87,6 +90,28 @@ def test_a_job_is_submitted_says_why_it_waits_and_is_cancelled_and_resumed(quadr
     assert resumed["spec"]["parallelism"]["strategy"] == "fsdp"
     assert (resumed["state"], resumed["steps"]) == ("QUEUED", 30)
     assert resumed["spec"]["resources"].items() >= {"devices": 2, "platform": "tpu"}.items()
+
+
+def test_whoever_waits_for_an_unhealthy_worker_is_told_the_cause(quadriga, cluster):
+    worker, cause = ScriptedWorker(cluster.address), "Quadriga cannot import its libraries."
+    worker.fall_ill(cause)
+    id = cluster.client.submit(JOB | {"resources": worker.resources}).id
+    assert cause in quadriga("status", id).stdout
+    for command in ("wait", "watch"):
+        assert quadriga(command, id, "--timeout", 0).stderr.count(cause) == 1
+    quadriga("cancel", id)
+
+
+def test_explain_starts_from_the_checkpoint_that_init_from_took(quadriga, cluster, monkeypatch):
+    def refuse(module, request, *_):
+        raise InputError(request["job"]["init_from"])
+
+    monkeypatch.setattr(model_commands, "_run", refuse)
+    worker = ScriptedWorker(cluster.address)
+    id = cluster.client.submit(JOB | {"resources": worker.resources, "init_from": "/base"}).id
+    worker.start(init_from="/base/step-2")
+    worker.train([1])
+    assert quadriga("explain", id, "--step", 1).stderr.endswith("\n/base/step-2\n")
 
 
 def test_submit_and_status_name_the_jobs_web_page_apart_from_their_results(quadriga, job_file):

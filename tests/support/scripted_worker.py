@@ -24,7 +24,7 @@ class ScriptedWorker:
         self.assignment = None
         self._reconcile()
 
-    def start(self, restored_step=0):
+    def start(self, restored_step=0, **setup):
         previous = self.assignment.attempt if self.assignment else 0
 
         def next_assignment():
@@ -32,7 +32,7 @@ class ScriptedWorker:
 
         self.assignment = wait_until(next_assignment, "an assignment")
         self._sequence = 1
-        setup = job_pb2.TrainingSetup(microbatch_size=2, trained_parameters=1234)
+        setup = job_pb2.TrainingSetup(microbatch_size=2, trained_parameters=1234, **setup)
         self.report(started=trainer_pb2.Started(restored_step=restored_step, setup=setup))
 
     def train(self, steps, **values):
@@ -51,6 +51,9 @@ class ScriptedWorker:
 
     def exit(self, outcome, detail=""):
         self.report(exited=trainer_pb2.Exited(outcome=f"OUTCOME_{outcome}", detail=detail))
+
+    def fall_ill(self, reason):
+        self._reconcile(unhealthy_reason=reason)
 
     def report(self, **event):
         report = {

@@ -39,9 +39,16 @@ def test_a_job_waits_with_the_cause_and_goes_to_a_sound_worker(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_run_on_a_full_disk_says_so(commands, tiny, tmp_path):
-    with mounted(tmp_path / "disk") as disk:
+def test_run_saves_when_its_home_fills_up_and_starts_on_no_full_disk(commands, tiny, tmp_path):
+    with mounted(tmp_path / "disk", "size=32m") as disk:
+        options = ("--cpu-devices", 1, "--checkpoints", tmp_path / "saved")
+        options += ("--set", "steps=100000000", "--set", "checkpoint.every=100000000")
+        run = commands.start("run", tiny.file, "--home", disk.path / "first", *options)
+        run.wait_for(lambda: "  loss " in run.stderr, "a step")
         disk.fill()
+        said = run.finish(2).stderr
+        assert "Steps from 1 on are lost, unless" in said and "disk is full" in said
+        assert list(tmp_path.glob("saved/*/step-*/quadriga.json"))
         run = commands.start("run", tiny.file, "--home", disk.path / "home", "--cpu-devices", 1)
         said = run.finish(2).stderr
     assert "is full" in said or "No space left" in said

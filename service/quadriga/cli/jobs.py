@@ -12,7 +12,7 @@ from quadriga.cli.follow import follow, note_page
 from quadriga.cli.local_service import connect
 from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
 from quadriga.cli.output import exit_unless_succeeded, note, show, show_json, table
-from quadriga.client import JobStatus
+from quadriga.client import Client, CoordinatorError, JobStatus
 from quadriga.wire import metric_names
 
 EXIT_TIMED_OUT = 124
@@ -68,7 +68,21 @@ def wait(
 ) -> None:
     """Wait quietly for a job to end, and show how it did."""
     with connect(coordinator) as link, _exit_on_timeout():
-        _finish(link.client.job(id).wait(timeout), as_json)
+        reason = None
+        for job in link.client.job(id).watch(timeout):
+            if job.wait_reason != reason and _waits_for_repair(link.client, job):
+                note(f"Queued: {job.wait_reason}")
+            reason = job.wait_reason
+        _finish(job, as_json)
+
+
+def _waits_for_repair(client: Client, job: JobStatus) -> bool:
+    """Such a wait ends only when somebody acts, so it is the one thing that `wait` mentions."""
+    if job.wait_reason:
+        with contextlib.suppress(CoordinatorError):
+            unhealthy = (worker for worker in client.workers() if worker.state == "UNHEALTHY")
+            return any(worker.reason and worker.reason in job.wait_reason for worker in unhealthy)
+    return False
 
 
 def watch(

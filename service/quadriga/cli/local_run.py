@@ -138,14 +138,14 @@ class LocalRun(contextlib.ExitStack):
         return status
 
     def _follow(self, job: Job) -> JobStatus:
-        is_stopping, checked_at = False, time.monotonic()
+        is_stopping, checked_at, known = False, time.monotonic(), job.status()
 
         def tick() -> None:
-            nonlocal is_stopping, checked_at
+            nonlocal is_stopping, checked_at, known
             self._service.check()
             if not self._interrupts and time.monotonic() - checked_at >= _HEALTH_SECONDS:
-                checked_at = time.monotonic()
-                if job.status().state == "QUEUED":
+                checked_at, known = time.monotonic(), job.status()
+                if known.state == "QUEUED":
                     self._refuse_unhealthy_workers()
             if self._interrupts and not is_stopping:
                 job.cancel()
@@ -162,7 +162,18 @@ class LocalRun(contextlib.ExitStack):
             return killed(job.status())
         except CoordinatorError:
             self._service.check()  # A dead coordinator is the better explanation.
+            self._stop_without_coordinator(known)
             raise
+
+    def _stop_without_coordinator(self, known: JobStatus) -> None:
+        """As when its database is full. The checkpoints may be on a disk that has room."""
+        note("The coordinator cannot go on. Saving and stopping.")
+        self._service.stop_workers(give_up=lambda: self._interrupts > 1)
+        note(
+            f"Steps from {(known.checkpoint_step or 0) + 1} on are lost, unless they could still "
+            f"be saved in {known.checkpoint_location}.\n"
+            f"To continue the job: {self._home.command('resume', known.id)}"
+        )
 
     def _refuse_unhealthy_workers(self) -> None:
         """A cluster's job can wait for another worker. Here none will come."""

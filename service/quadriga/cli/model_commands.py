@@ -94,7 +94,8 @@ def explain(
     if not is_trusted:
         ask_to_run_here(job)
     request = {
-        "job": job.spec,
+        # A folder may hold newer checkpoints by now than the one that the job took.
+        "job": job.spec | ({"init_from": job.init_from} if job.init_from else {}),
         "step": step,
         "location": job.checkpoint_location,
         "microbatch_size": job.microbatch_size,
