@@ -31,7 +31,8 @@ def test_a_folder_is_tokenized_without_the_extra_until_a_file_needs_it(tmp_path)
     refused = tokenize("b.parquet", "--out", "out", **options)
     assert (refused.returncode, refused.stdout) == (2, "")
     assert refused.stderr.splitlines() == [
-        "Reading b.parquet needs the package pyarrow. Run: pip install 'quadriga[hf]'"
+        "Reading b.parquet needs the package pyarrow. In your clone of Quadriga, run: "
+        "pip install '.[hf]'"
     ]
 
 

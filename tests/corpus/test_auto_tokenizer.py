@@ -4,8 +4,11 @@ import json
 import sys
 
 import pytest
+import tokenizers
 
 from quadriga.corpus.auto_tokenizer import check_read_back
+from quadriga.corpus.opening import open_corpus
+from quadriga.corpus.records import Fields
 from quadriga.corpus.tokenize import tokenize
 from quadriga.corpus.tokenizer_choice import load_tokenizer, tokenizer_from_metadata
 from quadriga.wire.errors import InputError
@@ -79,6 +82,27 @@ def test_a_tokenizer_json_under_another_name_has_the_companions_beside_it(tmp_pa
     theirs = auto(folder)
     renamed = (tmp_path / "tokenizer.json").rename(tmp_path / "mine.json")
     assert_gives_the_same(load_tokenizer(str(renamed)), theirs)
+
+
+def test_a_tokenizer_without_an_unknown_token_or_a_space_is_taken(tmp_path):
+    library = tokenizers.Tokenizer(tokenizers.models.WordLevel({"A": 0, "C": 1, "G": 2, "T": 3}))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Split("", "isolated")
+    ours = load_tokenizer(with_companions(library, tmp_path, tokenizer_config={}))
+    assert ours.encode("GATC").tolist() == [2, 0, 3, 1]
+
+
+def test_shards_do_not_pass_for_those_of_a_folder_that_splits_text_otherwise(tmp_path):
+    texts, shards = [write_texts(tmp_path / "a.jsonl", ["horse"])], tmp_path / "out"
+    plain, spaced = (
+        with_companions(train_tokenizer("gpt2"), tmp_path / name, tokenizer_config=GPT2 | settings)
+        for name, settings in {"plain": {}, "spaced": {"add_prefix_space": True}}.items()
+    )
+    tokenize(texts, shards, plain)
+    assert tokenize(texts, shards, plain).reused_tokens
+    with pytest.raises(InputError, match="splits text in another way. Add --overwrite"):
+        tokenize(texts, shards, spaced)
+    with pytest.raises(InputError, match="the model's is another"):
+        open_corpus([str(shards)], spaced, Fields(), hold_out=False)
 
 
 def test_every_chat_template_is_saved(tmp_path):

@@ -122,7 +122,7 @@ def test_a_broken_file_beside_a_tokenizer_is_named(tmp_path):
 
 def test_without_the_extra_one_line_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"^[^\n]*transformers. Run: pip install 'quadriga\[hf"):
+    with pytest.raises(InputError, match=r"^[^\n]*transformers. In your clone .* '\.\[hf\]'$"):
         load_tokenizer("openai-community/gpt2")
 
 

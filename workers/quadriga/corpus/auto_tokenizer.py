@@ -16,7 +16,6 @@ from quadriga.corpus.tokenizer import Tokenizer
 from quadriga.wire.errors import InputError
 
 _OF_THIS_LOAD = ("is_local", "local_files_only")
-_SAMPLED_TOKENS = 512
 
 
 def auto_tokenizer(location: str, name: str) -> HfTokenizer:
@@ -87,13 +86,16 @@ def _files(theirs: Any) -> dict[str, str]:
 
 
 def _agree(ours: Tokenizer, theirs: Any) -> bool:
-    """On a text made of tokens from all over the vocabulary, which any tokenizer can encode."""
-    step = max(ours.vocabulary_size // _SAMPLED_TOKENS, 1)
-    text = ours.decode(range(0, ours.vocabulary_size, step))
     if hasattr(model := theirs.backend_tokenizer.model, "dropout"):
         model.dropout = None
-    ids = theirs(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return bool(ours.encode(text).tolist() == ids)
+    return all(ours.try_encode(text) == _try_encode(theirs, text) for text in ours.sample_texts())
+
+
+def _try_encode(theirs: Any, text: str) -> list[int] | None:
+    try:
+        return list(theirs(text, add_special_tokens=False, verbose=False)["input_ids"])
+    except Exception:  # The `tokenizers` library raises nothing narrower.
+        return None
 
 
 def _not_portable(name: str, theirs: Any) -> InputError:

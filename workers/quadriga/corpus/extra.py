@@ -11,5 +11,6 @@ def require(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"{purpose} needs the package {error.name}. Run: pip install 'quadriga[hf]'"
+            f"{purpose} needs the package {error.name}. In your clone of Quadriga, run: "
+            "pip install '.[hf]'"
         ) from None

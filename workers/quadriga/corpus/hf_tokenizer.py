@@ -99,8 +99,8 @@ class HfTokenizer(Tokenizer):
         marker = "".join(map(self._library.id_to_token, self.prefix))
         return () if text.lstrip().startswith(marker) and self.prefix[0] in ids else self.prefix
 
-    def encodes_like(self, other: Tokenizer) -> bool:
-        if super().encodes_like(other):
+    def suits(self, other: Tokenizer) -> bool:
+        if self.encodes_like(other):
             return True
         # 0.1.0 made another digest of the same folder, and its shards and checkpoints stay in use.
         is_older = isinstance(other, HfTokenizer) and "0.1.0" in (self._origin, other._origin)

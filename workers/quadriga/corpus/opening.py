@@ -78,7 +78,7 @@ def _texts(patterns: Sequence[str], fields: Fields) -> Iterator[str]:
 def _check_same(name: str, own: Tokenizer, wanted: Tokenizer | str | None) -> None:
     if wanted is None or (wanted == Characters.name and isinstance(own, Characters)):
         return
-    if not own.encodes_like(other := _loaded(wanted)):
+    if not own.suits(other := _loaded(wanted)):
         raise InputError(
             f"{name} was made by the tokenizer {own.name} ({own.vocabulary_size:,} tokens), but "
             f"the model's is another, {other.name} ({other.vocabulary_size:,}). Tokenize the text "

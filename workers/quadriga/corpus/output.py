@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from quadriga.corpus.shards import MANIFEST, ShardEntry, is_shard_folder, shard_files
+from quadriga.corpus.tokenizer import Tokenizer
+from quadriga.corpus.tokenizer_choice import recorded_tokenizer
 from quadriga.wire import schema
 from quadriga.wire.errors import InputError
 
@@ -85,8 +87,8 @@ def clear(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def saved_progress(folder: Path, recipe: Recipe) -> Progress:
-    """Refuses a folder with work that was done by another recipe."""
+def saved_progress(folder: Path, recipe: Recipe, tokenizer: Tokenizer) -> Progress:
+    """Refuses a folder with work that was done by another recipe or tokenizer."""
     is_finished = (folder / MANIFEST).exists()
     if not is_finished and not (folder / PROGRESS).exists():
         return Progress()
@@ -94,6 +96,8 @@ def saved_progress(folder: Path, recipe: Recipe) -> Progress:
         progress = Progress() if is_finished else schema.read(Progress, _read(folder / PROGRESS))
         old = schema.read(Recipe, _read(folder / RECIPE))
         cause = difference(old, recipe, None if is_finished else progress.files + 1)
+        if not cause and not recorded_tokenizer(folder).encodes_like(tokenizer):
+            cause = "the tokenizer now splits text in another way"
     except (OSError, ValueError) as error:
         cause = f"its notes cannot be read ({error})"
     if cause:

@@ -80,7 +80,7 @@ def tokenize(
     with output.claimed(folder):
         if overwrite:
             output.clear(folder)
-        progress = output.saved_progress(folder, recipe)
+        progress = output.saved_progress(folder, recipe, coder)
         if (folder / MANIFEST).exists():
             manifest = read_manifest(folder)
             reused = manifest.shards

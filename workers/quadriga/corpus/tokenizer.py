@@ -19,6 +19,8 @@ Tokens = NDArray[np.int32]
 CUT_CONTEXT_CHARACTERS = 256
 """How far on each side of a place the text may affect the tokens there."""
 
+_SAMPLED_TOKENS = 512
+
 
 class Tokenizer(abc.ABC):
     name: str
@@ -65,8 +67,27 @@ class Tokenizer(abc.ABC):
         return False
 
     def encodes_like(self, other: "Tokenizer") -> bool:
+        """The digest covers the vocabulary, and the samples how a text is split into it."""
+        return self.digest == other.digest and all(
+            self.try_encode(text) == other.try_encode(text) for text in self.sample_texts()
+        )
+
+    def suits(self, other: "Tokenizer") -> bool:
         """Whether a model with the one can learn from the tokens of the other."""
-        return self.digest == other.digest
+        return self.encodes_like(other)
+
+    def sample_texts(self) -> list[str]:
+        """A long one of tokens from all over the vocabulary, and some of those tokens alone."""
+        ids = range(0, self.vocabulary_size, max(self.vocabulary_size // _SAMPLED_TOKENS, 1))
+        alone = (self.decode([id_]) for id_ in ids[::16])
+        return [self.decode([*ids, *sorted(self.special_ids)]), *alone]
+
+    def try_encode(self, text: str) -> list[int] | None:
+        """None if it cannot: one without an unknown token may fail on its own decoded text."""
+        try:
+            return list(self.encode(text).tolist())
+        except InputError:
+            return None
 
     def first_conflict(self, other: "Tokenizer") -> tuple[int, str, str] | None:
         """The lowest id that stands for different tokens in the two, with both spellings."""
