@@ -72,6 +72,13 @@ def test_a_model_also_stops_at_the_end_token_that_it_was_tuned_with(texts, tmp_p
     assert recorded["generation_config"] == {"eos_token_id": [3, 2], "top_k": 5}
 
 
+def test_naming_the_model_s_own_tokenizer_keeps_a_stop_token_that_is_ordinary_text(texts, tmp_path):
+    published = GENERATION | {"eos_token_id": [2, 13]}
+    folder = save_llama(tmp_path, generation_config=published)
+    recorded = build(texts, folder, pretrained=folder).metadata["generation"]
+    assert recorded == {"config": TOKEN_IDS, "generation_config": published}
+
+
 def test_the_published_ids_do_not_carry_over_to_another_tokenizer(texts, tmp_path):
     recorded = build(texts, "char", pretrained=save_llama(tmp_path)).metadata["generation"]
     none = {"bos_token_id": None, "eos_token_id": None}

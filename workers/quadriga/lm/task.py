@@ -14,7 +14,7 @@ from quadriga.lm import continuity
 from quadriga.lm.config import Config
 from quadriga.lm.cross_entropy import cross_entropy
 from quadriga.lm.data import Paths, open_data
-from quadriga.lm.hf.generation import fine_tuned, from_scratch, pretrained_generation
+from quadriga.lm.hf.generation import fine_tuned, from_scratch
 from quadriga.lm.hf.pretrained import pretrained_config, pretrained_tokenizer, pretrained_weights
 from quadriga.lm.model import Transformer
 from quadriga.train import Mean, Perplexity, Task
@@ -93,7 +93,7 @@ def build(
         # Shards carry a tokenizer with the same ids, but perhaps without the model's chat template.
         coder = own or opened.tokenizer
         weights = functools.partial(pretrained_weights, model, config)
-        generation = fine_tuned(pretrained_generation(model), opened.corpus, own is not None)
+        generation = fine_tuned(model, opened.corpus, own is not None)
     return Task(
         init=lambda rng: Transformer(config, nnx.Rngs(rng)),
         weights=weights,

@@ -9,6 +9,7 @@ from typing import Any
 from quadriga.corpus.corpus import Corpus
 from quadriga.corpus.hf_tokenizer import HfTokenizer
 from quadriga.corpus.tokenizer import Tokenizer
+from quadriga.corpus.tokenizer_choice import load_tokenizer
 from quadriga.lm.config import Config
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.files import find_file, read_json
@@ -51,10 +52,11 @@ def pretrained_generation(model: str) -> Generation:
     return Generation(_about_generating(_read(model, settings.FILE) or {}), _read(model, FILE))
 
 
-def fine_tuned(published: Generation, corpus: Corpus, has_own_tokenizer: bool) -> Generation:
+def fine_tuned(model: str, corpus: Corpus, has_own_tokenizer: bool) -> Generation:
     """The published settings, made to stop also at the token that ends the training texts."""
-    tokenizer, generation = corpus.tokenizer, published
-    if not has_own_tokenizer and not tokenizer.special_ids.issuperset(published.stop_tokens):
+    tokenizer = corpus.tokenizer
+    generation = published = pretrained_generation(model)
+    if not has_own_tokenizer and not _keeps_meaning(published.stop_tokens, model, tokenizer):
         # In this other tokenizer, the published ids stand for ordinary text.
         own, file = from_scratch(tokenizer).config, published.generation_config
         generation = Generation(
@@ -96,6 +98,16 @@ def completed(generation: Generation) -> Generation:
         return generation
     trained = [id_ for id_ in generation.stop_tokens if id_ not in _ids(recorded.get(_STOPS))]
     return _with_stops(Generation(generation.config, file), trained)
+
+
+def _keeps_meaning(stops: list[int], model: str, tokenizer: Tokenizer) -> bool:
+    """A model may also stop at an ordinary token, such as a line break."""
+    if tokenizer.special_ids.issuperset(stops):
+        return True
+    try:
+        return load_tokenizer(model).vocabulary.items() <= tokenizer.vocabulary.items()
+    except InputError:  # A job may name a tokenizer because the model has none.
+        return False
 
 
 def _stopping_at(generation: Generation, tokenizer: Tokenizer) -> Generation:
