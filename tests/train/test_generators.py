@@ -120,6 +120,20 @@ def test_the_generator_of_an_installed_package_is_seeded_too():
     assert_draws_follow_the_position(data)
 
 
+def test_a_generator_and_its_bits_are_seeded_in_one_order():
+    """Each name hashes differently, as any one name does from one process to the next."""
+
+    def draws(**held):
+        data = Examples(lambda index: {"x": data.z.random()})
+        vars(data).update(held)
+        return batch_at(reader_of(data), 1)["x"]
+
+    expected = draws(z=np.random.default_rng())
+    for name in "abcdefghijklmnop":
+        rng = np.random.default_rng()
+        np.testing.assert_array_equal(draws(z=rng, **{name: rng.bit_generator}), expected)
+
+
 def test_a_rare_draw_is_seeded_whenever_it_first_happens():
     def data():
         return Subset(lambda index: {"x": np.random.rand() if index == 5 else 0.0})

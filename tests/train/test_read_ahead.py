@@ -174,6 +174,36 @@ def test_the_batch_of_a_reader_in_trouble_is_read_again(tmp_path, elsewhere, mon
     assert_has_its_indices(reader, read_until(reader, once.exists))
 
 
+def test_no_batch_is_blamed_when_all_readers_are_told_to_stop(elsewhere):
+    def example(index):
+        if elsewhere() and elsewhere.reads() > 8:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return {"x": index}
+
+    reader = reader_of(Examples(example), size=1)
+    assert_has_its_indices(reader, read_until(reader, lambda: elsewhere.reads() > 8))
+
+
+def test_readers_that_disturb_each_other_are_dropped_for_good(tmp_path, elsewhere, capsys):
+    both, scratch = multiprocessing.get_context("fork").Barrier(2, timeout=60), tmp_path / "scratch"
+    scratch.touch()
+
+    def data(step):
+        if not elsewhere():
+            return {"x": [step]}
+        with scratch.open("r+b") as file:
+            file.write(step.to_bytes(4))
+        both.wait()
+        return {"x": [int.from_bytes(scratch.read_bytes())]}
+
+    reader = reader_of(data, size=1)
+    read_until(reader, lambda: "it read other values" in capsys.readouterr().err)
+    tried, steps = elsewhere.reads(), itertools.count()
+    read_until(reader, lambda: next(steps) > 10)  # As the next evaluation does.
+    assert elsewhere.reads() == tried
+    assert not capsys.readouterr().err
+
+
 def test_a_batch_that_kills_every_reader_is_reported(tmp_path, elsewhere):
     deadly = tmp_path / "deadly"
 

@@ -1,14 +1,16 @@
 """Data code that keeps state, and fields that the devices cannot hold."""
 
+import contextlib
 import decimal
 import functools
 import itertools
+import sys
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from quadriga.train import TaskError
+from quadriga.train import Task, TaskError
 from tests.support.reading import Examples, Subset, batch_at, reader_of
 
 
@@ -28,6 +30,19 @@ def test_an_example_is_copied_before_the_next_overwrites_it(kind, scratch):
         return {"x": scratch}
 
     np.testing.assert_array_equal(first_rows(kind(example))["x"], [[i, -i] for i in range(4)])
+
+
+@pytest.mark.parametrize("view", [lambda s: s, lambda s: s[...]], ids=["itself", "a view"])
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_scratch_array_may_serve_only_some_examples(shape, view):
+    scratch = np.zeros(shape)
+
+    def example(index):
+        scratch[...] = index
+        return {"x": view(scratch) if index % 2 else scratch.copy()}
+
+    expected = [np.full(shape, index) for index in range(4)]
+    np.testing.assert_array_equal(first_rows(Subset(example))["x"], expected)
 
 
 def test_a_function_may_fill_the_same_array_for_each_microbatch():
@@ -85,6 +100,32 @@ def test_data_that_follows_hidden_state_is_refused(name):
         reader = reader_of(STATEFUL[name]())
         for step in range(1, 40 if name == "keeps the latest step" else 2):
             batch_at(reader, step)
+
+
+def test_a_data_set_may_count_its_reads_but_not_follow_the_count():
+    def read_epochs(strength):
+        reads = itertools.count()
+        data = Examples(lambda index: {"x": index + strength * (next(reads) // 100)}, 100)
+        reader = reader_of(data, size=1)
+        for step in range(1, 200):
+            with contextlib.suppress(TaskError):  # As the comparison of data on resuming does.
+                batch_at(reader, step)
+        return batch_at(reader, 200)["x"] == reader.indices(200, 0)
+
+    assert read_epochs(0)
+    with pytest.raises(TaskError, match="gives other values in 'x' when it is asked again"):
+        read_epochs(1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are evaluated at once.")
+def test_an_annotation_may_name_a_type_that_is_not_imported():
+    def init(rng: Key): ...  # noqa: F821
+
+    def data(indices: Indices):  # noqa: F821
+        return {"x": indices}
+
+    Task(init, takes_x, data)
+    np.testing.assert_array_equal(first_rows(data)["x"], range(4))
 
 
 SECONDS = 1.7e9 + 10.0 * np.arange(1000)

@@ -93,6 +93,24 @@ def test_unreadable_data_is_no_change_and_hides_none_in_the_rest(monkeypatch):
     assert not change_since(partial, plan_of(data()))
 
 
+def test_a_data_set_that_is_slower_than_it_seemed_is_compared_in_part(monkeypatch):
+    monkeypatch.setattr(data_identity, "SECONDS_FOR_EXAMPLES", 1e6)
+    read = set()
+
+    def data(edited=None):
+        return Examples(lambda index: read.add(index) or {"x": index + (index == edited)}, 320)
+
+    whole = saved(data())
+    monkeypatch.setattr(data_identity, "MOST_SECONDS", 0)
+    partial = saved(data())
+    assert is_complete(partial)
+    read.clear()
+    for identity in (whole, partial):
+        assert not change_since(identity, plan_of(data()))
+        assert change_since(identity, plan_of(data(edited=5))) == OTHER_X
+    assert read == set(range(16))
+
+
 def test_a_task_may_judge_its_own_fingerprints():
     def judge(was, metadata):
         return f"its {metadata['what']} differ" if was == "other" else ""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -59,11 +60,21 @@ def by_name(function: Callable[..., Any]) -> Callable[[Mapping[str, Any]], Any]:
     return call
 
 
+def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """From Python 3.14, an annotation may name a type that only a type checker imports."""
+    options: dict[str, Any] = {}
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        options["annotation_format"] = annotationlib.Format.FORWARDREF
+    return inspect.signature(function, follow_wrapped=follow_wrapped, **options)
+
+
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     # A signature shows a partial's keywords as defaults, which a namesake field would override.
     fixed = function.keywords if isinstance(function, functools.partial) else {}
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except ValueError:  # A built-in, such as partial(next, iterator).
         return []
     parameters = [p for p in signature.parameters.values() if p.name not in fixed]

@@ -62,7 +62,7 @@ class Reader:
         if self.needs_model or not most_at_once:
             return read_ahead(read, items, 0)
         if self.source.runs_users_code:
-            return read_users_code_ahead(read, items, most_at_once)
+            return read_users_code_ahead(read, items, most_at_once, self.source.reader_failures)
         return read_ahead(read, items, most_at_once)
 
     def step_rows(

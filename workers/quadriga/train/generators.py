@@ -86,7 +86,8 @@ class Generators:
         def seed(row: int) -> None:
             if turn.is_over:
                 raise CancelledError
-            for name in self._moving & watched.keys():
+            # Two may share their state, and a set's order differs between processes.
+            for name in sorted(self._moving & watched.keys()):
                 text = f"{positions.seed} {positions.stream:d} {positions.first + row} {name}"
                 digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
                 watched[name][0].seed(int.from_bytes(digest))

@@ -11,7 +11,7 @@ import statistics
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -81,11 +81,17 @@ def read_ahead(
 
 
 def read_users_code_ahead(
-    read: Callable[[Item], HostBatch], items: Iterable[Item], processes: int
+    read: Callable[[Item], HostBatch],
+    items: Iterable[Item],
+    processes: int,
+    failures: Counter[object],
 ) -> Generator[Future[HostBatch]]:
-    """One future per item, in order. Take each one's result before asking for the next."""
+    """One future per item, in order. Take each one's result before asking for the next.
+
+    `failures` counts, for each `Way`, how often its readers have failed with this source.
+    """
     remaining, ahead = iter(items), deque[_Job]()
-    with contextlib.closing(_Readers(read, processes)) as readers:
+    with contextlib.closing(_Readers(read, processes, failures)) as readers:
         # Nothing is read behind the first batch: the loss is traced then, and is user's code too.
         yield from map(readers.submit, itertools.islice(remaining, 1))
         readers.time_anew()
@@ -140,13 +146,14 @@ class _Pool:
 class _Readers:
     """A queue of reads, served by a pool of processes while one works, and else by a thread."""
 
-    def __init__(self, read: Callable[[Any], HostBatch], processes: int) -> None:
-        self._read, self._processes = read, processes
-        self._tries = dict.fromkeys(WAYS if processes > 1 else (), _TRIES)
+    def __init__(
+        self, read: Callable[[Any], HostBatch], processes: int, failures: Counter[object]
+    ) -> None:
+        self._read, self._processes, self._failures = read, processes, failures
         self._changed = threading.Condition()
         self._queue: deque[_Job] = deque()
         self._pool: _Pool | None = None
-        self._latest: tuple[Any, HostBatch] | None = None
+        self._latest = deque[tuple[Any, HostBatch]](maxlen=2)
         self._is_closed = self._needs_callers_thread = False
         self.time_anew()
         torch = sys.modules.get("torch")
@@ -157,6 +164,11 @@ class _Readers:
     @property
     def depth(self) -> int:
         return 3 + (self._processes if self._pool else 0)
+
+    @property
+    def _way(self) -> Way | None:
+        left = (way for way in WAYS if self._failures[way] < _TRIES)
+        return next(left, None) if self._processes > 1 else None
 
     def submit(self, item: Any) -> _Job:
         job = _Job(item, self._read_here)
@@ -171,21 +183,22 @@ class _Readers:
 
     def should_grow(self) -> bool:
         with self._changed:
-            return self._is_slow and not self._pool and bool(self._tries)
+            return self._is_slow and not self._pool and bool(self._way)
 
     def grow(self) -> None:
         """On the caller's thread, so that a forked copy may use what only that thread may."""
-        assert self._latest
-        known = self._latest
+        assert self._way
+        # Readers are tried on different batches at once, which shows if they disturb each other.
+        known = itertools.cycle(list(self._latest))
         patience = PATIENCE_SECONDS + _PATIENCE_FACTOR * max(self._durations)
-        pool = self._pool = _Pool(next(iter(self._tries)))
+        pool = self._pool = _Pool(self._way)
         try:
             for process in pool.way.start(self._read, self._processes):
                 pool.started.append(process)
         except Exception as error:  # Pickling runs the user's code, and may raise anything.
             self._give_up(pool, f"{type(error).__name__}: {error}")
         for process in pool.started:
-            arguments = pool, process, known, patience
+            arguments = pool, process, next(known), patience
             threading.Thread(target=self._tend, args=arguments, name="read", daemon=True).start()
 
     def close(self) -> None:
@@ -206,10 +219,10 @@ class _Readers:
         batch = self._read(item)
         now = time.monotonic()
         with self._changed:
-            self._latest = item, batch
-            if self._tries and not self._is_slow:
+            self._latest.append((item, batch))
+            if (way := self._way) and not self._is_slow:
                 self._durations.append(now - began)
-                verdict = is_slow(self._durations, now - self._timed_since, next(iter(self._tries)))
+                verdict = is_slow(self._durations, now - self._timed_since, way)
                 if verdict is False:
                     self.time_anew()
                 self._is_slow = bool(verdict)
@@ -242,10 +255,12 @@ class _Readers:
     ) -> None:
         with contextlib.closing(process):
             try:
-                if not _are_equal(process.read(known[0], _START_SECONDS + patience), known[1]):
-                    raise ReaderError("it read other values than the trainer did")
+                batch = process.read(known[0], _START_SECONDS + patience)
             except ReaderError as error:
                 self._give_up(pool, str(error))
+                return
+            if not _are_equal(batch, known[1]):
+                self._give_up(pool, "it read other values than the trainer did", for_good=True)
                 return
             with self._changed:
                 pool.ready += 1
@@ -278,19 +293,20 @@ class _Readers:
                 self._give_up(pool, str(error))
             self._changed.notify_all()
 
-    def _give_up(self, pool: _Pool, reason: str) -> None:
+    def _give_up(self, pool: _Pool, reason: str, *, for_good: bool = False) -> None:
         with self._changed:
             if pool is not self._pool:
                 return
-            if pool.reads < _READS_OF_A_SOUND_READER * self._processes:
-                self._tries[pool.way] -= 1 if pool.ready + pool.lost else _TRIES
-                self._tries = {way: left for way, left in self._tries.items() if left > 0}
+            if for_good:
+                self._failures.update(dict.fromkeys(WAYS, _TRIES))
+            elif pool.reads < _READS_OF_A_SOUND_READER * self._processes:
+                self._failures[pool.way] += 1 if pool.ready + pool.lost else _TRIES
             self._pool = None
             self.time_anew()
             self._changed.notify_all()
             for process in pool.started:
                 process.kill()
-        if not self._tries:
+        if not self._way:
             print(
                 "The data is slow to read, but is read one batch at a time, because another "
                 f"process could not read it: {reason}",

@@ -49,7 +49,7 @@ class ReaderError(Exception):
 
 
 class ReaderDiedError(ReaderError):
-    pass
+    """It died while reading, perhaps of what it read."""
 
 
 class ReaderProcess:
@@ -61,15 +61,19 @@ class ReaderProcess:
         self._reaping = threading.Lock()
 
     def read(self, item: Any, patience_seconds: float) -> Any:
+        is_reading = False
         try:
             self._link.send(item)
+            is_reading = True
             if not self._link.poll(patience_seconds):
                 raise ReaderError(f"it gave no answer in {patience_seconds:.0f} s")
             result, failure = self._link.recv()
         except (EOFError, OSError):
             status = self.kill()
             how = f"of signal {-status}" if status < 0 else f"with status {status}"
-            raise ReaderDiedError(f"it died {how}") from None
+            # Slurm and systemd send SIGTERM to every process, and the trainer must go on to save.
+            is_suspect = is_reading and status != -signal.SIGTERM
+            raise (ReaderDiedError if is_suspect else ReaderError)(f"it died {how}") from None
         if failure:
             raise ReaderError(failure)
         return result

@@ -5,11 +5,14 @@ import contextlib
 import copy
 import functools
 import io
+import itertools
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from quadriga.train.binding import (
     LOSS_NAMES,
@@ -30,6 +33,7 @@ from quadriga.train.turns import TURNS
 Context = Mapping[str, Any]
 
 _READS_BEFORE_SECOND_CHECK = 32
+"""Each later check comes after twice as many."""
 _NEIGHBOURS_COMPARED = 32
 _IMMUTABLE = (int, float, str, bytes, np.generic)
 _STREAM_ADVICE = (
@@ -56,6 +60,8 @@ class Source(abc.ABC):
 
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
+        self.reader_failures = Counter[object]()
+        """By way of starting readers, so that each evaluation need not find them out again."""
 
     @property
     def fields(self) -> list[str]:
@@ -107,7 +113,7 @@ class _UsersCode(Source):
     def __init__(self, data: Any, fields: Fields) -> None:
         super().__init__(fields)
         self._generators = Generators(data)
-        self._reads = 0
+        self._reads, self._next_check = 0, _READS_BEFORE_SECOND_CHECK
         self._first: tuple[Callable[[], HostBatch], HostBatch] | None = None
 
     def read(self, indices: Indices, positions: Positions, context: Context) -> HostBatch:
@@ -115,12 +121,13 @@ class _UsersCode(Source):
         batch = read()
         if not self._reads:
             batch = self._made_repeatable(read, batch)
-            # Code that keeps the latest step's batch is found out only after later steps.
+            # Code that keeps the latest batch, or counts epochs, is found out only later.
             self._first = None if "model" in context else (read, batch)
         self._reads += 1
-        if self._reads == _READS_BEFORE_SECOND_CHECK and self._first:
-            (read_first, first), self._first = self._first, None
+        if self._reads >= self._next_check and self._first:
+            read_first, first = self._first
             self._check_same(first, read_first())
+            self._next_check *= 2  # Only once it has passed: a caller may ignore a failed read.
         return batch
 
     @abc.abstractmethod
@@ -283,17 +290,24 @@ def _copy(value: Any) -> Any:
 
 
 def _share_memory(rows: Sequence[Any]) -> bool:
-    """Whether a later example was written over the first, as in a Subset of such a data set."""
+    """Whether one example may be written over another, as in a Subset of such a data set."""
     if not all(isinstance(row, Mapping) for row in rows):
         return False
-    for first in rows[:1]:
-        for name, value in first.items():
-            others = [row.get(name) for row in rows[1:]]
-            if isinstance(value, list) and any(other is value for other in others):
-                return True
-            if getattr(value, "ndim", 0) and any(np.may_share_memory(value, o) for o in others):
-                return True
-    return any(row is rows[0] for row in rows[1:])
+    for name in rows[0]:
+        values = [row.get(name) for row in rows]
+        values = [v for v in values if v is not None and not isinstance(v, _IMMUTABLE)]
+        spans = sorted(byte_bounds(np.asarray(v)) for v in values if _is_viewable(v))
+        if _repeats(values) or any(a[1] > b[0] for a, b in itertools.pairwise(spans)):
+            return True
+    return _repeats(rows)
+
+
+def _is_viewable(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "data_ptr")  # Or PyTorch's tensor.
+
+
+def _repeats(objects: Sequence[Any]) -> bool:
+    return len(set(map(id, objects))) < len(objects)
 
 
 def _differing(batch: HostBatch, other: HostBatch) -> list[str]:

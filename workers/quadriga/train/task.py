@@ -1,6 +1,5 @@
 """What a researcher hands to Quadriga. docs/tasks.md is the full contract."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import optax
 from flax import linen, nnx
 
 from quadriga.train.arrays import Weights
+from quadriga.train.binding import signature_of
 from quadriga.train.errors import TaskError, place
 
 
@@ -97,7 +97,7 @@ class Task:
 
 def _takes(function: Any, arguments: int) -> bool:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*range(arguments))
+        signature_of(function, follow_wrapped=False).bind(*range(arguments))
     except TypeError:
         return False
     except ValueError:  # It has no signature to go by.

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from quadriga.train.binding import signature_of
 from quadriga.train.errors import INSTALL_ADVICE, TaskError, definition_of, explained, place
 from quadriga.train.generators import seeded_from_the_start
 from quadriga.train.task import Task
@@ -28,7 +29,7 @@ def load_task(spec: JobSpec) -> Task:
         if not callable(build):
             functions = [n for n, v in vars(module).items() if inspect.isfunction(v)]
             raise TaskError(f"{source} has no function {name!r}. {suggest(name, functions)}")
-        signature = inspect.signature(build)
+        signature = signature_of(build)
         try:
             signature.bind(**spec.args)
         except TypeError as error:

@@ -20,6 +20,8 @@ from quadriga.train.sources import Arrays, Source
 FEWEST_EXAMPLES = 16
 MOST_EXAMPLES = 2**16
 SECONDS_FOR_EXAMPLES = 1.0
+MOST_SECONDS = 20.0
+"""For examples that take longer than expected, as when those that were timed came from a cache."""
 MOST_MAPPED_BYTES = 2**32
 """Of one memory-mapped field. Every attempt reads them before it trains."""
 READS_BEFORE_BLAME = 8
@@ -36,7 +38,8 @@ Identity = dict[str, Any]
 """JSON with the `size`, and the task's `fingerprint` or else each field's `blocks`.
 
 Those cover so many evenly spaced `examples` of a data set, or the runs of an array's rows that its
-entry in `strides` picks. Checkpoints of 0.1.0 have a `sample` in place of `blocks`.
+entry in `strides` picks. They end early if time ran out. Checkpoints of 0.1.0 have a `sample` in
+place of `blocks`.
 """
 
 _Summary = list[Any]
@@ -109,8 +112,11 @@ def _blocks(source: Source, cover: Identity) -> _Blocks:
         }
     if "strides" in cover:  # The arrays have become a data set, which is too slow to read whole.
         return {}
-    batches = (_read(source, part) for part in _split(_evenly_spaced(source, cover["examples"])))
-    by_block = [{name: _summary([rows]) for name, rows in batch.items()} for batch in batches]
+    by_block, deadline = [], time.monotonic() + MOST_SECONDS
+    for part in _split(_evenly_spaced(source, cover["examples"])):
+        by_block.append({name: _summary([rows]) for name, rows in _read(source, part).items()})
+        if time.monotonic() >= deadline:
+            break
     names = dict.fromkeys(name for block in by_block for name in block)
     return {name: [block.get(name) for block in by_block] for name in names}
 
