@@ -184,20 +184,23 @@ def test_no_batch_is_blamed_when_all_readers_are_told_to_stop(elsewhere):
     assert_has_its_indices(reader, read_until(reader, lambda: elsewhere.reads() > 8))
 
 
-def test_readers_that_disturb_each_other_are_dropped_for_good(tmp_path, elsewhere, capsys):
+def test_readers_that_disturb_each_other_are_dropped_for_good(
+    tmp_path, elsewhere, capsys, monkeypatch
+):
+    monkeypatch.setattr(read_ahead, "_TRIAL_SECONDS", 60)
     both, scratch = multiprocessing.get_context("fork").Barrier(2, timeout=60), tmp_path / "scratch"
     scratch.touch()
 
     def data(step):
-        if not elsewhere():
-            return {"x": [step]}
+        is_reader = elsewhere()
         with scratch.open("r+b") as file:
             file.write(step.to_bytes(4))
-        both.wait()
+        both.wait() if is_reader else time.sleep(SLOW)
         return {"x": [int.from_bytes(scratch.read_bytes())]}
 
     reader = reader_of(data, size=1)
-    read_until(reader, lambda: "it read other values" in capsys.readouterr().err)
+    batches = read_until(reader, lambda: "it read other values" in capsys.readouterr().err)
+    assert all(batch["x"] == step for step, batch in batches.items())
     tried, steps = elsewhere.reads(), itertools.count()
     read_until(reader, lambda: next(steps) > 10)  # As the next evaluation does.
     assert elsewhere.reads() == tried

@@ -37,6 +37,8 @@ PATIENCE_SECONDS = 30.0
 """A reader is stuck if it takes this much longer than `_PATIENCE_FACTOR` ordinary reads."""
 _PATIENCE_FACTOR = 20
 _START_SECONDS = 120.0
+_TRIAL_SECONDS = 2.0
+"""Training waits this long, and two ordinary reads, for all new readers to prove right."""
 CLOSE_SECONDS = 5.0
 _BUSY_FRACTION = 0.75
 _MOST_TIMINGS = 2000
@@ -141,6 +143,12 @@ class _Pool:
     ready: int = 0
     lost: int = 0
     reads: int = 0
+    trial_ends: float = 0.0
+
+    def seconds_on_trial(self) -> float:
+        """Nothing else is read meanwhile: readers that disturb each other would spoil it too."""
+        have_passed = self.ready + self.lost == len(self.started)
+        return 0 if have_passed else max(self.trial_ends - time.monotonic(), 0)
 
 
 class _Readers:
@@ -190,13 +198,15 @@ class _Readers:
         assert self._way
         # Readers are tried on different batches at once, which shows if they disturb each other.
         known = itertools.cycle(list(self._latest))
-        patience = PATIENCE_SECONDS + _PATIENCE_FACTOR * max(self._durations)
+        longest = max(self._durations)
+        patience = PATIENCE_SECONDS + _PATIENCE_FACTOR * longest
         pool = self._pool = _Pool(self._way)
         try:
             for process in pool.way.start(self._read, self._processes):
                 pool.started.append(process)
         except Exception as error:  # Pickling runs the user's code, and may raise anything.
             self._give_up(pool, f"{type(error).__name__}: {error}")
+        pool.trial_ends = time.monotonic() + _TRIAL_SECONDS + 2 * longest
         for process in pool.started:
             arguments = pool, process, next(known), patience
             threading.Thread(target=self._tend, args=arguments, name="read", daemon=True).start()
@@ -245,9 +255,10 @@ class _Readers:
         with self._changed:
             while not self._is_closed and (pool is None or pool is self._pool):
                 has_readers = self._pool and (self._pool.ready or self._pool.lost)
-                if self._queue and (pool or not has_readers):
+                trial = self._pool.seconds_on_trial() if self._pool else 0
+                if self._queue and not trial and (pool or not has_readers):
                     return self._queue.popleft()
-                self._changed.wait()
+                self._changed.wait(trial or None)
         return None
 
     def _tend(
@@ -264,6 +275,7 @@ class _Readers:
                 return
             with self._changed:
                 pool.ready += 1
+                self._changed.notify_all()
             while job := self._take(pool):
                 try:
                     job.set_result(process.read(job.item, patience))
