@@ -123,15 +123,14 @@ def test_the_generator_of_an_installed_package_is_seeded_too():
 def test_a_generator_and_its_bits_are_seeded_in_one_order():
     """Each name hashes differently, as any one name does from one process to the next."""
 
-    def draws(**held):
-        data = Examples(lambda index: {"x": data.z.random()})
-        vars(data).update(held)
+    def draws(name, *names_of_its_bits):
+        rng = np.random.default_rng()
+        data = Examples(lambda index: {"x": rng.random()})
+        vars(data).update({name: rng}, **dict.fromkeys(names_of_its_bits, rng.bit_generator))
         return batch_at(reader_of(data), 1)["x"]
 
-    expected = draws(z=np.random.default_rng())
-    for name in "abcdefghijklmnop":
-        rng = np.random.default_rng()
-        np.testing.assert_array_equal(draws(z=rng, **{name: rng.bit_generator}), expected)
+    for letter in "abcdefghijklmnop":
+        np.testing.assert_array_equal(draws(f"z{letter}", letter), draws(f"z{letter}"))
 
 
 def test_a_rare_draw_is_seeded_whenever_it_first_happens():

@@ -174,16 +174,6 @@ def test_the_batch_of_a_reader_in_trouble_is_read_again(tmp_path, elsewhere, mon
     assert_has_its_indices(reader, read_until(reader, once.exists))
 
 
-def test_no_batch_is_blamed_when_all_readers_are_told_to_stop(elsewhere):
-    def example(index):
-        if elsewhere() and elsewhere.reads() > 8:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return {"x": index}
-
-    reader = reader_of(Examples(example), size=1)
-    assert_has_its_indices(reader, read_until(reader, lambda: elsewhere.reads() > 8))
-
-
 def test_readers_that_disturb_each_other_are_dropped_for_good(
     tmp_path, elsewhere, capsys, monkeypatch
 ):
@@ -207,20 +197,30 @@ def test_readers_that_disturb_each_other_are_dropped_for_good(
     assert not capsys.readouterr().err
 
 
-def test_a_batch_that_kills_every_reader_is_reported(tmp_path, elsewhere):
-    deadly = tmp_path / "deadly"
-
+def deadly_at_one_step(deadly, elsewhere, die):
     def data(step):
         if elsewhere():
             if elsewhere.reads() > 6:
                 with contextlib.suppress(FileExistsError):
                     deadly.symlink_to(str(step))
             if deadly.is_symlink() and deadly.readlink().name == str(step):
-                os._exit(3)
-        return {"x": np.ones(4)}
+                die()
+        return {"x": np.full(4, step)}
 
+    return reader_of(data)
+
+
+def test_a_batch_that_kills_every_reader_is_reported(tmp_path, elsewhere):
+    reader = deadly_at_one_step(tmp_path / "deadly", elsewhere, lambda: os._exit(3))
     with pytest.raises(TrainingError, match="the same batch, and it died with status 3 too"):
-        read_until(reader_of(data), lambda: False)
+        read_until(reader, lambda: False)
+
+
+def test_no_batch_is_blamed_for_readers_that_are_told_to_stop(tmp_path, elsewhere):
+    deadly = tmp_path / "deadly"
+    reader = deadly_at_one_step(deadly, elsewhere, lambda: signal.raise_signal(signal.SIGTERM))
+    batches = read_until(reader, deadly.is_symlink)
+    assert all((batch["x"] == step).all() for step, batch in batches.items())
 
 
 def test_readers_never_share_a_connection(elsewhere, capsys):
