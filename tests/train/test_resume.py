@@ -267,7 +267,8 @@ def test_fit_counts_the_skipped_steps_of_all_its_calls(tmp_path, monkeypatch, ca
 def test_load_params_updates_an_nnx_model_with_lists_and_its_items_also_answer_to_text(tmp_path):
     def init(rng):
         rngs = nnx.Rngs(rng)
-        body = nnx.Sequential(nnx.Linear(1, 2, rngs=rngs), nnx.relu, nnx.Linear(2, 1, rngs=rngs))
+        first = nnx.SpectralNorm(nnx.Linear(1, 2, rngs=rngs), rngs=rngs)  # Its keys are tuples.
+        body = nnx.Sequential(first, nnx.relu, nnx.Linear(2, 1, rngs=rngs))
         named = nnx.Dict({"0": nnx.Param(jnp.ones(()))})
         return nnx.Dict(body=body, named=named, listed=nnx.List([nnx.Param(jnp.ones(()))]))
 

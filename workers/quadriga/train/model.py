@@ -54,13 +54,13 @@ class ModelLayout:
         self.keys: dict[str, Keys] = {"/".join(keys): keys for keys in paths}
         if len(self.keys) < len(paths):
             raise TaskError("Two leaves of the model have the same path. Rename one of them.")
-        self.paths: dict[str, tuple[str | int, ...]] = dict(self.keys)
-        """As `keys`, with an integer wherever NNX has one, as for the items of nnx.List."""
+        self.paths: dict[str, tuple[Any, ...]] = dict(self.keys)
+        """As `keys`, with NNX's own integers and tuples, as in nnx.List and nnx.SpectralNorm."""
         if self.is_nnx:
             for (name, keys), (path, _) in zip(
                 self.keys.items(), jax.tree.leaves_with_path(tree), strict=True
             ):
-                self.paths[name] = tuple(map(_number_or_word, path, keys))
+                self.paths[name] = tuple(map(_own_key, path, keys))
         found = named_leaves(tree, _BARE_NAME)
         self.in_equinox_modules = set(self._under(layers) if self.is_equinox else ())
         self.python_objects = self._python_objects(tree, found, saved_names)
@@ -310,9 +310,10 @@ def _without_constraints(tree: Any) -> Any:
     )
 
 
-def _number_or_word(entry: Any, word: str) -> str | int:
-    is_number = isinstance(entry, jax.tree_util.DictKey) and type(entry.key) is int
-    return int(word) if is_number else word
+def _own_key(entry: Any, word: str) -> Any:
+    key = entry.key if isinstance(entry, jax.tree_util.DictKey) else word
+    parts = key if type(key) is tuple else (key,)
+    return key if all(type(part) in (int, str) for part in parts) else word
 
 
 def is_key(leaf: Any) -> bool:

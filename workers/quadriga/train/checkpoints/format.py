@@ -22,8 +22,8 @@ class Manifest:
     """The job with every default resolved."""
     microbatch_size: int
     shuffle_version: int
-    model_keys: dict[str, list[str | int]]
-    """Each model leaf's place in nested dicts."""
+    model_keys: dict[str, list[Any]]
+    """Each model leaf's place in nested dicts. A key is text, a number or a list for a tuple."""
     metadata: dict[str, Any]
     evaluation: dict[str, float]
     """The evaluation at this step, if there was one."""

@@ -58,7 +58,7 @@ def load_params(checkpoint: str | os.PathLike[str], ema: bool = False) -> dict[s
     folder, manifest = find_checkpoint(checkpoint)
     nested: dict[Any, Any] = {}
     for name, array in _weights(folder, manifest, ema).items():
-        keys = manifest.model_keys[name]
+        keys = [tuple(key) if isinstance(key, list) else key for key in manifest.model_keys[name]]
         level = nested
         for key, next_key in itertools.pairwise(keys):
             level = level.setdefault(key, _Items() if isinstance(next_key, int) else {})
