@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 DATA ?= examples/shakespeare/input.txt
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+# Tests start thousands of processes, which should not each compile the source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 .PHONY: help demo test test-slow test-numeric test-pythons test-newest test-images constraints chaos bench bench-gpu bench-cluster bench-corpus bench-web lint format dashboards proto proto-check
 

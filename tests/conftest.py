@@ -6,6 +6,8 @@ import signal
 import jax
 import pytest
 
+from tests.support.quick_compiles import compile_quickly, optimized  # noqa: F401
+
 FAIL_ON_SKIP = "QUADRIGA_FAIL_ON_SKIP"
 
 # A developer's own cluster and database must never be what a test talks to.
@@ -18,6 +20,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Through JAX's settings and not the environment, which the processes under test would inherit.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+if jax.config.jax_platforms == "cpu":
+    compile_quickly()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -16,6 +16,8 @@ from quadriga.train.fixed_tree import sum_in_fixed_tree
 from quadriga.train.slots import Slots
 from quadriga.train.tally import Tally
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 
 class Net(nnx.Module):
     """Has what once differed: softmax attention, and weight gradients over hundreds of rows."""

@@ -20,6 +20,8 @@ from quadriga.wire.spec_message import spec_to_message
 from tests.support.small_tasks import job, mlp_task, train, without_times
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 TASK_FILE = """\
 import pathlib, resource, threading
 import numpy as np
