@@ -95,6 +95,8 @@ def test_a_job_whose_checkpoints_are_all_damaged_fails_until_a_copy_is_back(job,
 
 def test_removing_the_newest_goes_back_to_the_one_before_but_never_to_the_start(job):
     shutil.rmtree(job / NEWEST.name)
+    with pytest.raises(InputError, match="give its own path"):
+        load_params(job)
     assert begin(job, 2, NEWEST)[1:] == (2, [3])
     for folder in job.glob("step-*"):
         shutil.rmtree(folder)

@@ -27,7 +27,7 @@ def find_checkpoint(location: str | os.PathLike[str]) -> tuple[Folder, Manifest]
     if MANIFEST in names:
         return root, read_manifest(root)
     committed = committed_ids(root, names)
-    for id_ in sorted(ids_among(names), reverse=True):
+    for id_ in sorted(committed | ids_among(names), reverse=True):
         folder = root / id_.name
         try:
             if DAMAGE_NOTE in folder.names():
@@ -35,7 +35,8 @@ def find_checkpoint(location: str | os.PathLike[str]) -> tuple[Folder, Manifest]
             return folder, read_manifest(folder)
         except FileNotFoundError:
             if id_ in committed:
-                raise UnreadableCheckpointError(folder, MANIFEST) from None
+                advice = "To take an older checkpoint, give its own path."
+                raise UnreadableCheckpointError(folder, MANIFEST, advice) from None
     raise InputError(
         f"{root.url} is not a checkpoint: it has no {MANIFEST}. "
         "`quadriga status ID` shows the path of a job's newest one."

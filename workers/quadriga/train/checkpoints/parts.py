@@ -21,6 +21,8 @@ Tree = dict[str, dict[str, np.ndarray]]
 Checksums = dict[str, str]
 """The SHA-256 of files, by their path in the checkpoint. Orbax restores a flipped bit silently."""
 
+_GIVE_UP_ADVICE = "If it is lost for good, remove that folder, and a resume takes the one before."
+
 
 class DamagedCheckpointError(InputError):
     """The bytes were read, and are not those that were written."""
@@ -29,11 +31,8 @@ class DamagedCheckpointError(InputError):
 class UnreadableCheckpointError(InputError, FileNotFoundError):
     """A file of a checkpoint is missing. It may only be away, so this proves no damage."""
 
-    def __init__(self, checkpoint: Folder, file: str) -> None:
-        super().__init__(
-            f"{checkpoint.url} cannot be read: {file} is missing. If it is lost for good, remove "
-            "that folder, and the checkpoint before it is used."
-        )
+    def __init__(self, checkpoint: Folder, file: str, advice: str = _GIVE_UP_ADVICE) -> None:
+        super().__init__(f"{checkpoint.url} cannot be read: {file} is missing. {advice}")
 
 
 def write_parts(checkpoint: Folder, parts: Mapping[str, Tree]) -> Checksums:
