@@ -14,6 +14,7 @@ from quadriga.lm import build
 from quadriga.train import fit
 from tests.support.corpora import write_json_lines, write_texts
 from tests.support.model_folders import save_llama
+from tests.support.tokenizer_folders import spacing_tokenizer, with_companions
 
 FOLDER = Path("/tmp/quadriga-0.1.0/lm")
 TINY = {"layers": 1, "heads": 1, "width": 4, "mlp_width": 4, "context": 8}
@@ -22,6 +23,7 @@ JOBS = {
     "with-eval-data": {"data": "shards", "eval_data": "text.txt", **TINY},
     "on-text": {"data": "text.txt", "pretrained": "model"},
     "on-answers": {"data": "answers.jsonl", "pretrained": "model"},
+    "with-added-token": {"data": "text.txt", "tokenizer": "tokenizer", **TINY},
 }
 KEYS = {"batch_size": 2, "resources": {"devices": 1}, "diagnostics_every": 0}
 KEYS |= {"optimizer": {"name": "sgd", "learning_rate": 0.1, "schedule": "constant"}}
@@ -36,6 +38,7 @@ def main():
     write_texts(Path("texts.jsonl"), TEXTS)
     write_json_lines(Path("answers.jsonl"), [{"prompt": "id=", "completion": "77"}] * 40)
     save_llama(Path("model"))
+    with_companions(spacing_tokenizer(), Path("tokenizer"), tokenizer_config={"pad_token": "<pad>"})
     tokenize = [sys.executable, "-c", "from quadriga.cli.main import main; main()", "tokenize"]
     subprocess.run([*tokenize, "texts.jsonl", "--out=shards"], check=True)
     subprocess.run([*tokenize, "answers.jsonl", "--out=answers", "--tokenizer=model"], check=True)

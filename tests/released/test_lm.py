@@ -52,7 +52,14 @@ def test_shards_of_answers_open_as_written_but_do_not_pass_for_what_tokenize_giv
         tokenize(["answers.jsonl"], Path("answers"), "model")
 
 
-@pytest.mark.parametrize("job", ["on-shards", pytest.param("on-text", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "job",
+    [
+        "on-shards",
+        pytest.param("on-text", marks=pytest.mark.slow),
+        pytest.param("with-added-token", marks=pytest.mark.slow),
+    ],
+)
 def test_a_job_with_the_same_tokens_goes_on_as_it_would_have(job):
     result = go_on(job)
     assert [line["step"] for line in result.history if "loss" in line][-1] == 3

@@ -37,7 +37,7 @@ class HfTokenizer(Tokenizer):
     def __init__(self, name: str, files: Mapping[str, str], origin: Origin = "0.1.0") -> None:
         """`files` has the texts of tokenizer.json and of any settings and chat templates."""
         library = require("tokenizers", f"The tokenizer {name}")
-        self.name, self.files, self._origin = name, dict(files), origin
+        self.name, self.files, self.origin = name, dict(files), origin
         try:
             self._library = library.Tokenizer.from_str(files[DEFINITION])
             self._library.no_truncation()
@@ -103,11 +103,11 @@ class HfTokenizer(Tokenizer):
         if self.encodes_like(other):
             return True
         # 0.1.0 made another digest of the same folder, and its shards and checkpoints stay in use.
-        is_older = isinstance(other, HfTokenizer) and "0.1.0" in (self._origin, other._origin)
+        is_older = isinstance(other, HfTokenizer) and "0.1.0" in (self.origin, other.origin)
         return is_older and self.first_conflict(other) is None
 
     def to_metadata(self) -> dict[str, Any]:
-        return {"tokenizer": {"name": self.name, "files": self.files, "origin": self._origin}}
+        return {"tokenizer": {"name": self.name, "files": self.files, "origin": self.origin}}
 
     def transformers_files(self) -> Mapping[str, str]:
         settings = self.settings(SETTINGS)
@@ -160,7 +160,7 @@ class HfTokenizer(Tokenizer):
             named = [self._library.id_to_token(id_) for id_ in np.atleast_1d(ids).tolist()]
         else:
             named = []
-        usual = () if self._origin == "transformers" else _USUAL_ENDS
+        usual = () if self.origin == "transformers" else _USUAL_ENDS
         found = (self._library.token_to_id(name) for name in (*named, *usual) if name)
         return next((int(id_) for id_ in found if id_ is not None), None)
 

@@ -30,9 +30,8 @@ def check_metadata(config: Config, tokenizer: Tokenizer, metadata: Mapping[str, 
     if (size := metadata["lm"]["vocabulary_size"]) != config.vocabulary_size:
         raise InputError(
             f"The checkpoint's model has a vocabulary of {size:,}, and this job's has "
-            f"{config.vocabulary_size:,}, counting any tokens that a folder's other files add to "
-            "its tokenizer.json. Give args.tokenizer the checkpoint's own, which `quadriga export` "
-            "writes into a folder."
+            f"{config.vocabulary_size:,}. Give args.tokenizer the checkpoint's own, which "
+            "`quadriga export` writes into a folder."
         )
     for name in _LAYOUT_SETTINGS:
         if (was := metadata["lm"][name]) != (now := getattr(config, name)):
@@ -40,6 +39,18 @@ def check_metadata(config: Config, tokenizer: Tokenizer, metadata: Mapping[str, 
                 f"The checkpoint was trained with args.{name} {was!r}, and this job has {now!r}. "
                 f"Set it to {was!r}."
             )
+
+
+def outgrown_tokenizer(tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> Tokenizer | None:
+    """The checkpoint's own, if 0.1.0 made it of a folder whose other files add tokens.
+
+    The model has no rows for those tokens, so it can only go on without them.
+    """
+    theirs = tokenizer_from_metadata(metadata) if "tokenizer" in metadata else None
+    is_older = isinstance(theirs, HfTokenizer) and theirs.origin == "0.1.0"
+    if theirs and is_older and theirs.vocabulary.items() < tokenizer.vocabulary.items():
+        return theirs
+    return None
 
 
 def data_change(

@@ -25,6 +25,7 @@ class Data:
     eval: Rows | None
     corpus: Corpus
     """What `train` is cut from."""
+    has_eval_data: bool
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -90,7 +91,7 @@ def open_data(
     held_out = _rows(other, spans, args.context, vocabulary_size, segments, args.eval_rows)
     if args.eval_data and not held_out:
         raise _too_few(other, "evaluate")
-    return Data(train, held_out or None, corpus)
+    return Data(train, held_out or None, corpus, bool(args.eval_data))
 
 
 def open_eval_data(

@@ -2,23 +2,28 @@
 
 import dataclasses
 import functools
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from quadriga.corpus.encoding import TOKENIZING_VERSION
+from quadriga.corpus.tokenizer import Tokenizer
 from quadriga.lm import continuity
 from quadriga.lm.config import Config
 from quadriga.lm.cross_entropy import cross_entropy
-from quadriga.lm.data import Paths, open_data
-from quadriga.lm.hf.generation import fine_tuned, from_scratch
+from quadriga.lm.data import Data, Paths, open_data
+from quadriga.lm.hf.generation import Generation, fine_tuned, from_scratch
 from quadriga.lm.hf.pretrained import pretrained_config, pretrained_tokenizer, pretrained_weights
 from quadriga.lm.model import Transformer
 from quadriga.train import Mean, Perplexity, Task
 from quadriga.wire import schema
+
+_log = logging.getLogger(__name__)
 
 
 def loss(model: Transformer, batch: Mapping[str, jax.Array]) -> tuple[Mean, dict[str, Perplexity]]:
@@ -78,25 +83,45 @@ def build(
         completion_field=completion_field,
     )
     if pretrained is None:
-        opened = open_corpus(Config.context if context is None else context, tokenizer)
-        coder = opened.tokenizer
-        settings["vocabulary_size"] = coder.vocabulary_size
-        config, weights = schema.read(Config, settings, "args."), None
-        generation = from_scratch(coder)
-    else:
-        model = str(pretrained)
-        config = pretrained_config(model, settings)
-        own = None if tokenizer else pretrained_tokenizer(model)
-        opened = open_corpus(
-            config.context, own or tokenizer, vocabulary_size=config.vocabulary_size
+        open_with = functools.partial(open_corpus, Config.context if context is None else context)
+        return _from_scratch(settings, open_with, tokenizer)
+    model = str(pretrained)
+    config = pretrained_config(model, settings)
+    own = None if tokenizer else pretrained_tokenizer(model)
+    opened = open_corpus(config.context, own or tokenizer, vocabulary_size=config.vocabulary_size)
+    generation = fine_tuned(model, opened.corpus, own is not None)
+    # Shards carry a tokenizer with the same ids, but perhaps without the model's chat template.
+    task = _task(config, opened, own or opened.tokenizer, generation)
+    return dataclasses.replace(task, weights=functools.partial(pretrained_weights, model, config))
+
+
+def _from_scratch(
+    settings: Mapping[str, Any],
+    open_with: Callable[[Tokenizer | str | None], Data],
+    tokenizer: Tokenizer | str | None,
+) -> Task:
+    opened = open_with(tokenizer)
+    coder = opened.tokenizer
+    config = schema.read(Config, {**settings, "vocabulary_size": coder.vocabulary_size}, "args.")
+
+    def resumed_as(metadata: Mapping[str, Any]) -> Task | None:
+        if not (recorded := continuity.outgrown_tokenizer(coder, metadata)):
+            return None
+        _log.warning(
+            f"{coder.name} has {coder.vocabulary_size:,} tokens, and the checkpoint's model only "
+            f"the {recorded.vocabulary_size:,} of its tokenizer.json. The job goes on with those."
         )
-        # Shards carry a tokenizer with the same ids, but perhaps without the model's chat template.
-        coder = own or opened.tokenizer
-        weights = functools.partial(pretrained_weights, model, config)
-        generation = fine_tuned(model, opened.corpus, own is not None)
+        return _from_scratch(settings, open_with, recorded)
+
+    task = _task(config, opened, coder, from_scratch(coder))
+    # Shards have the tokenizer that made them, whichever the job names.
+    is_fixed = opened.corpus.source == "shards"
+    return task if is_fixed else dataclasses.replace(task, resumed_as=resumed_as)
+
+
+def _task(config: Config, opened: Data, coder: Tokenizer, generation: Generation) -> Task:
     return Task(
         init=lambda rng: Transformer(config, nnx.Rngs(rng)),
-        weights=weights,
         loss=loss,
         train_data=opened.train,
         eval_data=opened.eval,
@@ -110,6 +135,6 @@ def build(
             **coder.to_metadata(),
         },
         data_fingerprint=opened.fingerprint,
-        data_change=functools.partial(continuity.data_change, opened.corpus, bool(eval_data)),
+        data_change=functools.partial(continuity.data_change, opened.corpus, opened.has_eval_data),
         check_metadata=functools.partial(continuity.check_metadata, config, coder),
     )

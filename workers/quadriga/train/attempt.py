@@ -15,6 +15,7 @@ from quadriga.train.checkpoints.continuity import (
     first_weights,
     manifest_for,
     resolve_init_from,
+    task_to_resume,
 )
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest
@@ -69,6 +70,7 @@ def _run(
         check_continues(spec, stored)
         if attempt.is_fit:
             same_training.check_settings(spec, stored)
+        task = task_to_resume(task, stored.manifest)
     plan, initial = make_plan(
         task,
         spec,

@@ -52,6 +52,8 @@ class Task:
             says how the data differs from then, or "" if it does not. Default: compare the texts.
         check_metadata: Takes the `metadata` of a checkpoint that the job is about to resume or
             start from, and raises if its weights mean something else to this task.
+        resumed_as: Takes the `metadata` of the checkpoint that the job resumes, and gives another
+            task to go on with, or None for this one.
     """
 
     init: Callable[[jax.Array], Any]
@@ -70,6 +72,7 @@ class Task:
     flops_per_example: float | None = None
     data_change: Callable[[str, Mapping[str, Any]], str] | None = None
     check_metadata: Callable[[Mapping[str, Any]], None] | None = None
+    resumed_as: Callable[[Mapping[str, Any]], "Task | None"] | None = None
     defined_at: str = field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -49,6 +49,10 @@ def check_continues(spec: JobSpec, stored: Stored) -> None:
             )
 
 
+def task_to_resume(task: Task, manifest: Manifest) -> Task:
+    return (task.resumed_as and task.resumed_as(manifest.metadata)) or task
+
+
 def check_data(
     plan: Plan, stored: Stored | None, gang: Gang, warn: Callable[[str], None]
 ) -> Identity:

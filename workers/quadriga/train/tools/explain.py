@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from quadriga.train.arrays import SavedState
-from quadriga.train.checkpoints.continuity import first_weights
+from quadriga.train.checkpoints.continuity import first_weights, task_to_resume
 from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest, read_manifest
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
@@ -63,6 +63,7 @@ def explain(
     devices: Sequence[Any],
 ) -> dict[str, Any]:
     nearest = _nearest_checkpoint(location, step - 1)
+    task = task_to_resume(task, nearest[0]) if nearest else task
     names = nearest[1]["model"].keys() if nearest else None
     plan, initial = make_plan(
         task, spec, len(devices), microbatch_size=microbatch_size, saved_names=names
