@@ -43,7 +43,9 @@ def parse_database_url(text: str) -> URL:
     if url.drivername not in ("postgres", "postgresql", "postgresql+psycopg"):
         raise InputError(f"--database cannot be {url.drivername}://. {_EXAMPLES}")
     if not importlib.util.find_spec("psycopg"):
-        raise InputError("PostgreSQL needs its driver: pip install 'quadriga[postgres]'.")
+        raise InputError(
+            "PostgreSQL needs its driver. In Quadriga's clone: pip install '.[postgres]'."
+        )
     return url.set(drivername="postgresql+psycopg")
 
 
