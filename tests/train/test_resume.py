@@ -222,12 +222,14 @@ def test_narrow_parameters_resume_under_the_other_precision(tmp_path):
 
 
 def test_fit_refuses_to_give_one_tasks_result_for_another(tmp_path):
-    def run(rate, factor, steps, weights=(0.5, 0.5), power=2, **keys):
+    def run(rate, factor, steps, weights=(0.5, 0.5), power=2, first=1.0, after=None, **keys):
         def loss(model, x):
             weighted = (np.float32(weights) * model["w"]).sum()
             return factor * (weighted * x**power).mean()
 
-        task = Task(lambda rng: {"w": 1.0}, loss, ONES, optimizer=optax.sgd(rate))
+        task = Task(
+            lambda rng: {"w": first}, loss, ONES, optimizer=optax.sgd(rate), after_update=after
+        )
         return train(task, steps=steps, checkpoints=tmp_path, **keys)
 
     run(0.125, 2.0, steps=1)
@@ -237,6 +239,10 @@ def test_fit_refuses_to_give_one_tasks_result_for_another(tmp_path):
     for change in ({"factor": 4.0}, {"weights": (0.25, 0.5)}, {"power": 4}):
         with pytest.raises(InputError, match="another loss"):
             run(0.125, steps=1, **{"factor": 2.0} | change)
+    with pytest.raises(InputError, match="another init"):
+        run(0.125, 2.0, steps=1, first=2.0)
+    with pytest.raises(InputError, match="another after_update"):
+        run(0.125, 2.0, steps=1, after=lambda model, step: {"w": model["w"] / 2})
     mended = run(0.125, 4.0, steps=2)
     assert mended.events[0] == "The loss has changed since step 1."
     assert mended.model["w"] == 1 - 0.25 - 0.5

@@ -83,7 +83,7 @@ def _run(
     )
     warn = functools.partial(reporter.event, job_pb2.JOB_EVENT_KIND_WARNING, 0)
     data = check_data(plan, stored, gang, warn) if store else {}
-    programs = same_training.programs_of(plan, initial.leaves) if store and attempt.is_fit else {}
+    programs = same_training.programs_of(plan, initial) if store and attempt.is_fit else {}
     if stored and programs and (note := same_training.check_programs(programs, stored, spec.steps)):
         warn(note)
     if gang.is_leader:

@@ -17,6 +17,8 @@ import optax
 from jax.extend import core
 
 from quadriga.train.checkpoints.store import Stored
+from quadriga.train.errors import explained
+from quadriga.train.initial import InitialModel
 from quadriga.train.model import Leaves
 from quadriga.train.plan import Plan
 from quadriga.train.rewriting import inner_programs
@@ -26,6 +28,7 @@ from quadriga.wire.spec import JobSpec, spec_to_dict
 MOST_COMPARED_VALUES = 4096
 """Of one constant: enough for class weights or rates by layer, without reading a whole model."""
 
+_FUNCTIONS = ("loss", "after_update", "init")
 _ADVICE = "give this training a folder of its own, with init_from if it should build on that one."
 
 
@@ -41,14 +44,18 @@ def check_settings(spec: JobSpec, stored: Stored) -> None:
             )
 
 
-def programs_of(plan: Plan, leaves: Leaves) -> dict[str, str]:
-    """Digests of the loss and the task's own optimizer, and of what else shapes a trace."""
+def programs_of(plan: Plan, initial: InitialModel) -> dict[str, str]:
+    """Digests of the task's functions, and of what else shapes a trace."""
+    leaves = initial.leaves
     devices = plan.slots.devices if plan.has_collectives else None
     programs = {
         "libraries": _digest([version(name) for name in ("jax", "flax", "optax")]),
         "conditions": _digest([plan.slots.microbatch_size, plan.spec.precision, devices]),
-        "loss": _digest(sorted(Counter(_operations(plan.trace.program)).items())),
+        "loss": _trace_digest(plan.trace.program),
+        "after_update": _after_update_digest(plan, leaves),
     }
+    if initial.has_values and not plan.spec.init_from:
+        programs["init"] = _values_digest(plan.params(leaves))
     if (transformation := plan.task.optimizer) is not None:
         optimizer = optax.with_extra_args_support(transformation)
 
@@ -62,7 +69,7 @@ def programs_of(plan: Plan, leaves: Leaves) -> dict[str, str]:
             for name, leaf in plan.params(leaves).items()
         }
         traced = jax.make_jaxpr(update)(params, np.float32(0))
-        programs["optimizer"] = _digest(sorted(Counter(_operations(traced)).items()))
+        programs["optimizer"] = _trace_digest(traced)
     return programs
 
 
@@ -76,12 +83,13 @@ def check_programs(programs: Mapping[str, str], stored: Stored, steps: int) -> s
             f"that optimizer, or {_ADVICE}"
         )
     is_comparable = has_same_libraries and was["conditions"] == programs["conditions"]
-    has_other_loss = is_comparable and was["loss"] != programs["loss"]
+    shared = was.keys() & programs.keys() if is_comparable else set()
+    changed = [name for name in _FUNCTIONS if name in shared and was[name] != programs[name]]
     if stored.id.step < steps:
-        return f"The loss has changed since step {stored.id.step}." if has_other_loss else None
-    if has_other_loss:
+        return f"The {changed[0]} has changed since step {stored.id.step}." if changed else None
+    if changed:
         raise InputError(
-            f"{url} holds all {steps} steps, trained with another loss or model. Ask for more "
+            f"{url} holds all {steps} steps, trained with another {changed[0]}. Ask for more "
             f"steps, or {_ADVICE}"
         )
     return f"{url} holds all {steps} steps, so nothing is left to train."
@@ -95,6 +103,28 @@ def _decisive(job: Mapping[str, Any]) -> dict[str, Any]:
         "bad_steps.skip_spikes": job["bad_steps"]["skip_spikes"],
         "init_from": job["init_from"],
     }
+
+
+def _after_update_digest(plan: Plan, leaves: Leaves) -> str:
+    if (after_update := plan.task.after_update) is None:
+        return ""
+
+    def apply(leaves: Leaves, step: jax.Array) -> None:
+        after_update(plan.layout.assemble(leaves, jax.random.key(0), train=True), step)
+
+    axes = [(plan.axis_name, plan.slots.devices)]
+    with explained():
+        return _trace_digest(jax.make_jaxpr(apply, axis_env=axes)(leaves, np.int32(1)))
+
+
+def _values_digest(leaves: Leaves) -> str:
+    """Of a sum to four digits, since other devices may round the values differently."""
+    starts = (np.asarray(leaf).ravel()[:4096].astype(np.complex128) for leaf in leaves.values())
+    return f"{sum(float(np.abs(start).sum()) for start in starts):.4g}"
+
+
+def _trace_digest(program: Any) -> str:
+    return _digest(sorted(Counter(_operations(program)).items()))
 
 
 def _operations(program: Any) -> Iterator[str]:
