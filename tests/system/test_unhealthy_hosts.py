@@ -15,7 +15,7 @@ def test_run_says_which_import_fails_and_does_not_try_again(commands, tiny, tmp_
     env = shadow(tmp_path / "site", "flax")
     options = ("--home", tmp_path / "home", "--cpu-devices", 1)
     said = commands.start("run", tiny.file, *options, env=env).finish(2).stderr
-    assert ERROR in said.splitlines()[-1]
+    assert ERROR in said.splitlines()[-1] and said.count(ERROR) == 1
     assert f"jax {importlib.metadata.version('jax')}" in said
     assert "Attempt 2" not in said
 

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+IMPORT_FAILURE = "Quadriga cannot import its libraries: "
+"""Opens the line with which such a process leaves, and the outcome that its agent reports."""
+
 
 class InputError(ValueError):
     """Says what was found, where, and what to do. Shown as it is, without a traceback."""

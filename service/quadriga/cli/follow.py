@@ -10,6 +10,7 @@ from quadriga.cli import job_text
 from quadriga.cli.output import note
 from quadriga.cli.progress import progress_display
 from quadriga.client import CoordinatorError, Job, JobStatus, LogLine
+from quadriga.wire.errors import IMPORT_FAILURE
 
 _TICK_SECONDS = 0.1
 
@@ -23,8 +24,13 @@ def follow(
     logs_after: int | None = None,
     timeout: float | None = None,
     tick: Callable[[], None] = lambda: None,
+    check: Callable[[JobStatus], None] = lambda _: None,
 ) -> JobStatus:
-    """Returns the final status. Calls `tick` several times a second; it may raise to give up."""
+    """Returns the final status.
+
+    Calls `tick` several times a second, and `check` before it shows a status. Either may raise to
+    give up.
+    """
     streams: list[Iterable[_Update]] = [job.watch(timeout)]
     if logs_after is not None:
         streams.append(job.logs(follow=True, after=logs_after))
@@ -45,8 +51,10 @@ def follow(
             elif isinstance(update, Exception):
                 raise update
             elif isinstance(update, LogLine):
-                note(job_text.log_text(update))
+                if not update.text.startswith(IMPORT_FAILURE):  # The attempt's end repeats it.
+                    note(job_text.log_text(update))
             else:
+                check(update)
                 for line in job_text.news(latest, update):
                     note(line)
                 display(latest := update)

@@ -140,13 +140,16 @@ class LocalRun(contextlib.ExitStack):
     def _follow(self, job: Job) -> JobStatus:
         is_stopping, checked_at, known = False, time.monotonic(), job.status()
 
+        def check(status: JobStatus) -> None:
+            if status.state == "QUEUED" and not self._interrupts:
+                self._refuse_unhealthy_workers()
+
         def tick() -> None:
             nonlocal is_stopping, checked_at, known
             self._service.check()
             if not self._interrupts and time.monotonic() - checked_at >= _HEALTH_SECONDS:
                 checked_at, known = time.monotonic(), job.status()
-                if known.state == "QUEUED":
-                    self._refuse_unhealthy_workers()
+                check(known)
             if self._interrupts and not is_stopping:
                 job.cancel()
                 # Wrappers such as timeout(1) deliver one signal twice.
@@ -156,7 +159,7 @@ class LocalRun(contextlib.ExitStack):
                 raise _KilledError
 
         try:
-            return follow(job, logs_after=self._seen_log_sequence, tick=tick)
+            return follow(job, logs_after=self._seen_log_sequence, tick=tick, check=check)
         except _KilledError:
             self._service.end_workers()
             return killed(job.status())

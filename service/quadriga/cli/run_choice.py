@@ -106,7 +106,7 @@ def _settings(job: JobStatus, keys: Mapping[str, Any]) -> dict[str, str]:
 
 def _flat(keys: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Dotted keys, and values as JSON, in which 4 and 4.0 differ as they do for a task."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in keys.items():
         if isinstance(value, dict) and (value or not prefix.startswith("args.")):
             flat |= _flat(value, f"{prefix}{key}.")

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 from grpc import StatusCode
@@ -204,7 +204,8 @@ class Connection:
     def _note_excuse(self, address: str, error: grpc.RpcError) -> None:
         """Only a coordinator's own refusal has status details. gRPC's failures have none."""
         self._excuses.pop(address, None)
-        if any(key == "grpc-status-details-bin" for key, _ in error.trailing_metadata() or ()):
+        trailing: Any = error.trailing_metadata() or ()
+        if any(key == "grpc-status-details-bin" for key, _ in trailing):
             self._excuses[address] = str(error.details())
 
     def _excuse(self) -> str:

@@ -1,7 +1,7 @@
 """Runs a program that needs JAX, or says why it cannot: `python -m quadriga.agent.launcher MODULE`.
 
 `python -m MODULE` would import the module's package, and with it JAX and Flax, before any line of
-the module could catch their failure. This one imports only the standard library.
+the module could catch their failure. This one imports no other library.
 """
 
 import faulthandler
@@ -15,12 +15,12 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 
+from quadriga.wire.errors import IMPORT_FAILURE
+
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 MAX_EXCEPTION_CHARS = 300
 # The exit statuses of compiled code that does not fit the processor or the libraries beside it.
 NATIVE_CRASHES = (-signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGSEGV)
-
-_OPENING = "Quadriga cannot import its libraries: "
 
 
 def main() -> None:
@@ -45,7 +45,9 @@ def import_failure(status: int, last_lines: Iterable[str]) -> str:
     """What a process said as it left through `import_or_exit`. Empty if it ended otherwise."""
     if status != os.EX_CONFIG:
         return ""
-    return next((line[line.index(_OPENING) :] for line in last_lines if _OPENING in line), "")
+    return next(
+        (line[line.index(IMPORT_FAILURE) :] for line in last_lines if IMPORT_FAILURE in line), ""
+    )
 
 
 def import_crash(status: int, lines: Iterable[str]) -> str:
@@ -65,7 +67,7 @@ def _describe(error: Exception) -> str:
 
 def _sentences(cause: str) -> str:
     return (
-        f"{_OPENING}{cause}. Installed: {', '.join(_versions())}. "
+        f"{IMPORT_FAILURE}{cause}. Installed: {', '.join(_versions())}. "
         "Install Quadriga again with pip, which picks versions that work together."
     )
 

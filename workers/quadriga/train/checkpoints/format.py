@@ -60,7 +60,7 @@ def read_manifest(folder: Folder) -> Manifest:
             f"{folder.url} has format version {content['format_version']}, and this Quadriga "
             f"reads version {FORMAT_VERSION}. Upgrade it."
         )
-    body = {key: value for key, value in content["manifest"].items() if key in _FIELDS}
+    body: Any = {key: value for key, value in content["manifest"].items() if key in _FIELDS}
     tilings = {
         field: {name: _tiling(*listed) for name, listed in named.items()}
         for field, named in body["tilings"].items()
