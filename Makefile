@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DATA ?= examples/shakespeare/input.txt
 BIN := $(VENV)/bin
-# Tests start thousands of processes, which should not each compile the source again.
+# Tests start hundreds of processes, which should not each compile the source again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 .PHONY: help demo test test-slow test-numeric test-pythons test-newest test-images constraints chaos bench bench-gpu bench-cluster bench-corpus bench-web lint format dashboards proto proto-check

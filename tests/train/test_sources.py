@@ -117,15 +117,13 @@ def test_a_data_set_may_count_its_reads_but_not_follow_the_count():
         read_epochs(1)
 
 
-@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are evaluated at once.")
 def test_an_annotation_may_name_a_type_that_is_not_imported():
-    def init(rng: Key): ...  # noqa: F821
-
-    def data(indices: Indices):  # noqa: F821
-        return {"x": indices}
-
-    Task(init, takes_x, data)
-    np.testing.assert_array_equal(first_rows(data)["x"], range(4))
+    # From Python 3.14 on, annotations are evaluated when somebody asks for a signature.
+    source = "" if sys.version_info >= (3, 14) else "from __future__ import annotations\n"
+    source += "def init(rng: Key): ...\ndef data(indices: Indices): return {'x': indices}"
+    exec(source, defined := {})
+    Task(defined["init"], takes_x, defined["data"])
+    np.testing.assert_array_equal(first_rows(defined["data"])["x"], range(4))
 
 
 SECONDS = 1.7e9 + 10.0 * np.arange(1000)
