@@ -6,6 +6,7 @@ import math
 import shutil
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -111,7 +112,11 @@ def test_a_backup_taken_during_training_restores_to_one_moment(site, start_coord
     assert second.get(job).state == job_pb2.JOB_STATE_SUCCEEDED
 
 
-def write_first_schema(engine):
+def write_first_schema(engine, home):
+    """As in place: a home whose files are younger than its jobs is a copy."""
+    home.mkdir(exist_ok=True)
+    (home / "quadriga.db.lock").touch()
+
     def value(stored):
         return bytes.fromhex(stored["hex"]) if isinstance(stored, dict) else stored
 
@@ -123,12 +128,15 @@ def write_first_schema(engine):
         metadata.reflect(connection)
         for table, row in map(json.loads, FIRST_ROWS.read_text().splitlines()):
             values = {name: value(stored) for name, stored in row.items()}
+            if table == "jobs":
+                record = json.loads(values["record"]) | {"create_time": time.time()}
+                values["record"] = json.dumps(record)
             connection.execute(metadata.tables[table].insert(), values)
 
 
 def test_an_upgrade_from_the_first_schema_keeps_everything(site, start_coordinator, tmp_path):
     engine = create_engine(database_url(site.url, site.home))
-    write_first_schema(engine)
+    write_first_schema(engine, site.home)
     coordinator = start_coordinator(*site.flags, "--worker-timeout", "600")
     with Client(coordinator.address) as client:
         queued, running, done = client.jobs()
