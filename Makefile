@@ -50,7 +50,7 @@ constraints: $(VENV)/ready ## Pin the images' packages; UV_ARGS=--upgrade takes 
 		$(BIN)/uv pip compile - --quiet --universal --python-version 3.11 --no-annotate $(UV_ARGS) \
 		--custom-compile-command 'make constraints' --output-file deploy/image/constraints.txt
 
-chaos: $(VENV)/ready-test ## Run a seeded storm of real faults against real processes (12 minutes)
+chaos: $(VENV)/ready-test ## Run a seeded storm of real faults against real processes (10 minutes)
 	$(BIN)/python -m tests.chaos $(CHAOS_ARGS)
 
 bench: $(VENV)/ready-bench ## Measure speed, memory and quality; DATA is the Shakespeare text (30 minutes)
