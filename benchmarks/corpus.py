@@ -116,7 +116,7 @@ def loader(scratch: Path) -> Iterator[Result]:
     for rows, context in ((8, 1024), (32, 128)):
         data = open_data(scratch / "loader", context).train
         reader = Reader(
-            open_source(Task(lambda rng: 0, lambda batch: 0, data), "train_data", 0),
+            open_source(Task(lambda rng: 0, lambda batch: 0, data), "train_data"),
             0,
             Slots(rows, 1, 1),
             True,

@@ -343,7 +343,7 @@ def test_a_trillion_tokens_are_shuffled_and_read_in_little_memory_and_few_files(
 
     def reader(rows):
         return Reader(
-            open_source(Task(lambda rng: 0, lambda batch: 0, rows), "train_data", 7),
+            open_source(Task(lambda rng: 0, lambda batch: 0, rows), "train_data"),
             7,
             Slots(64, 4, 1),
             train=True,

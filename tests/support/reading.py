@@ -12,7 +12,7 @@ from quadriga.train.sources import open_source
 
 def reader_of(data, loss=lambda model, batch: 0, *, size=4, cuts=1, seed=0, train=True):
     """For batches of `size` examples in `cuts` microbatches."""
-    source = open_source(Task(lambda rng: 0, loss, data), "train_data", seed)
+    source = open_source(Task(lambda rng: 0, loss, data), "train_data")
     if not train:
         source.size = source.size or size
     return Reader(source, seed, Slots(size // cuts, cuts, 1), train)

@@ -143,7 +143,7 @@ def _plan(
     layout = initial.layout.with_frozen(frozen)
     candidates = [name for name in layout.parameters if name not in frozen]
     _check_parameters(task, layout, leaves, candidates)
-    source = open_source(task, "train_data", spec.seed)
+    source = open_source(task, "train_data")
 
     def try_size(size: int, layout: ModelLayout) -> tuple[Slots, HostBatch, Objective, Trace]:
         slots = Slots(size, spec.batch_size // size, width, spec.deterministic)
@@ -291,7 +291,7 @@ def _eval_source(task: Task, spec: JobSpec) -> Source | None:
         if spec.checkpoint.best:
             raise TaskError(f"{task.defined_at}: checkpoint.best needs the task's eval_data.")
         return None
-    source = open_source(task, "eval_data", spec.seed)
+    source = open_source(task, "eval_data")
     if source.size is None and not task.eval_size:
         raise TaskError(
             f"{task.defined_at}: eval_data is a function, which has no end. "

@@ -326,7 +326,7 @@ def _is_close(column: np.ndarray, other: np.ndarray) -> bool:
     return bool(np.allclose(column, other, rtol=1e-6, atol=1e-4 * spread, equal_nan=True))
 
 
-def open_source(task: Task, label: Literal["train_data", "eval_data"], seed: int) -> Source:
+def open_source(task: Task, label: Literal["train_data", "eval_data"]) -> Source:
     """The task's loss decides which fields are read."""
     data, place = getattr(task, label), task.defined_at
 

@@ -128,7 +128,7 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
         layout, leaves, *_ = computed_model(task, spec.seed)
         layout = untraced_layout(spec, layout)
         leaves = _with_first_weights(task, spec, layout, leaves)
-        source = open_source(task, "train_data", spec.seed)
+        source = open_source(task, "train_data")
         reader = Reader(source, spec.seed, Slots(size, spec.batch_size // size, 1), train=True)
         rows = reader.microbatch(1, 0, model_for_data(layout, leaves))
         objective = Objective(task.loss, layout, source.fields)
