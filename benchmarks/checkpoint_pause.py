@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from benchmarks.marks import Result
-from quadriga.train.arrays import Placed, PlacedState
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.saver import Saver
 from quadriga.train.checkpoints.store import CheckpointStore
-from quadriga.train.gang import Gang
-from quadriga.train.reporter import Reporter
-from quadriga.wire.spec import CheckpointSpec
+from quadriga.train.core.arrays import Placed, PlacedState
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.storage import Folder
+from quadriga.train.reporting.reporter import Reporter
+from quadriga.wire.jobs.spec import CheckpointSpec
 
 FIELDS = ("model", "optimizer")
 ARRAYS_PER_FIELD = 128

@@ -21,12 +21,12 @@ import psutil
 import tokenizers
 
 from benchmarks.marks import Result, report
-from quadriga.corpus.tokenize import tokenize
+from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.lm.data import open_data
 from quadriga.train import Task
-from quadriga.train.feed import Reader
-from quadriga.train.slots import Slots
-from quadriga.train.sources import open_source
+from quadriga.train.data.loader import Reader
+from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.sources import open_source
 
 GPT2 = "openai-community/gpt2"
 BARE_BATCH = 1000

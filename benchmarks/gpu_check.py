@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.baselines.common import SIZES
-from quadriga.lm import attention
-from quadriga.lm.config import Config
-from quadriga.train.utilization import PEAK_FLOPS_PER_SECOND
+from quadriga.lm.model import attention
+from quadriga.lm.model.config import Config
+from quadriga.train.analysis.flops import PEAK_FLOPS_PER_SECOND
 
 
 def attention_error(kernel: attention.Kernel, shape: tuple[int, ...]) -> float:

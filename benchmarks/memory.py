@@ -14,12 +14,12 @@ from benchmarks.baselines import bare_jax
 from benchmarks.baselines.common import SIZES
 from benchmarks.marks import Result
 from benchmarks.tasks import language_model
-from quadriga.train.footprint import Footprint, footprint_of
-from quadriga.train.gang import Gang
-from quadriga.train.plan import make_plan
-from quadriga.train.runtime import use_cpu_devices
-from quadriga.train.trainer import Trainer
-from quadriga.wire.spec import parse_spec
+from quadriga.train.core.gang import Gang
+from quadriga.train.parallel.footprint import Footprint, footprint_of
+from quadriga.train.planning.plan import make_plan
+from quadriga.train.run.runtime import use_cpu_devices
+from quadriga.train.step.trainer import Trainer
+from quadriga.wire.jobs.spec import parse_spec
 
 FSDP = {"strategy": "fsdp"}
 GPT2 = {"architecture": "gpt2", "vocabulary_size": 50_257, "layers": 12, "heads": 12, "width": 768}

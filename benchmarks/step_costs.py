@@ -14,12 +14,12 @@ from typing import Any
 
 import jax
 
-from quadriga.train.gang import Gang
-from quadriga.train.plan import make_plan
-from quadriga.train.runtime import use_cpu_devices
-from quadriga.train.task_loader import load_task
-from quadriga.train.trainer import Trainer
-from quadriga.wire.job_file import load_job
+from quadriga.train.core.gang import Gang
+from quadriga.train.planning.plan import make_plan
+from quadriga.train.run.runtime import use_cpu_devices
+from quadriga.train.run.task_loader import load_task
+from quadriga.train.step.trainer import Trainer
+from quadriga.wire.jobs.job_file import load_job
 
 RECIPE = Path("examples/shakespeare/gpt2.yaml")
 STEPS_PER_TURN = 10  # One of them has the occasional diagnostics.

@@ -6,8 +6,8 @@ import numpy as np
 from flax import nnx
 
 from benchmarks.baselines import bare_mlp
-from quadriga.lm.config import Config
-from quadriga.lm.model import Transformer
+from quadriga.lm.model.config import Config
+from quadriga.lm.model.transformer import Transformer
 from quadriga.lm.task import loss
 from quadriga.train import Task
 

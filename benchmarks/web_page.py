@@ -22,8 +22,8 @@ from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import create_engine, sqlite_url
 from quadriga.coordinator.store.writer import Writer
 from quadriga.v1.job_pb2 import Job, StepMetrics
-from quadriga.wire.spec import parse_spec
-from quadriga.wire.spec_message import spec_to_message
+from quadriga.wire.jobs.spec import parse_spec
+from quadriga.wire.jobs.spec_message import spec_to_message
 from tests.support.browser import running_chromium
 from tests.support.coordinator_process import CoordinatorProcess
 

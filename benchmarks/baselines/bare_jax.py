@@ -68,13 +68,13 @@ def plain_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
 
 def best_kernels(size: Size) -> Kernels:
     # By its path: importing the package would add the trainer's imports to this script's start.
-    found = runpy.run_path(str(Path(__file__).parents[2] / "workers/quadriga/lm/kernels.py"))
+    found = runpy.run_path(str(Path(__file__).parents[2] / "workers/quadriga/lm/model/kernels.py"))
     matmul = found["matmul"]
     shared = matmul, found["gelu"], lambda x: found["normalize"](x, True)
     if size == RECIPE:
         return Kernels(*shared, plain_attention, lambda x, w, y: plain_loss(matmul(x, w), y))
-    from quadriga.lm.attention import attention
-    from quadriga.lm.cross_entropy import cross_entropy
+    from quadriga.lm.model.attention import attention
+    from quadriga.lm.model.cross_entropy import cross_entropy
 
     return Kernels(
         *shared,

@@ -17,7 +17,7 @@ from benchmarks.cluster.agents import DEVICES
 from benchmarks.cluster.bench import Bench
 from benchmarks.marks import Result
 from quadriga.client import Client
-from quadriga.wire.channels import split_address
+from quadriga.wire.transport.channels import split_address
 from tests.support.cluster import Cluster
 from tests.support.prometheus import fetch
 from tests.support.waiting import wait_until

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-from quadriga.wire.channels import split_address
+from quadriga.wire.transport.channels import split_address
 
 
 class Relay:

@@ -9,8 +9,8 @@ from quadriga.client import client as client_module
 from quadriga.client import job as job_module
 from quadriga.v1.job_service_pb2 import DownloadBundleRequest
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
-from quadriga.wire import bundle
-from quadriga.wire.channels import open_channel
+from quadriga.wire.bundles import archive
+from quadriga.wire.transport.channels import open_channel
 from tests.support.cluster import Cluster, dead_address
 from tests.support.files import write_files
 from tests.support.scripted_worker import ScriptedWorker
@@ -42,7 +42,7 @@ def test_a_job_file_is_submitted_with_its_folder_and_overrides(cluster, tmp_path
     with open_channel(cluster.address) as channel:
         request = DownloadBundleRequest(digest=status.bundle_digest)
         pieces = [piece.chunk for piece in JobServiceStub(channel).DownloadBundle(request)]
-    bundle.unpack(b"".join(pieces), tmp_path / "copy")
+    archive.unpack(b"".join(pieces), tmp_path / "copy")
     assert (tmp_path / "copy/data.txt").read_text() == data
     cluster.client.job(status.id).cancel()
 

@@ -20,7 +20,7 @@ from quadriga.coordinator import store
 from quadriga.coordinator.store.engine import create_engine, database_url
 from quadriga.coordinator.store.reader import Reader
 from quadriga.v1 import job_pb2
-from quadriga.wire import bundle
+from quadriga.wire.bundles import archive
 from tests.support.bundles import BUNDLE
 from tests.support.cluster import QUADRIGA
 from tests.support.coordinator_process import PlayedAgent
@@ -145,7 +145,7 @@ def test_an_upgrade_from_the_first_schema_keeps_everything(site, start_coordinat
         assert [row["loss"] for row in client.job(done.id).metrics()] == [1, 1 / 2, 1 / 3]
         assert [line.text for line in client.job(done.id).logs()] == ["hello"]
         digest = coordinator.get(done).bundle_digest
-        bundle.unpack(client.bundle(digest), tmp_path / "unpacked")
+        archive.unpack(client.bundle(digest), tmp_path / "unpacked")
         assert (tmp_path / "unpacked" / "task.py").read_text() == "print(1)\n"
 
         agent = PlayedAgent(coordinator, "a")

@@ -12,7 +12,7 @@ import pytest
 from quadriga.client import Client, StateError
 from quadriga.coordinator import relocation
 from quadriga.coordinator.api import checkpoint_copy, checks
-from quadriga.coordinator.state.training import Checkpoint
+from quadriga.coordinator.model.training import Checkpoint
 from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import create_engine, database_url
 from quadriga.coordinator.store.reader import Reader

@@ -12,8 +12,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from quadriga.wire.http_server import HttpServer, text_response
-from quadriga.wire.server_certificate import load_server_certificate
+from quadriga.wire.security.server_certificate import load_server_certificate
+from quadriga.wire.transport.http_server import HttpServer, text_response
 from tests.support.cluster import QUADRIGA, dead_address
 from tests.support.site import DEPLOY, ROOT
 

@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 
 from quadriga.train import fit, load_params
-from quadriga.train.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import Stream, microbatch_key, stream_key
 from tests.support import reference
 from tests.support.reference import assert_matches, leaves_by_name, shuffled_batches
 from tests.support.stateful_reference import train_nnx

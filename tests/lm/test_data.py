@@ -11,19 +11,20 @@ import numpy as np
 import psutil
 import pytest
 
-from quadriga.corpus import output, pieces, raw, writer
 from quadriga.corpus.opening import open_corpus
-from quadriga.corpus.records import Fields
-from quadriga.corpus.shards import MANIFEST, Manifest, ShardEntry, column_paths
-from quadriga.corpus.tokenize import tokenize
-from quadriga.corpus.tokenizer import Bytes, Characters
-from quadriga.corpus.tokenizer_choice import RECORD, load_tokenizer
+from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.shards import output, writer
+from quadriga.corpus.shards.format import MANIFEST, Manifest, ShardEntry, column_paths
+from quadriga.corpus.shards.tokenize import tokenize
+from quadriga.corpus.tokenizers.base import Bytes, Characters
+from quadriga.corpus.tokenizers.choice import RECORD, load_tokenizer
+from quadriga.corpus.tokens import in_memory, pieces
 from quadriga.lm import build
 from quadriga.lm.data import open_data, open_eval_data
 from quadriga.train import Task
-from quadriga.train.feed import Reader
-from quadriga.train.slots import Slots
-from quadriga.train.sources import open_source
+from quadriga.train.data.loader import Reader
+from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.sources import open_source
 from quadriga.wire.errors import InputError
 from tests.support.corpora import (
     END,
@@ -369,7 +370,7 @@ def test_a_trillion_tokens_are_shuffled_and_read_in_little_memory_and_few_files(
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
 def test_too_much_raw_text_is_refused_with_advice(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(raw, "MAX_RAW_BYTES", 1000)
+    monkeypatch.setattr(in_memory, "MAX_RAW_BYTES", 1000)
     (tmp_path / name).write_bytes(gzip.compress(b"a" * 2000) if "gz" in name else b"a" * 2000)
     with pytest.raises(InputError, match="Run `quadriga tokenize`"):
         open_data(name, 4, "byte")

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from quadriga.lm import build
-from quadriga.train.trainer import Trainer
+from quadriga.train.step.trainer import Trainer
 from tests.support import reference
 from tests.support.small_tasks import plan_for, train, without_times
 

@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from quadriga.cli.secure import secure
+
 from quadriga.coordinator.access import authority
 
 authority.AUTHORITY_LIFE = authority.CERTIFICATE_LIFE = timedelta(days=90 * 365)

@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from quadriga.train import Task
-from quadriga.train.checkpoints.data_identity import identify
-from quadriga.train.plan import make_plan
-from quadriga.wire.spec import parse_spec
+
+JOB = {"task": "task.py:build", "steps": 1, "batch_size": 4}
 
 
 class Flipped:
@@ -23,23 +22,27 @@ class Flipped:
         return {"x": sign * (index + 1.0), "y": index + self.label}
 
 
-def plans(label=0):
+def tasks(label=0):
     data = {
         "arrays": {"x": np.sin(np.arange(100.0)), "y": np.arange(100) + label},
         "plain": Flipped(0, label),
         "random": Flipped(0.5, label),
         "seldom random": Flipped(0.05, label),
     }
-    spec = parse_spec({"task": "task.py:build", "steps": 1, "batch_size": 4})
     return {
-        name: make_plan(Task(lambda _: 1.0, lambda w, x, y: w * x.mean(), rows), spec, 1)[0]
-        for name, rows in data.items()
+        name: Task(lambda _: 1.0, lambda w, x, y: w * x.mean(), rows) for name, rows in data.items()
     }
 
 
 if __name__ == "__main__":
+    # As the release names its modules.
+    from quadriga.train.checkpoints.data_identity import identify
+    from quadriga.train.plan import make_plan
+    from quadriga.wire.spec import parse_spec
+
     identities = {}
-    for name, plan in plans().items():
+    for name, task in tasks().items():
+        plan, _ = make_plan(task, parse_spec(JOB), 1)
         identities[name] = identify(plan)
         # The hard case: neither of its two reads drew a flip, so x passed for steady.
         while name == "seldom random" and "x" not in identities[name]["sample"]:

@@ -7,7 +7,7 @@ import pytest
 
 from quadriga.train import TaskError, fit, load_params
 from quadriga.train.checkpoints.loading import open_weights
-from quadriga.train.model import ModelLayout
+from quadriga.train.models.layout import ModelLayout
 from tests.released.equinox_checkpoint import make
 
 NEXT_LOSS_IN_THE_RELEASE = 0.07459315657615662

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from quadriga.cli.run_choice import choose
+from quadriga.cli.local.run_choice import choose
 from quadriga.client import Client
 from quadriga.client.submission import prepare
 from tests.support.cluster import Processes

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from quadriga.corpus.shards import open_shards
-from quadriga.corpus.tokenize import tokenize
+from quadriga.corpus.shards.format import open_shards
+from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.lm import build
-from quadriga.lm.evaluate import evaluate
-from quadriga.lm.hf.export import export
+from quadriga.lm.tools.evaluate import evaluate
+from quadriga.lm.tools.export import export
 from quadriga.train import fit
 from quadriga.wire.errors import InputError
 from tests.released.make_lm import JOBS, KEYS, TEXTS

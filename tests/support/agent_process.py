@@ -55,7 +55,7 @@ class AgentProcess:
         return wait_until(lambda: set(self.trainer_pids()) - set(besides), "a spare").pop()
 
     def wait_for_guard(self, besides=()):
-        guards = lambda: set(self.children("quadriga.agent.guard")) - set(besides)  # noqa: E731
+        guards = lambda: set(self.children("quadriga.agent.processes.guard")) - set(besides)  # noqa: E731
         return wait_until(guards, "a guard").pop()
 
     def exit_status(self):

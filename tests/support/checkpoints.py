@@ -5,15 +5,15 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from quadriga.train.arrays import Placed
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.checkpoints.resuming import claim_together, newest_sound
 from quadriga.train.checkpoints.snapshot import Copier
 from quadriga.train.checkpoints.store import CheckpointStore, checkpoint_ids
-from quadriga.train.gang import Gang
-from quadriga.wire.spec import CheckpointSpec
+from quadriga.train.core.arrays import Placed
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.storage import Folder
+from quadriga.wire.jobs.spec import CheckpointSpec
 
 
 def begin(path, attempt, reported=None, **keys):

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from quadriga.v1 import job_service_pb2 as pb
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
-from quadriga.wire.channels import open_channel
+from quadriga.wire.transport.channels import open_channel
 from tests.support.trainer_events import AgentRecords, job_spec
 
 DEADLINE_SECONDS = 60

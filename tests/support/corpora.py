@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from quadriga.corpus.shards import open_shards
+from quadriga.corpus.shards.format import open_shards
 
 END = "<|endoftext|>"
 _WORDS = ["the", "horse", "isn't", "Größe", "日本語", "🐎", "1234567", "chariot", "e\u0301", END]

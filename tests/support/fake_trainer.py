@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from quadriga.v1 import job_pb2, trainer_pb2
-from quadriga.wire.framing import frame, read_frame
+from quadriga.wire.transport.framing import frame, read_frame
 
 ENV_AT_IMPORT = dict(os.environ)
 channel = socket.socket(fileno=int(sys.argv[1]))

@@ -6,7 +6,7 @@ import sys
 import time
 
 from quadriga.v1.trainer_pb2 import Launch, TrainerEvent
-from quadriga.wire.framing import frame, read_frame
+from quadriga.wire.transport.framing import frame, read_frame
 
 STEP_SECONDS = 0.2
 SETUP = {"flops_per_step": 8e13, "peak_flops_per_second": 1e15}

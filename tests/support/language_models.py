@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from quadriga.lm.config import Config
-from quadriga.lm.model import Transformer
+from quadriga.lm.model.config import Config
+from quadriga.lm.model.transformer import Transformer
 
 ARCHITECTURES = ("gpt2", "llama", "modern")
 

@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 from quadriga.train import Task
-from quadriga.train.feed import Reader
-from quadriga.train.slots import Slots
-from quadriga.train.sources import open_source
+from quadriga.train.data.loader import Reader
+from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.sources import open_source
 
 
 def reader_of(data, loss=lambda model, batch: 0, *, size=4, cuts=1, seed=0, train=True):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 
-from quadriga.train.shuffle import shuffled_indices
+from quadriga.train.data.shuffle import shuffled_indices
 
 TOLERANCE = 1e-5
 

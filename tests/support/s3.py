@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import psutil
 import pytest
 
-from quadriga.train.checkpoints.folder import _file_system
-from quadriga.wire.channels import is_loopback
+from quadriga.train.core.storage import _file_system
+from quadriga.wire.transport.channels import is_loopback
 from tests.support.prometheus import require
 from tests.support.waiting import wait_until
 

@@ -13,8 +13,8 @@ from quadriga.v1.job_pb2 import Outcome
 from quadriga.v1.job_service_pb2 import DownloadBundleResponse
 from quadriga.v1.spec_pb2 import JobSpec
 from quadriga.v1.trainer_pb2 import Assignment
-from quadriga.wire import bundle
-from quadriga.wire.channels import SERVER_OPTIONS
+from quadriga.wire.bundles import archive
+from quadriga.wire.transport.channels import SERVER_OPTIONS
 from tests.support.waiting import wait_until
 
 HOLD_SECONDS = 4
@@ -109,8 +109,8 @@ class ScriptedCoordinator(job_service_pb2_grpc.JobServiceServicer):
         self._update(lambda: setattr(self, "refusal", code))
 
     def store(self, data):
-        self.bundles[bundle.digest(data)] = data
-        return bundle.digest(data)
+        self.bundles[archive.digest(data)] = data
+        return archive.digest(data)
 
     def Reconcile(self, request, context):
         context.add_callback(lambda: self._update(None))

@@ -7,7 +7,7 @@ from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub
 from quadriga.v1.worker_pb2 import WorkerInfo
-from quadriga.wire.channels import open_channel
+from quadriga.wire.transport.channels import open_channel
 from tests.support.waiting import wait_until
 
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 from quadriga.client import Client
 from quadriga.coordinator.access.folders import secure
-from quadriga.wire.channels import open_channel, split_address
-from quadriga.wire.credentials import Credentials
+from quadriga.wire.security.credentials import Credentials
+from quadriga.wire.transport.channels import open_channel, split_address
 from tests.support.coordinator_process import CoordinatorProcess, PlayedAgent
 
 JOB = {"task": "lm", "steps": 10, "batch_size": 4}

@@ -7,10 +7,10 @@ import numpy as np
 from flax import nnx
 
 from quadriga.train import Mean, Task, fit
-from quadriga.train.gang import Gang
-from quadriga.train.plan import make_plan
-from quadriga.train.trainer import Trainer
-from quadriga.wire.spec import parse_spec
+from quadriga.train.core.gang import Gang
+from quadriga.train.planning.plan import make_plan
+from quadriga.train.step.trainer import Trainer
+from quadriga.wire.jobs.spec import parse_spec
 
 SGD = {"name": "sgd", "learning_rate": 0.1}
 STRATEGIES = ("shard_map", "pmap")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from quadriga.train.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import Stream, microbatch_key, stream_key
 from tests.support.reference import Reference, norms
 
 

@@ -1,9 +1,9 @@
 """A cluster in memory on a hand-turned clock, with agents that do as they are told."""
 
 from quadriga.coordinator.api import checks, views
+from quadriga.coordinator.model.entities import job_state_name, outcome_name, worker_state_name
 from quadriga.coordinator.state import jobs, passes, workers
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import job_state_name, outcome_name, worker_state_name
 from tests.support.trainer_events import AgentRecords, exited, job_spec, saved, started, steps
 
 WORKER_TIMEOUT_SECONDS = 20

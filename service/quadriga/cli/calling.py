@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from quadriga.wire.credentials import Credentials, find_credentials
+from quadriga.wire.security.credentials import Credentials, find_credentials
 
 _given = contextvars.ContextVar[dict[str, Any]]("given")
 

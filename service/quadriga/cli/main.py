@@ -4,15 +4,15 @@ import sys
 
 import typer
 
-from quadriga.cli import jobs, model_commands, run, tokens, workers
 from quadriga.cli.calling import calling
-from quadriga.cli.children import ChildDiedError
-from quadriga.cli.coordinator import backup, coordinator
-from quadriga.cli.output import EXIT_BAD_INPUT, EXIT_JOB_UNFINISHED, note
-from quadriga.cli.profile import profile
-from quadriga.cli.secure import secure
-from quadriga.cli.tokenize import tokenize
-from quadriga.cli.worker import worker
+from quadriga.cli.commands import jobs, model, run, tokens, workers
+from quadriga.cli.commands.coordinator import backup, coordinator
+from quadriga.cli.commands.profile import profile
+from quadriga.cli.commands.secure import secure
+from quadriga.cli.commands.tokenize import tokenize
+from quadriga.cli.commands.worker import worker
+from quadriga.cli.local.children import ChildDiedError
+from quadriga.cli.terminal.output import EXIT_BAD_INPUT, EXIT_JOB_UNFINISHED, note
 from quadriga.client import CoordinatorError, InputError
 
 app = typer.Typer(
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
-app.command()(model_commands.check)
+app.command()(model.check)
 app.command()(calling(jobs.submit))
 app.command()(calling(jobs.status))
 app.command()(calling(jobs.wait))
@@ -35,11 +35,11 @@ app.command()(calling(jobs.cancel))
 app.command()(calling(run.resume))
 app.command()(calling(jobs.delete))
 app.command("list")(calling(jobs.list_jobs))
-app.command()(calling(model_commands.explain))
+app.command()(calling(model.explain))
 app.command()(calling(profile))
-app.command()(model_commands.sample)
-app.command()(model_commands.evaluate)
-app.command()(model_commands.export)
+app.command()(model.sample)
+app.command()(model.evaluate)
+app.command()(model.export)
 app.command()(tokenize)
 app.command()(calling(workers.workers))
 app.command()(calling(workers.drain))

@@ -24,16 +24,16 @@ from quadriga.client.records import (
 from quadriga.v1 import access_service_pb2 as access_rpc
 from quadriga.v1 import job_pb2
 from quadriga.v1 import job_service_pb2 as rpc
-from quadriga.wire.channels import DEFAULT_COORDINATOR, parse_addresses
-from quadriga.wire.credentials import Credentials, find_credentials
 from quadriga.wire.errors import InputError, suggest
-from quadriga.wire.spec import JOB_ID, JobSpec
-from quadriga.wire.spec_message import spec_to_message
-from quadriga.wire.tokens import check_holder, new_token, parse_role, token_hash
+from quadriga.wire.jobs.spec import JOB_ID, JobSpec
+from quadriga.wire.jobs.spec_message import spec_to_message
+from quadriga.wire.security.credentials import Credentials, find_credentials
+from quadriga.wire.security.tokens import check_holder, new_token, parse_role, token_hash
+from quadriga.wire.transport.channels import DEFAULT_COORDINATOR, parse_addresses
 
 if TYPE_CHECKING:
     from quadriga.client.submission import Submission
-    from quadriga.wire.job_file import Overrides
+    from quadriga.wire.jobs.job_file import Overrides
 
 _PAGE_SIZE = 200
 _TRANSFER_TIMEOUT_SECONDS = 1800.0
@@ -144,7 +144,7 @@ class Client:
 
     def upload(self, bundle: bytes) -> str:
         """Stores a job's folder, and returns its digest."""
-        from quadriga.wire.bundle import CHUNK_BYTES
+        from quadriga.wire.bundles.archive import CHUNK_BYTES
 
         def chunks() -> Iterator[rpc.UploadBundleRequest]:
             for start in range(0, len(bundle), CHUNK_BYTES):

@@ -21,11 +21,11 @@ from quadriga.v1.access_service_pb2 import WhoAmIRequest
 from quadriga.v1.access_service_pb2_grpc import AccessServiceStub
 from quadriga.v1.job_service_pb2 import ListWorkersRequest
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
-from quadriga.wire.channels import is_loopback, open_channel, split_address, uses_tls
-from quadriga.wire.credentials import Credentials
 from quadriga.wire.errors import InputError
-from quadriga.wire.local_users import Listener, numeric_hosts, who_listens
-from quadriga.wire.tls_faults import find_tls_fault
+from quadriga.wire.security.credentials import Credentials
+from quadriga.wire.security.local_users import Listener, numeric_hosts, who_listens
+from quadriga.wire.transport.channels import is_loopback, open_channel, split_address, uses_tls
+from quadriga.wire.transport.tls_faults import find_tls_fault
 
 _CALL_TIMEOUT_SECONDS = 60.0
 _PROBE_TIMEOUT_SECONDS = 3.0

@@ -12,9 +12,9 @@ from quadriga.client.records import JobStatus, LogLine, history_row, job_status,
 from quadriga.v1 import job_service_pb2 as rpc
 from quadriga.v1 import spec_pb2
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
-from quadriga.wire import schema
-from quadriga.wire.bundle_reads import with_names
-from quadriga.wire.spec import ResourceSpec
+from quadriga.wire.bundles.reads import with_names
+from quadriga.wire.jobs import schema
+from quadriga.wire.jobs.spec import ResourceSpec
 
 _PAGE_SIZE = 5_000
 # Large checkpoints take long to remove, or to copy for a job in a copied home.
@@ -130,7 +130,7 @@ class Job:
             new_files=with_names([], new_files),
         )
         if overrides:
-            from quadriga.wire.job_file import step_settings  # It loads YAML.
+            from quadriga.wire.jobs.job_file import step_settings  # It loads YAML.
 
             settings = dataclasses.asdict(step_settings(self.status().spec, overrides))
             request.step_settings.CopyFrom(spec_pb2.StepSettings(**settings))

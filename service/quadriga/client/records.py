@@ -11,7 +11,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from quadriga.v1 import access_service_pb2, job_pb2, spec_pb2, worker_pb2
 from quadriga.wire import metric_names
-from quadriga.wire.spec_message import set_fields
+from quadriga.wire.jobs.spec_message import set_fields
 
 FINAL_STATES = frozenset({"SUCCEEDED", "FAILED", "CANCELLED"})
 

@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from quadriga.wire import bundle, bundle_files
+from quadriga.wire.bundles import archive as bundle
+from quadriga.wire.bundles import files as bundle_files
 from quadriga.wire.errors import InputError
-from quadriga.wire.job_file import Overrides, job_from_keys, load_job
-from quadriga.wire.spec import JOB_ID, JobSpec
+from quadriga.wire.jobs.job_file import Overrides, job_from_keys, load_job
+from quadriga.wire.jobs.spec import JOB_ID, JobSpec
 
 
 @dataclasses.dataclass(frozen=True)

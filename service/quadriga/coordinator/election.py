@@ -10,13 +10,13 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from quadriga.coordinator import relocation
 from quadriga.coordinator.access import Gate
-from quadriga.coordinator.collector import Collector
 from quadriga.coordinator.leader import PING_SECONDS, Leader, UnavailableError
+from quadriga.coordinator.model.entities import Worker
 from quadriga.coordinator.monitoring.timings import Timings
+from quadriga.coordinator.retention import Collector
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.state import clocks
 from quadriga.coordinator.state.cluster import LINGER_SECONDS, Cluster
-from quadriga.coordinator.state.model import Worker
 from quadriga.coordinator.store.batch import Batch
 from quadriga.coordinator.store.engine import READER_COUNT, create_engine, describe_error, is_sqlite
 from quadriga.coordinator.store.reader import Reader, Snapshot

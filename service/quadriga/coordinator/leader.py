@@ -14,11 +14,11 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.signals import Signals, wait_at_most
 from quadriga.coordinator.state import clocks, passes
 from quadriga.coordinator.state.cluster import Changes, Cluster, News
-from quadriga.coordinator.state.model import Job
 from quadriga.coordinator.store.batch import Batch, batch_of
 from quadriga.coordinator.store.engine import describe_error
 from quadriga.coordinator.store.reader import Reader

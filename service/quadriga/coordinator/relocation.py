@@ -14,11 +14,11 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
+from quadriga.coordinator.model import goodput
+from quadriga.coordinator.model.entities import Cause, Job
+from quadriga.coordinator.model.training import Event
 from quadriga.coordinator.settings import Settings
-from quadriga.coordinator.state import goodput
 from quadriga.coordinator.state.cluster import Changes
-from quadriga.coordinator.state.model import Cause, Job
-from quadriga.coordinator.state.training import Event
 from quadriga.coordinator.store import upgrades
 from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import is_sqlite

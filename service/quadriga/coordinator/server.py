@@ -27,19 +27,19 @@ from quadriga.coordinator.api.agent_service import PROBE, AgentService
 from quadriga.coordinator.api.calls import CallInterceptor
 from quadriga.coordinator.api.job_service import JobService
 from quadriga.coordinator.election import Election
-from quadriga.coordinator.garbage import collect_by_the_clock
 from quadriga.coordinator.monitoring.timings import Timings
+from quadriga.coordinator.page_address import clients_reach, page_url
+from quadriga.coordinator.python_gc import collect_by_the_clock
 from quadriga.coordinator.settings import Security, Settings
 from quadriga.coordinator.web import routes
-from quadriga.coordinator.web.address import clients_reach, page_url
 from quadriga.coordinator.web.site import Site
 from quadriga.v1.access_service_pb2_grpc import add_AccessServiceServicer_to_server
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub, add_AgentServiceServicer_to_server
 from quadriga.v1.job_service_pb2_grpc import add_JobServiceServicer_to_server
-from quadriga.wire.channels import SERVER_OPTIONS, join_address, open_aio_channel
-from quadriga.wire.credentials import NO_CREDENTIALS, Credentials
 from quadriga.wire.errors import InputError
-from quadriga.wire.http_server import HttpServer, address_family
+from quadriga.wire.security.credentials import NO_CREDENTIALS, Credentials
+from quadriga.wire.transport.channels import SERVER_OPTIONS, join_address, open_aio_channel
+from quadriga.wire.transport.http_server import HttpServer, address_family
 
 if TYPE_CHECKING:
     from quadriga.v1.agent_service_pb2_grpc import AgentServiceAsyncStub

@@ -9,10 +9,10 @@ from sqlalchemy import URL
 from quadriga.coordinator.access.tokens import FIRST_TOKENS_FILE, Token, read_first_tokens
 from quadriga.coordinator.policy import Policy
 from quadriga.coordinator.store.engine import database_url, is_sqlite
-from quadriga.wire.channels import is_loopback, split_address
-from quadriga.wire.credentials import CA_FILE, credentials_folder, read_ca
 from quadriga.wire.errors import InputError
-from quadriga.wire.server_certificate import ServerCertificate, load_server_certificate
+from quadriga.wire.security.credentials import CA_FILE, credentials_folder, read_ca
+from quadriga.wire.security.server_certificate import ServerCertificate, load_server_certificate
+from quadriga.wire.transport.channels import is_loopback, split_address
 
 MIN_WORKER_TIMEOUT_SECONDS = 0.5
 

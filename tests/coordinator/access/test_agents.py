@@ -8,10 +8,10 @@ import shutil
 import psutil
 import pytest
 
+from quadriga.agent.monitoring.viewers import CACHE_SECONDS, Viewers
 from quadriga.agent.security import parse_security
-from quadriga.agent.viewers import CACHE_SECONDS, Viewers
 from quadriga.wire.errors import InputError
-from quadriga.wire.tokens import new_token
+from quadriga.wire.security.tokens import new_token
 from tests.support.agent_process import AgentProcess, is_running
 from tests.support.cluster import dead_address
 from tests.support.secured import make_credentials

@@ -11,10 +11,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from quadriga.agent import exporter
+from quadriga.agent.monitoring import exporter
 from quadriga.coordinator.api import rules
 from quadriga.coordinator.web import files, routes
-from quadriga.wire.tokens import new_token
+from quadriga.wire.security.tokens import new_token
 from tests.support.agent_process import AgentProcess
 from tests.support.secured import JOB, https_get
 

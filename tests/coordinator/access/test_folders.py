@@ -9,8 +9,8 @@ import pytest
 from quadriga.coordinator.access.folders import secure
 from quadriga.coordinator.settings import parse_settings
 from quadriga.wire.errors import InputError
-from quadriga.wire.server_certificate import read_certificate
-from quadriga.wire.tokens import token_hash
+from quadriga.wire.security.server_certificate import read_certificate
+from quadriga.wire.security.tokens import token_hash
 
 NOW = datetime.now(UTC)
 

@@ -11,13 +11,13 @@ import grpc
 import pytest
 
 from quadriga.agent.link import Link
-from quadriga.cli.home import Home
+from quadriga.cli.local.home import Home
 from quadriga.client import AccessError, Client
 from quadriga.coordinator.api import rules
 from quadriga.coordinator.web import routes
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
-from quadriga.wire.channels import open_channel, split_address
 from quadriga.wire.errors import InputError
+from quadriga.wire.transport.channels import open_channel, split_address
 from tests.support import coordinator_process
 from tests.support.coordinator_process import CoordinatorProcess, coordinator_command
 from tests.support.other_users import ANN, BOB, as_user, needs_root, readable_by, tunnel

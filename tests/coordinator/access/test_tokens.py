@@ -18,7 +18,7 @@ from quadriga.v1 import job_service_pb2 as pb
 from quadriga.v1.access_service_pb2 import CreateTokenRequest, ListTokensRequest, RevokeTokenRequest
 from quadriga.v1.access_service_pb2_grpc import AccessServiceStub
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
-from quadriga.wire.tokens import new_token, token_hash
+from quadriga.wire.security.tokens import new_token, token_hash
 from tests.support.files import write_files
 from tests.support.secured import JOB, SecuredCoordinator, make_credentials
 from tests.support.trainer_events import exited, log, started

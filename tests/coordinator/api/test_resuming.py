@@ -2,7 +2,7 @@
 
 import pytest
 
-from quadriga.cli import job_text
+from quadriga.cli.terminal import job_text
 from quadriga.client import Client
 from tests.support.trainer_events import exited, saved, started, steps
 

@@ -6,11 +6,11 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from quadriga.coordinator.model.entities import Attempt, Job, Worker
 from quadriga.coordinator.scheduler.planner import make_plan
 from quadriga.coordinator.scheduler.quotas import Quotas
 from quadriga.coordinator.state import jobs, workers
 from quadriga.coordinator.state.cluster import Changes, Cluster
-from quadriga.coordinator.state.model import Attempt, Job, Worker
 from quadriga.coordinator.store.records import decode, encode
 from tests.support.story import WORKER_TIMEOUT_SECONDS, Story
 from tests.support.trainer_events import exited, stalled

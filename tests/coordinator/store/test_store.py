@@ -16,7 +16,7 @@ from quadriga.coordinator.store.engine import create_engine, parse_database_url
 from quadriga.coordinator.store.reader import PAGE_BYTES, Reader
 from quadriga.coordinator.store.writer import Writer
 from quadriga.v1 import job_pb2
-from quadriga.wire.bundle import CHUNK_BYTES
+from quadriga.wire.bundles.archive import CHUNK_BYTES
 from quadriga.wire.errors import InputError
 from tests.support.trainer_events import exited, saved, started, steps
 

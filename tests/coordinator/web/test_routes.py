@@ -10,8 +10,8 @@ import urllib.parse
 
 import pytest
 
+from quadriga.coordinator.page_address import clients_reach
 from quadriga.coordinator.web import files
-from quadriga.coordinator.web.address import clients_reach
 from quadriga.v1.job_service_pb2 import GetJobRequest
 from tests.support.coordinator_process import PlayedAgent
 from tests.support.trainer_events import exited, log, saved, started, steps

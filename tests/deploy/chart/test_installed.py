@@ -9,7 +9,7 @@ from collections import defaultdict
 import pytest
 import yaml
 
-from quadriga.agent.devices import tpu_slice
+from quadriga.agent.host.devices import tpu_slice
 from tests.support.cluster import QUADRIGA
 from tests.support.kubernetes import EXAMPLES
 from tests.support.postgres import running_postgres

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from quadriga.corpus.tokenizer import Bytes
+from quadriga.corpus.tokenizers.base import Bytes
 from quadriga.lm import build
-from quadriga.lm.evaluate import evaluate
-from quadriga.lm.hf.export import export
-from quadriga.lm.stored import open_model
+from quadriga.lm.tools.evaluate import evaluate
+from quadriga.lm.tools.export import export
+from quadriga.lm.tools.stored import open_model
 from tests.support.hugging_face import (
     assert_five_steps_match_pytorch,
     libraries,

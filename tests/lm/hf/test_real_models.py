@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from quadriga.lm.hf.export import export
-from quadriga.lm.sample import generate
-from quadriga.lm.stored import open_model
+from quadriga.lm.tools.export import export
+from quadriga.lm.tools.sample import generate
+from quadriga.lm.tools.stored import open_model
 from tests.support.hugging_face import (
     assert_five_steps_match_pytorch,
     libraries,

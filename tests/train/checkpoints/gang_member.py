@@ -10,15 +10,15 @@ import jax
 import numpy as np
 
 from quadriga.train.checkpoints import parts, receipts, saver
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.checkpoints.resuming import claim_together, newest_sound
 from quadriga.train.checkpoints.saver import Saver
 from quadriga.train.checkpoints.store import CheckpointStore, StorageError
-from quadriga.train.gang import Gang
-from quadriga.train.reporter import Reporter
-from quadriga.wire.spec import CheckpointSpec
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.storage import Folder
+from quadriga.train.reporting.reporter import Reporter
+from quadriga.wire.jobs.spec import CheckpointSpec
 from tests.support.checkpoints import manifest, placed, steps_in
 
 VALUES = np.arange(70, dtype=np.float32).reshape(7, 10)

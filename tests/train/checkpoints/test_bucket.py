@@ -8,12 +8,12 @@ import pytest
 from quadriga.train import load_params
 from quadriga.train.checkpoints import journal, receipts
 from quadriga.train.checkpoints.claims import StaleAttemptError
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import MANIFEST
 from quadriga.train.checkpoints.index import DAMAGE_NOTE
 from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
-from quadriga.train.records import Record
+from quadriga.train.core.storage import Folder
+from quadriga.train.reporting.history import Record
 from tests.support.checkpoints import begin, placed, save
 from tests.support.s3 import running_s3
 

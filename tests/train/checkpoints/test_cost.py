@@ -1,7 +1,7 @@
 import pytest
 
 from quadriga.train.checkpoints.cost import SaveCost
-from quadriga.train.reporter import Reporter
+from quadriga.train.reporting.reporter import Reporter
 
 
 def live_through_saves(cost, count, slowed_step_seconds):

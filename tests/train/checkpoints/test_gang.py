@@ -12,8 +12,8 @@ import pytest
 
 from quadriga.train import load_params
 from quadriga.train.checkpoints import receipts
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.receipts import Collector
+from quadriga.train.core.storage import Folder
 from tests.train.checkpoints.gang_member import VALUES
 
 FULL = "could not be written: rank 1: No space left on device"

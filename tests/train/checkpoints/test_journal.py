@@ -3,8 +3,8 @@ import math
 import pytest
 
 from quadriga.train.checkpoints import journal
-from quadriga.train.checkpoints.folder import Folder
-from quadriga.train.records import Record
+from quadriga.train.core.storage import Folder
+from quadriga.train.reporting.history import Record
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import pytest
 
 from quadriga.train import load_params
 from quadriga.train.checkpoints import claims, parts, saver
-from quadriga.train.checkpoints.folder import Folder, files_in
 from quadriga.train.checkpoints.format import MANIFEST
 from quadriga.train.checkpoints.index import INDEX
 from quadriga.train.checkpoints.loading import open_weights
@@ -17,7 +16,8 @@ from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.checkpoints.store import StorageError
-from quadriga.train.errors import TrainingError
+from quadriga.train.core.errors import TrainingError
+from quadriga.train.core.storage import Folder, files_in
 from quadriga.wire.errors import InputError
 from tests.support.checkpoints import begin, placed, save, steps_in
 from tests.support.mount import Mount

@@ -12,9 +12,9 @@ from quadriga.train import load_params
 from quadriga.train.checkpoints import format as checkpoint_format
 from quadriga.train.checkpoints import parts
 from quadriga.train.checkpoints.claims import StaleAttemptError
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import MANIFEST
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
+from quadriga.train.core.storage import Folder
 from quadriga.wire.errors import InputError
 from tests.support.checkpoints import begin, placed, save, steps_in
 

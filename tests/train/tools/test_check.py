@@ -8,12 +8,12 @@ import jax
 import pytest
 
 from quadriga.train import TaskError, fit
-from quadriga.train.errors import user_traceback
-from quadriga.train.task_loader import load_task
+from quadriga.train.core.errors import user_traceback
+from quadriga.train.run.task_loader import load_task
 from quadriga.train.tools import check as check_module
 from quadriga.train.tools.check import check, run_eagerly
 from quadriga.wire.errors import InputError
-from quadriga.wire.spec import parse_spec
+from quadriga.wire.jobs.spec import parse_spec
 
 TASK = """\
 import jax, jax.numpy as jnp, numpy as np

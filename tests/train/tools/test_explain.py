@@ -5,10 +5,10 @@ import pytest
 from flax import nnx
 
 from quadriga.train import Task, fit
-from quadriga.train.checkpoints.folder import Folder
-from quadriga.train.shuffle import shuffled_indices
+from quadriga.train.core.storage import Folder
+from quadriga.train.data.shuffle import shuffled_indices
 from quadriga.train.tools.explain import explain
-from quadriga.wire.spec import parse_spec
+from quadriga.wire.jobs.spec import parse_spec
 from tests.support.reading import Examples, batch_at, reader_of
 from tests.support.small_tasks import offset_task
 

@@ -12,24 +12,24 @@ import time
 from collections.abc import Callable
 
 from quadriga.agent.agent import Agent
-from quadriga.agent.attempt import Host
-from quadriga.agent.bundles import BundleCache
-from quadriga.agent.device_series import Reading
-from quadriga.agent.devices import Devices, find_devices, jax_version, tpu_slice
-from quadriga.agent.environment import base_environment
-from quadriga.agent.exporter import Exporter, Status
-from quadriga.agent.health import Health
-from quadriga.agent.home import Home, open_home
+from quadriga.agent.attempts.attempt import Host
+from quadriga.agent.attempts.bundles import BundleCache
+from quadriga.agent.attempts.environment import base_environment
+from quadriga.agent.attempts.spare import Spare
+from quadriga.agent.events.logs import Scrubber
+from quadriga.agent.host.devices import Devices, find_devices, jax_version, tpu_slice
+from quadriga.agent.host.health import Health
+from quadriga.agent.host.home import Home, open_home
+from quadriga.agent.host.rendezvous import reachable_host
 from quadriga.agent.link import Link, ReplacedError
-from quadriga.agent.logs import Scrubber
-from quadriga.agent.process import Spawner
-from quadriga.agent.rendezvous import reachable_host
+from quadriga.agent.monitoring.device_series import Reading
+from quadriga.agent.monitoring.exporter import Exporter, Status
+from quadriga.agent.processes.spawner import Spawner
 from quadriga.agent.settings import Settings, parse_settings
-from quadriga.agent.spare import Spare
 from quadriga.v1.worker_pb2 import WorkerInfo
-from quadriga.wire.channels import join_address
-from quadriga.wire.credentials import TOKEN_VARIABLE
 from quadriga.wire.errors import InputError
+from quadriga.wire.security.credentials import TOKEN_VARIABLE
+from quadriga.wire.transport.channels import join_address
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -124,7 +124,7 @@ def _describe(settings: Settings, home: Home, devices: Devices) -> WorkerInfo:
 def _open_gpu_sensors() -> Callable[[], list[Reading]]:
     """A worker without them can still train."""
     try:
-        from quadriga.agent.nvml import Gpus
+        from quadriga.agent.monitoring.nvml import Gpus
 
         return Gpus().read
     except (ImportError, OSError) as error:

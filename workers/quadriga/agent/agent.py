@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from quadriga.agent.attempt import Attempt, Host
-from quadriga.agent.journal import LOG_BATCH_SECONDS, Journal
+from quadriga.agent.attempts.actions import Action, Key, Local, Stage, plan
+from quadriga.agent.attempts.attempt import Attempt, Host
+from quadriga.agent.events.journal import LOG_BATCH_SECONDS, Journal
+from quadriga.agent.events.logs import Scrubber
+from quadriga.agent.events.outbox import Outbox
 from quadriga.agent.link import Link
-from quadriga.agent.logs import Scrubber
-from quadriga.agent.outbox import Outbox
-from quadriga.agent.plan import Action, Key, Local, Stage, plan
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, ReconcileResponse
 from quadriga.v1.trainer_pb2 import Assignment, DeviceMemory
 from quadriga.v1.worker_pb2 import WorkerInfo

@@ -12,11 +12,16 @@ import grpc
 
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, ReconcileResponse
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub
-from quadriga.wire.channels import is_loopback, join_address, open_aio_channel, split_address
-from quadriga.wire.credentials import NO_CREDENTIALS, Credentials
 from quadriga.wire.errors import InputError
-from quadriga.wire.local_users import Listener, numeric_hosts, who_listens
-from quadriga.wire.tls_faults import find_tls_fault
+from quadriga.wire.security.credentials import NO_CREDENTIALS, Credentials
+from quadriga.wire.security.local_users import Listener, numeric_hosts, who_listens
+from quadriga.wire.transport.channels import (
+    is_loopback,
+    join_address,
+    open_aio_channel,
+    split_address,
+)
+from quadriga.wire.transport.tls_faults import find_tls_fault
 
 if TYPE_CHECKING:
     from quadriga.v1.agent_service_pb2_grpc import AgentServiceAsyncStub

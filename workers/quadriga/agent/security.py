@@ -4,11 +4,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from quadriga.v1.trainer_pb2 import GangTls
-from quadriga.wire import credentials as files
-from quadriga.wire.channels import is_loopback, split_address
-from quadriga.wire.credentials import Credentials, credentials_folder, find_credentials
 from quadriga.wire.errors import InputError
-from quadriga.wire.server_certificate import WORKER_URI, ServerCertificate, load_server_certificate
+from quadriga.wire.security import credentials as files
+from quadriga.wire.security.credentials import Credentials, credentials_folder, find_credentials
+from quadriga.wire.security.server_certificate import (
+    WORKER_URI,
+    ServerCertificate,
+    load_server_certificate,
+)
+from quadriga.wire.transport.channels import is_loopback, split_address
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quadriga.agent.security import Security, parse_security
-from quadriga.wire.channels import parse_addresses, split_address
-from quadriga.wire.credentials import CREDENTIAL_VARIABLES, NO_CREDENTIALS, Credentials
 from quadriga.wire.errors import InputError
+from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES, NO_CREDENTIALS, Credentials
+from quadriga.wire.transport.channels import parse_addresses, split_address
 
-TRAINER_COMMAND = (sys.executable, "-P", "-m", "quadriga.agent.launcher", "quadriga.train.process")
+TRAINER_COMMAND = (
+    sys.executable,
+    "-P",
+    "-m",
+    "quadriga.agent.processes.launcher",
+    "quadriga.train.run.process",
+)
 MAX_CPU_DEVICES = 1024
 
 

@@ -7,8 +7,8 @@ import sys
 import threading
 from pathlib import Path
 
-from quadriga.corpus.records import Fields
-from quadriga.corpus.tokenize import tokenize
+from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.wire.errors import InputError
 
 

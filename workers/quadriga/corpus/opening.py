@@ -5,15 +5,15 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from quadriga.corpus import nanogpt
-from quadriga.corpus.corpus import EVAL_SHARE, Corpus
-from quadriga.corpus.documents import check_fields_are_used
-from quadriga.corpus.inputs import find_inputs
-from quadriga.corpus.raw import read_raw, small_texts
-from quadriga.corpus.records import Fields
-from quadriga.corpus.shards import MANIFEST, is_shard_folder, open_shards
-from quadriga.corpus.tokenizer import Characters, Tokenizer
-from quadriga.corpus.tokenizer_choice import load_tokenizer
+from quadriga.corpus.readers.documents import check_fields_are_used
+from quadriga.corpus.readers.inputs import find_inputs
+from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.shards import nanogpt
+from quadriga.corpus.shards.format import MANIFEST, is_shard_folder, open_shards
+from quadriga.corpus.tokenizers.base import Characters, Tokenizer
+from quadriga.corpus.tokenizers.choice import load_tokenizer
+from quadriga.corpus.tokens.corpus import EVAL_SHARE, Corpus
+from quadriga.corpus.tokens.in_memory import read_raw, small_texts
 from quadriga.wire.errors import InputError
 
 _log = logging.getLogger(__name__)

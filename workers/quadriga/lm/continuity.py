@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from quadriga.corpus.corpus import Corpus
-from quadriga.corpus.encoding import TOKENIZING_VERSION
-from quadriga.corpus.hf_tokenizer import HfTokenizer
-from quadriga.corpus.tokenizer import Tokenizer
-from quadriga.corpus.tokenizer_choice import tokenizer_from_metadata
-from quadriga.lm.config import Config
+from quadriga.corpus.tokenizers.base import Tokenizer
+from quadriga.corpus.tokenizers.choice import tokenizer_from_metadata
+from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
+from quadriga.corpus.tokens.corpus import Corpus
+from quadriga.corpus.tokens.encoding import TOKENIZING_VERSION
+from quadriga.lm.model.config import Config
 from quadriga.wire.errors import InputError
 
 _LAYOUT_SETTINGS = ("architecture", "heads", "kv_heads", "head_size")

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from quadriga.corpus.corpus import EVAL_TOKENS, Corpus, Span
 from quadriga.corpus.opening import open_corpus
-from quadriga.corpus.packing import Rows, Running, WholeRecords
-from quadriga.corpus.records import Fields
-from quadriga.corpus.tokenizer import Tokenizer
-from quadriga.wire import schema
+from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.tokenizers.base import Tokenizer
+from quadriga.corpus.tokens.corpus import EVAL_TOKENS, Corpus, Span
+from quadriga.corpus.tokens.packing import Rows, Running, WholeRecords
 from quadriga.wire.errors import InputError
+from quadriga.wire.jobs import schema
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from quadriga.corpus.encoding import TOKENIZING_VERSION
-from quadriga.corpus.tokenizer import Tokenizer
+from quadriga.corpus.tokenizers.base import Tokenizer
+from quadriga.corpus.tokens.encoding import TOKENIZING_VERSION
 from quadriga.lm import continuity
-from quadriga.lm.config import Config
-from quadriga.lm.cross_entropy import cross_entropy
 from quadriga.lm.data import Data, Paths, open_data
 from quadriga.lm.hf.generation import Generation, fine_tuned, from_scratch
 from quadriga.lm.hf.pretrained import pretrained_config, pretrained_tokenizer, pretrained_weights
-from quadriga.lm.model import Transformer
+from quadriga.lm.model.config import Config
+from quadriga.lm.model.cross_entropy import cross_entropy
+from quadriga.lm.model.transformer import Transformer
 from quadriga.train import Mean, Perplexity, Task
-from quadriga.wire import schema
+from quadriga.wire.jobs import schema
 
 _log = logging.getLogger(__name__)
 

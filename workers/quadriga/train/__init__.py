@@ -1,12 +1,12 @@
 """The trainer: a Task, its step, its loop and its checkpoints. It knows no gRPC and no model."""
 
 from quadriga.train.checkpoints.loading import load_params
-from quadriga.train.errors import TaskError, TrainingError
-from quadriga.train.metrics import Max, Mean, Metric, Min, Perplexity, Sum
-from quadriga.train.norms import layer_norms, tree_norm
-from quadriga.train.notebook import FitResult, fit
-from quadriga.train.precision import compute_dtype
-from quadriga.train.task import Task
+from quadriga.train.core.errors import TaskError, TrainingError
+from quadriga.train.core.metrics import Max, Mean, Metric, Min, Perplexity, Sum
+from quadriga.train.core.norms import layer_norms, tree_norm
+from quadriga.train.core.precision import compute_dtype
+from quadriga.train.core.task import Task
+from quadriga.train.run.fit import FitResult, fit
 
 __all__ = [
     "FitResult",

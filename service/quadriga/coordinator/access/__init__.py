@@ -8,7 +8,7 @@ from quadriga.coordinator.access.gate import (
     UnauthenticatedError,
     UnknownTokenError,
 )
-from quadriga.wire.tokens import Role
+from quadriga.wire.security.tokens import Role
 
 __all__ = [
     "Caller",

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from quadriga.wire.errors import InputError
-from quadriga.wire.server_certificate import WORKER_NAME, WORKER_URI
+from quadriga.wire.security.server_certificate import WORKER_NAME, WORKER_URI
 
 Key = ec.EllipticCurvePrivateKey
 

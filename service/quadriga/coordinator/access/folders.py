@@ -15,7 +15,8 @@ from quadriga.coordinator.access.tokens import (
     first_tokens_text,
     read_first_tokens,
 )
-from quadriga.wire.credentials import (
+from quadriga.wire.errors import InputError
+from quadriga.wire.security.credentials import (
     CA_FILE,
     CERTIFICATE_FILE,
     KEY_FILE,
@@ -23,9 +24,8 @@ from quadriga.wire.credentials import (
     read_text,
     write_private,
 )
-from quadriga.wire.errors import InputError
-from quadriga.wire.server_certificate import names_in, read_certificate
-from quadriga.wire.tokens import Role, new_token, token_hash
+from quadriga.wire.security.server_certificate import names_in, read_certificate
+from quadriga.wire.security.tokens import Role, new_token, token_hash
 
 AUTHORITY, COORDINATOR = "authority", "coordinator"
 CA_KEY_FILE = "ca.key"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from quadriga.coordinator.access.tokens import Token
 from quadriga.wire.errors import one_of
-from quadriga.wire.tokens import Role, new_token, token_hash
+from quadriga.wire.security.tokens import Role, new_token, token_hash
 
 _REVOKED = "This token has been revoked. Ask an admin for a new one."
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from quadriga.coordinator.access.gate import ForbiddenError
-from quadriga.wire.channels import split_address
-from quadriga.wire.credentials import write_private
-from quadriga.wire.homes import PRIVATE_FILE, PRIVATE_FOLDER, restrict
-from quadriga.wire.local_users import is_trusted_caller, numeric_hosts, user_name
+from quadriga.wire.security.credentials import write_private
+from quadriga.wire.security.homes import PRIVATE_FILE, PRIVATE_FOLDER, restrict
+from quadriga.wire.security.local_users import is_trusted_caller, numeric_hosts, user_name
+from quadriga.wire.transport.channels import split_address
 
 
 def check_is_owner(caller: tuple[str, int], server: tuple[str, int]) -> None:

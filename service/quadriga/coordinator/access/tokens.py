@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from quadriga.wire.credentials import read_text
 from quadriga.wire.errors import InputError
-from quadriga.wire.tokens import Role, check_holder, parse_role
+from quadriga.wire.security.credentials import read_text
+from quadriga.wire.security.tokens import Role, check_holder, parse_role
 
 FIRST_TOKENS_FILE = "tokens.json"
 _FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.store.batch import bundle_batches
 from quadriga.coordinator.store.reader import Reader
 from quadriga.v1.job_service_pb2 import UploadBundleRequest
-from quadriga.wire import bundle
+from quadriga.wire.bundles import archive
 from quadriga.wire.errors import InputError
 
 
@@ -22,16 +22,16 @@ async def receive(leader: Leader, pieces: AsyncIterator[UploadBundleRequest]) ->
     """Stores the bundle if a worker would unpack it, and returns its digest."""
     data, hasher = bytearray(), hashlib.sha256()
     async for piece in pieces:
-        if len(data) + len(piece.chunk) > bundle.MAX_BUNDLE_BYTES:
+        if len(data) + len(piece.chunk) > archive.MAX_BUNDLE_BYTES:
             raise InputError(
-                f"The bundle is above the limit of {bundle.MAX_BUNDLE_BYTES // 2**20} MiB. Name "
+                f"The bundle is above the limit of {archive.MAX_BUNDLE_BYTES // 2**20} MiB. Name "
                 "large data by a path or URL that the workers can reach."
             )
         data += piece.chunk
         hasher.update(piece.chunk)
     if not data:
         raise InputError("The bundle is empty. Send a .tar.gz, or submit without a bundle.")
-    await asyncio.to_thread(bundle.check, data)
+    await asyncio.to_thread(archive.check, data)
     digest = hasher.hexdigest()
     async with leader.bundle_lock(digest):
         for batch in bundle_batches(digest, data, time.time()):

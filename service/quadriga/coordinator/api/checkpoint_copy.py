@@ -12,8 +12,8 @@ import grpc
 
 from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.api.checkpoint_removal import attempt_number, file_system
-from quadriga.coordinator.state.model import Job
-from quadriga.wire.homes import PRIVATE_FOLDER
+from quadriga.coordinator.model.entities import Job
+from quadriga.wire.security.homes import PRIVATE_FOLDER
 
 
 async def make(job: Job, checkpoint_root: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from quadriga.coordinator.api.calls import RefusalError
-from quadriga.coordinator.state.model import Job
+from quadriga.coordinator.model.entities import Job
 
 
 async def check_removable(job: Job) -> None:

@@ -8,13 +8,13 @@ import grpc
 from google.protobuf.message import Message
 
 from quadriga.coordinator.api.calls import RefusalError
+from quadriga.coordinator.model.entities import Job, job_state_name
 from quadriga.coordinator.state import profiles
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Job, job_state_name
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
 from quadriga.v1.job_service_pb2 import ProfileJobRequest, ResumeJobRequest
 from quadriga.wire.errors import InputError
-from quadriga.wire.spec_message import set_fields, spec_from_message, spec_to_message
+from quadriga.wire.jobs.spec_message import set_fields, spec_from_message, spec_to_message
 
 MAX_SPEC_BYTES = 256 * 2**10
 MAX_WORKER_INFO_BYTES = 64 * 2**10

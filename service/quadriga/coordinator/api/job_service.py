@@ -21,13 +21,13 @@ from quadriga.coordinator.api.calls import Context, RefusalError
 from quadriga.coordinator.api.lookup import find_by_request, find_job, find_own_job, newest_jobs
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
+from quadriga.coordinator.model.entities import Job
+from quadriga.coordinator.page_address import job_url
 from quadriga.coordinator.relocation import home_of
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.signals import wait_at_most
 from quadriga.coordinator.state import jobs, profiles, reads, removal, workers
-from quadriga.coordinator.state.model import Job
 from quadriga.coordinator.store.reader import Reader
-from quadriga.coordinator.web.address import job_url
 from quadriga.v1 import job_pb2, job_service_pb2_grpc
 from quadriga.v1 import job_service_pb2 as pb
 from quadriga.wire.errors import InputError

@@ -8,7 +8,7 @@ from quadriga.coordinator.api import checks
 from quadriga.coordinator.api.admission import current_caller
 from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.leader import Leader
-from quadriga.coordinator.state.model import Job, JobState
+from quadriga.coordinator.model.entities import Job, JobState
 from quadriga.coordinator.store.reader import Reader
 
 

@@ -6,13 +6,14 @@ import math
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from quadriga.coordinator.access.tokens import Token
+from quadriga.coordinator.model import goodput, lost_steps
+from quadriga.coordinator.model.entities import Attempt, Job, Worker
+from quadriga.coordinator.model.training import Checkpoint
 from quadriga.coordinator.scheduler.reasons import wait_reason
-from quadriga.coordinator.state import goodput, losses, profiles, workers
+from quadriga.coordinator.state import profiles, workers
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Attempt, Job, Worker
-from quadriga.coordinator.state.training import Checkpoint
 from quadriga.v1 import access_service_pb2, job_pb2, spec_pb2, trainer_pb2, worker_pb2
-from quadriga.wire.spec_message import set_fields
+from quadriga.wire.jobs.spec_message import set_fields
 
 # A job with many attempts has to fit in a message. The newest keep their whole detail.
 DETAILED_ATTEMPTS = 10
@@ -46,7 +47,7 @@ def job_view(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
         seconds_spent=seconds,
         goodput=goodput.goodput(seconds),
         skipped_steps=training.skipped_in_history,
-        lost_steps=losses.lost_steps(job),
+        lost_steps=lost_steps.lost_steps(job),
         files_read=job.files_read,
     )
     if job.submitted_keys:

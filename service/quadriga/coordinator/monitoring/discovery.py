@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import TypedDict
 
-from quadriga.coordinator.state.model import Worker, worker_state_name
+from quadriga.coordinator.model.entities import Worker, worker_state_name
 
 
 class TargetGroup(TypedDict):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from quadriga.coordinator.state import goodput
+from quadriga.coordinator.model import goodput
+from quadriga.coordinator.model.entities import Job, job_state_name, worker_state_name
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Job, job_state_name, worker_state_name
 from quadriga.v1 import job_pb2, worker_pb2
 from quadriga.wire import metric_names as names
 

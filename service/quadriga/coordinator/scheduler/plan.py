@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from quadriga.coordinator.model.demand import Demand
+from quadriga.coordinator.model.entities import Cause, Job, Place
 from quadriga.coordinator.scheduler.quotas import Quotas
-from quadriga.coordinator.state.demand import Demand
-from quadriga.coordinator.state.model import Cause, Job, Place
 
 
 class Layout(NamedTuple):

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from operator import attrgetter
 
+from quadriga.coordinator.model.demand import Demand
+from quadriga.coordinator.model.entities import Cause, Job, Worker
+from quadriga.coordinator.model.retries import workers_to_avoid
 from quadriga.coordinator.scheduler.plan import Layout, Plan, Start
 from quadriga.coordinator.scheduler.preemption import Reclaimer, standing
 from quadriga.coordinator.scheduler.quotas import Quotas
 from quadriga.coordinator.scheduler.room import Fleet, Room
-from quadriga.coordinator.state.demand import Demand
-from quadriga.coordinator.state.model import Cause, Job, Worker
-from quadriga.coordinator.state.retries import workers_to_avoid
 from quadriga.v1 import job_pb2
 
 # A burst is spread over several passes, so that calls are answered in between.

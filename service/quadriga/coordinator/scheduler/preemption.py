@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
+from quadriga.coordinator.model.demand import Demand
+from quadriga.coordinator.model.entities import Job, Place
 from quadriga.coordinator.scheduler.plan import Layout
 from quadriga.coordinator.scheduler.room import Fleet, Room
-from quadriga.coordinator.state.demand import Demand
-from quadriga.coordinator.state.model import Job, Place
 
 
 def standing(job: Job) -> Place:

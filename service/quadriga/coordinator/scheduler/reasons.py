@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
+from quadriga.coordinator.model.demand import Demand
+from quadriga.coordinator.model.entities import Job, Kind, Worker, worker_state_name
 from quadriga.coordinator.scheduler.plan import Plan
-from quadriga.coordinator.state.demand import Demand
-from quadriga.coordinator.state.model import Job, Kind, Worker, worker_state_name
 from quadriga.v1 import job_pb2, worker_pb2
 
 

@@ -11,9 +11,9 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from quadriga.coordinator.model.demand import Demand, Trait
+from quadriga.coordinator.model.entities import Job, Kind, Worker
 from quadriga.coordinator.scheduler.plan import Layout
-from quadriga.coordinator.state.demand import Demand, Trait
-from quadriga.coordinator.state.model import Job, Kind, Worker
 
 
 class Fleet:

@@ -1,9 +1,9 @@
 """Keeps deadlines and the order of events right when clocks are set, or differ between hosts."""
 
+from quadriga.coordinator.model.entities import Attempt, Worker
+from quadriga.coordinator.model.retries import MAX_STORAGE_BACKOFF_SECONDS
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Attempt, Worker
 from quadriga.coordinator.state.quarantine import QUARANTINE_SECONDS
-from quadriga.coordinator.state.retries import MAX_STORAGE_BACKOFF_SECONDS
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
 
 REMEMBERED_CALLS = 16

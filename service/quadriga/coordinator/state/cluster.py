@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
+from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
 from quadriga.coordinator.scheduler.plan import Plan
 from quadriga.coordinator.scheduler.quotas import Quotas
-from quadriga.coordinator.state.model import Attempt, Job, JobState, Worker
 from quadriga.v1 import job_pb2
 
 # An ended job stays in memory, and so in /metrics, for this long.

@@ -1,7 +1,7 @@
 """When an elastic job that has room to grow should stop and take it."""
 
-from quadriga.coordinator.state import goodput
-from quadriga.coordinator.state.model import Job
+from quadriga.coordinator.model import goodput
+from quadriga.coordinator.model.entities import Job
 from quadriga.v1 import job_pb2
 
 STEADY_SECONDS = 10.0

@@ -1,9 +1,7 @@
 """A job's life: queued, running, and perhaps queued again, until it ends."""
 
-from quadriga.coordinator.scheduler.plan import Start
-from quadriga.coordinator.state import goodput, quarantine, retries
-from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import (
+from quadriga.coordinator.model import goodput, retries
+from quadriga.coordinator.model.entities import (
     Attempt,
     Cause,
     Job,
@@ -13,6 +11,9 @@ from quadriga.coordinator.state.model import (
     Worker,
     outcome_name,
 )
+from quadriga.coordinator.scheduler.plan import Start
+from quadriga.coordinator.state import quarantine
+from quadriga.coordinator.state.cluster import Cluster
 from quadriga.coordinator.state.verdict import own_causes, success_of, verdict
 from quadriga.v1 import job_pb2, spec_pb2
 

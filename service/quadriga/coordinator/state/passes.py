@@ -2,10 +2,10 @@
 
 from itertools import takewhile
 
+from quadriga.coordinator.model.entities import Cause, Job, Worker
 from quadriga.coordinator.scheduler.planner import make_plan
 from quadriga.coordinator.state import growth, jobs, quarantine, workers
 from quadriga.coordinator.state.cluster import LINGER_SECONDS, Cluster
-from quadriga.coordinator.state.model import Cause, Job, Worker
 from quadriga.v1 import job_pb2
 
 # A worker whose peers have lost it gets this long to answer, in place of the whole timeout.

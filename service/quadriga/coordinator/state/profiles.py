@@ -1,7 +1,7 @@
 """Requests to trace a running job, and what its trainers answer."""
 
+from quadriga.coordinator.model.entities import Attempt, Job, Profile
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Attempt, Job, Profile
 from quadriga.v1 import trainer_pb2
 
 REMEMBERED_PROFILES = 5

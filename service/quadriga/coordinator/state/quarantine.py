@@ -1,7 +1,7 @@
 """Tells a host that fails every job from a job that fails on every host."""
 
+from quadriga.coordinator.model.entities import Cause, Job, Worker
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Cause, Job, Worker
 from quadriga.v1 import job_pb2
 
 # Different jobs, so that one bad job can never do it alone.

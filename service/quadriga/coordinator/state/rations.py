@@ -6,7 +6,7 @@ worker's other jobs too.
 
 from collections.abc import Mapping
 
-from quadriga.coordinator.state.model import Attempt, Rank
+from quadriga.coordinator.model.entities import Attempt, Rank
 from quadriga.wire import log_limits, metric_names
 
 # An agent adds lines of its own, so a well-behaved one must stay clear of the limits here.

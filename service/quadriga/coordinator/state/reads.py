@@ -7,12 +7,12 @@ would have opened it before too, and is no longer the task that the checkpoint c
 
 from collections.abc import Sequence
 
+from quadriga.coordinator.model.entities import Attempt, Cause, Job, Rank
+from quadriga.coordinator.model.training import Event
 from quadriga.coordinator.state import jobs
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Attempt, Cause, Job, Rank
-from quadriga.coordinator.state.training import Event
 from quadriga.v1 import job_pb2
-from quadriga.wire.bundle_reads import EVERYTHING, covers, with_names
+from quadriga.wire.bundles.reads import EVERYTHING, covers, with_names
 
 
 def change_bundle(job: Job, digest: str, new_files: Sequence[str]) -> None:

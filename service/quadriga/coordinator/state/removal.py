@@ -1,7 +1,7 @@
 """The end of an ended job: it is deleted on request, or its data expires with age."""
 
+from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.state.cluster import Cluster, Removal
-from quadriga.coordinator.state.model import Job
 
 
 def delete(cluster: Cluster, job: Job, now: float) -> None:

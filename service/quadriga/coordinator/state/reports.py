@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from quadriga.coordinator.state import goodput, jobs, profiles, quarantine, rations, reads
+from quadriga.coordinator.model import goodput
+from quadriga.coordinator.model.entities import Attempt, Cause, Job, Rank, Worker
+from quadriga.coordinator.model.training import Checkpoint, Event, Setup
+from quadriga.coordinator.state import jobs, profiles, quarantine, rations, reads
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Attempt, Cause, Job, Rank, Worker
-from quadriga.coordinator.state.training import Checkpoint, Event, Setup
 from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, TrainerReport
-from quadriga.wire.spec_message import set_fields
+from quadriga.wire.jobs.spec_message import set_fields
 
 MAX_DETAIL_LENGTH = 16_000
 MAX_EVENT_LENGTH = 2_000

@@ -2,8 +2,8 @@
 
 from operator import attrgetter
 
-from quadriga.coordinator.state import goodput
-from quadriga.coordinator.state.model import Attempt, Cause, Job
+from quadriga.coordinator.model import goodput
+from quadriga.coordinator.model.entities import Attempt, Cause, Job
 from quadriga.v1 import job_pb2
 
 # Reports race. After one death, an earlier one may still be on its way for this long.

@@ -1,8 +1,8 @@
 """A worker's life: it joins, calls, drains, and falls silent or leaves."""
 
+from quadriga.coordinator.model.entities import Cause, Worker
 from quadriga.coordinator.state import clocks, jobs, profiles, quarantine
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.model import Cause, Worker
 from quadriga.coordinator.state.reports import EarlierSteps, apply_report
 from quadriga.v1 import job_pb2, worker_pb2
 from quadriga.v1.agent_service_pb2 import ReconcileRequest

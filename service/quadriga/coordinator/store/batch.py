@@ -6,13 +6,13 @@ from typing import Any
 
 from sqlalchemy import Delete, Table, delete
 
+from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.state.cluster import Changes
-from quadriga.coordinator.state.model import Job
 from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.records import encode
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names
-from quadriga.wire.bundle import CHUNK_BYTES
+from quadriga.wire.bundles.archive import CHUNK_BYTES
 
 Row = dict[str, Any]
 

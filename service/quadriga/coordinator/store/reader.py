@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Engine, Executable, exists, func, or_, select
 
-from quadriga.coordinator.state.model import Attempt, Job, JobState, Worker
+from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
 from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.records import decode
 from quadriga.coordinator.store.schema import attempts, jobs, log_lines, steps

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from quadriga.coordinator.state.model import Job, Worker
+from quadriga.coordinator.model.entities import Job, Worker
 
 T = TypeVar("T")
 

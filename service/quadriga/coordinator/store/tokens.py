@@ -9,7 +9,7 @@ from quadriga.coordinator.access.tokens import Token
 from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.batch import Batch
 from quadriga.coordinator.store.writer import Writer
-from quadriga.wire.tokens import Role
+from quadriga.wire.security.tokens import Role
 
 
 def read_tokens(engine: Engine) -> list[Token]:

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from quadriga.coordinator.state.model import Job
+from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.store.reader import Reader
 from quadriga.v1.job_service_pb2 import SubmitJobRequest
 

@@ -13,8 +13,8 @@ from quadriga.coordinator.web.history import Extent, Thinned, curve_names, exten
 from quadriga.coordinator.web.replies import json_response, number
 from quadriga.coordinator.web.site import Site
 from quadriga.v1.job_pb2 import StepMetrics
-from quadriga.wire.http_server import Request, Response
 from quadriga.wire.metric_names import GRAD_NORM, PARAM_NORM, UPDATE_RATIO
+from quadriga.wire.transport.http_server import Request, Response
 
 MAX_POINTS = 800
 MAX_COLUMNS = 256

@@ -4,7 +4,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from quadriga.coordinator.web.site import Site
-from quadriga.wire.http_server import Request, Response
+from quadriga.wire.transport.http_server import Request, Response
 
 _FOLDER = Path(__file__).with_name("static")
 _TYPES = {

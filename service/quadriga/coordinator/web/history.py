@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from quadriga.coordinator.state.model import Job
+from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.web.curve import Curve, round_down, round_up, stride_for
 from quadriga.v1.job_pb2 import StepMetrics
 from quadriga.wire import metric_names

@@ -7,7 +7,7 @@ from typing import Any, Final
 from quadriga.coordinator.api import views
 from quadriga.coordinator.api.lookup import find_job
 from quadriga.coordinator.leader import Leader
-from quadriga.coordinator.state.model import Job, job_state_name
+from quadriga.coordinator.model.entities import Job, job_state_name
 from quadriga.coordinator.store.reader import LOG_PAGE_LINES, Reader
 from quadriga.coordinator.web import query
 from quadriga.coordinator.web.replies import json_response, number, plain
@@ -15,7 +15,7 @@ from quadriga.coordinator.web.site import Site
 from quadriga.v1 import job_pb2
 from quadriga.v1.spec_pb2 import JobSpec
 from quadriga.wire import metric_names
-from quadriga.wire.http_server import Request, Response
+from quadriga.wire.transport.http_server import Request, Response
 
 PAGE_SIZE = 50
 

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 from quadriga.coordinator.monitoring.discovery import target_groups
 from quadriga.coordinator.monitoring.exporter import scrape
 from quadriga.coordinator.web.site import Site
-from quadriga.wire.http_server import PROMETHEUS_TEXT, Request, Response, text_response
+from quadriga.wire.transport.http_server import PROMETHEUS_TEXT, Request, Response, text_response
 
 
 def alive(site: Site, request: Request) -> Response:

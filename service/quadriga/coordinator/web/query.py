@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Collection
 
 from quadriga.wire.errors import InputError
-from quadriga.wire.http_server import Request
+from quadriga.wire.transport.http_server import Request
 
 
 def whole_number(request: Request, name: str, default: int, least: int = 0) -> int:

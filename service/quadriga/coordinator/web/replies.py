@@ -9,7 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from quadriga.wire.http_server import Response
+from quadriga.wire.transport.http_server import Response
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 

@@ -12,7 +12,7 @@ from quadriga.coordinator.leader import UnavailableError
 from quadriga.coordinator.web import charts, files, jobs, probes, workers
 from quadriga.coordinator.web.site import Site
 from quadriga.wire.errors import InputError
-from quadriga.wire.http_server import Request, Response, text_response
+from quadriga.wire.transport.http_server import Request, Response, text_response
 
 _HEADERS = {
     # Only the page's own files run, and the browser refuses to parse any text as markup.

@@ -9,7 +9,7 @@ from quadriga.coordinator.leader import UnavailableError
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.web.history import Summaries
-from quadriga.wire.channels import is_loopback
+from quadriga.wire.transport.channels import is_loopback
 
 LOOP_TIMEOUT_SECONDS = 10.0
 

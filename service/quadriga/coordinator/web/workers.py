@@ -7,12 +7,12 @@ from typing import Any
 
 from quadriga.coordinator.api import views
 from quadriga.coordinator.leader import Leader
-from quadriga.coordinator.state.model import Worker, worker_state_name
+from quadriga.coordinator.model.entities import Worker, worker_state_name
 from quadriga.coordinator.web import query
 from quadriga.coordinator.web.replies import json_response, plain
 from quadriga.coordinator.web.site import Site
 from quadriga.v1 import worker_pb2
-from quadriga.wire.http_server import Request, Response
+from quadriga.wire.transport.http_server import Request, Response
 
 PAGE_SIZE = 50
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from quadriga.corpus.extra import require
 from quadriga.lm.hf import settings
-from quadriga.lm.views import View
+from quadriga.lm.hf.views import View
 from quadriga.wire.errors import InputError
 
 WEIGHTS = "model.safetensors"

@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from quadriga.corpus.corpus import Corpus
-from quadriga.corpus.hf_tokenizer import HfTokenizer
-from quadriga.corpus.tokenizer import Tokenizer
-from quadriga.corpus.tokenizer_choice import load_tokenizer
-from quadriga.lm.config import Config
+from quadriga.corpus.tokenizers.base import Tokenizer
+from quadriga.corpus.tokenizers.choice import load_tokenizer
+from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
+from quadriga.corpus.tokens.corpus import Corpus
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.files import find_file, read_json
+from quadriga.lm.model.config import Config
 from quadriga.wire.errors import InputError
 
 FILE = "generation_config.json"

@@ -2,7 +2,7 @@
 
 import re
 
-from quadriga.lm.config import Config
+from quadriga.lm.model.config import Config
 
 HEAD = "lm_head.weight"
 

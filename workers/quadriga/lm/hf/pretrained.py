@@ -8,17 +8,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.corpus.tokenizer import Tokenizer
-from quadriga.corpus.tokenizer_choice import load_tokenizer
-from quadriga.lm.config import Config
+from quadriga.corpus.tokenizers.base import Tokenizer
+from quadriga.corpus.tokenizers.choice import load_tokenizer
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.files import find_file, open_tensors, read_json
 from quadriga.lm.hf.names import HEAD, body_prefix, is_transposed, their_name
-from quadriga.lm.leaves import leaf_shapes, listed
-from quadriga.lm.views import stack_layers, transposed
-from quadriga.train.arrays import Sliceable, Weights
-from quadriga.wire import schema
+from quadriga.lm.hf.views import stack_layers, transposed
+from quadriga.lm.model.config import Config
+from quadriga.lm.model.leaves import leaf_shapes, listed
+from quadriga.train.core.arrays import Sliceable, Weights
 from quadriga.wire.errors import InputError
+from quadriga.wire.jobs import schema
 
 _ADAPTER = "adapter_config.json"
 _FREE_ARGS = ("context", "dropout", "scan", "remat")

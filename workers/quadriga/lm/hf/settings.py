@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from quadriga.lm.config import Config, RopeScaling
-from quadriga.wire import schema
+from quadriga.lm.model.config import Config, RopeScaling
 from quadriga.wire.errors import InputError, one_of
+from quadriga.wire.jobs import schema
 
 FILE = "config.json"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from quadriga.train.checkpoints.folder import Folder
+from quadriga.train.core.storage import Folder
 
 CLAIMS = "attempts"
 FSTAB = Path("/etc/fstab")

@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.parts import Checksums, DamagedCheckpointError
 from quadriga.train.checkpoints.tiling import Tiling, Tilings
+from quadriga.train.core.storage import Folder
 from quadriga.wire.errors import InputError
 
 FORMAT_VERSION = 2

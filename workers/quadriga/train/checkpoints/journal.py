@@ -10,8 +10,8 @@ import re
 import zlib
 from collections.abc import Sequence
 
-from quadriga.train.checkpoints.folder import Folder
-from quadriga.train.records import Record
+from quadriga.train.core.storage import Folder
+from quadriga.train.reporting.history import Record
 
 KEPT_SEGMENTS = 256
 _FOLDER = "history"

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 from flax import serialization
 
-from quadriga.train.arrays import Weights
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import MANIFEST, Manifest, read_manifest
 from quadriga.train.checkpoints.index import DAMAGE_NOTE, committed_ids, ids_among
 from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.reading import Contents, read_whole
+from quadriga.train.core.arrays import Weights
+from quadriga.train.core.storage import Folder
 from quadriga.wire.errors import InputError
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 
-from quadriga.train.checkpoints.folder import Folder, files_in
+from quadriga.train.core.storage import Folder, files_in
 from quadriga.wire.errors import InputError
 
 Tree = dict[str, dict[str, np.ndarray]]

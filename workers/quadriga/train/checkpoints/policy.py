@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from quadriga.wire.spec import CheckpointSpec
+from quadriga.wire.jobs.spec import CheckpointSpec
 
 SHORTEST_ASSUMED_LIFE_SECONDS = 60.0
 SHORTEST_INTERVAL_SECONDS = 1.0

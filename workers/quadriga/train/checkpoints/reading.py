@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.arrays import SavedState, Sliceable
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.parts import Part
 from quadriga.train.checkpoints.tiling import Index, Tiling, block_name, block_part, whole_part
+from quadriga.train.core.arrays import SavedState, Sliceable
+from quadriga.train.core.storage import Folder
 
 
 class Contents:

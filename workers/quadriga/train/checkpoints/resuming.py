@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from quadriga.train.arrays import SavedState
 from quadriga.train.checkpoints.claims import check_mounted
 from quadriga.train.checkpoints.format import read_manifest
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.reading import Contents
 from quadriga.train.checkpoints.store import CheckpointStore, StorageError, Stored
-from quadriga.train.errors import TrainingError
-from quadriga.train.gang import Gang
+from quadriga.train.core.arrays import SavedState
+from quadriga.train.core.errors import TrainingError
+from quadriga.train.core.gang import Gang
 
 START_OVER_ADVICE = (
     "To start over, submit the job again, give `quadriga run` --start-over, or give `fit` another "

@@ -7,19 +7,19 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from quadriga.train.arrays import PlacedState
 from quadriga.train.checkpoints import journal
 from quadriga.train.checkpoints.cost import SaveCost
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.parts import Checksums
 from quadriga.train.checkpoints.policy import save_interval_seconds
 from quadriga.train.checkpoints.receipts import Collector
 from quadriga.train.checkpoints.snapshot import Copier, Snapshot
 from quadriga.train.checkpoints.store import CheckpointStore, StorageError
-from quadriga.train.gang import Gang
-from quadriga.train.records import Record
-from quadriga.train.reporter import Reporter
+from quadriga.train.core.arrays import PlacedState
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.storage import Folder
+from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.reporter import Reporter
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from quadriga.train.arrays import PlacedState
 from quadriga.train.checkpoints.parts import Tree
 from quadriga.train.checkpoints.tiling import (
     Tilings,
@@ -15,6 +14,7 @@ from quadriga.train.checkpoints.tiling import (
     tiling_of,
     whole_part,
 )
+from quadriga.train.core.arrays import PlacedState
 
 _Address = tuple[str, str, str]
 """A part, a field and a name."""

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from quadriga.train.checkpoints import format as checkpoint_format
 from quadriga.train.checkpoints import parts, receipts
 from quadriga.train.checkpoints.claims import CLAIMS, Claim, StaleAttemptError, StorageAwayError
-from quadriga.train.checkpoints.folder import Folder
 from quadriga.train.checkpoints.format import MANIFEST, Manifest
 from quadriga.train.checkpoints.index import DAMAGE_NOTE, ids_among, read_index, write_index
 from quadriga.train.checkpoints.parts import (
@@ -22,7 +21,8 @@ from quadriga.train.checkpoints.parts import (
 )
 from quadriga.train.checkpoints.policy import CheckpointId, best_of, to_keep
 from quadriga.train.checkpoints.snapshot import Snapshot
-from quadriga.wire.spec import CheckpointSpec
+from quadriga.train.core.storage import Folder
+from quadriga.wire.jobs.spec import CheckpointSpec
 
 
 class StorageError(RuntimeError):

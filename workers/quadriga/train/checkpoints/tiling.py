@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from quadriga.train.arrays import Placed
+from quadriga.train.core.arrays import Placed
 
 Index = tuple[slice, ...]
 

@@ -10,42 +10,42 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from quadriga.train import lint, memory
-from quadriga.train.checkpoints.continuity import first_weights
+from quadriga.train.analysis.weight_uses import Matrix
+from quadriga.train.checkpoints.continuity.metadata import first_weights
 from quadriga.train.checkpoints.reading import read_whole
-from quadriga.train.errors import explained
-from quadriga.train.feed import Reader, lay_out
-from quadriga.train.footprint import footprint_of, limit_bytes
-from quadriga.train.gang import Gang
-from quadriga.train.initial import InitialModel, computed_model, traced_model
-from quadriga.train.keys import Stream, microbatch_key, stream_key
-from quadriga.train.metrics import Metric
-from quadriga.train.model import Leaves, ModelLayout
-from quadriga.train.objective import Objective
-from quadriga.train.paths import natural_order
-from quadriga.train.placement import require_fit
-from quadriga.train.plan import (
+from quadriga.train.core.errors import explained
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.metrics import Metric
+from quadriga.train.core.task import Task
+from quadriga.train.core.tree_paths import natural_order
+from quadriga.train.data.loader import Reader, lay_out
+from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.sources import open_source
+from quadriga.train.models.layout import Leaves, ModelLayout
+from quadriga.train.parallel.footprint import footprint_of, limit_bytes
+from quadriga.train.parallel.placement import require_fit
+from quadriga.train.planning.init import InitialModel, computed_model, traced_model
+from quadriga.train.planning.objective import Objective
+from quadriga.train.planning.plan import (
     Plan,
     default_microbatch_size,
     make_plan,
     model_for_data,
     untraced_layout,
 )
-from quadriga.train.readings import Signal
-from quadriga.train.slots import Slots
-from quadriga.train.sources import open_source
-from quadriga.train.splits import Split
-from quadriga.train.state import TrainState, initial_state, state_splits, widened
-from quadriga.train.step import Work, train_step
-from quadriga.train.task import Task
-from quadriga.train.task_loader import load_task
+from quadriga.train.planning.sharding_rules import Split
+from quadriga.train.planning.state import TrainState, initial_state, state_splits, widened
+from quadriga.train.planning.tracing import as_only_device, with_own_axis
+from quadriga.train.run import lint, oom_advice
+from quadriga.train.run.task_loader import load_task
+from quadriga.train.step.step_metrics import Signal
+from quadriga.train.step.train_step import Work, train_step
+from quadriga.train.step.trainer import Trainer
 from quadriga.train.tools.command import run_command
-from quadriga.train.tracing import as_only_device, with_own_axis
-from quadriga.train.trainer import Trainer
-from quadriga.train.weight_uses import Matrix
 from quadriga.wire import metric_names
 from quadriga.wire.errors import InputError
-from quadriga.wire.spec import JOB_ID, JobSpec, ParallelismSpec, most_devices, parse_spec
+from quadriga.wire.jobs.spec import JOB_ID, JobSpec, ParallelismSpec, most_devices, parse_spec
 
 LARGEST_INITIALISED_MODEL = 50_000_000
 """A model with more numbers is checked by its shapes alone."""
@@ -113,10 +113,10 @@ def _with_xla_memory(
         report["warnings"].append(f"The step does not compile for this host's CPU: {cause}")
         return report
     limit = device_bytes or (limit_bytes(devices) if is_real_size else None)
-    if limit and needed.total > memory.USABLE_SHARE * limit:
-        measure = functools.partial(memory.measure, plan.task, devices=devices)
-        fix = memory.advice(plan.spec, len(devices), limit, measure)
-        report["warnings"].append(f"A step needs {memory.gigabytes(needed.total)}. {fix}")
+    if limit and needed.total > oom_advice.USABLE_SHARE * limit:
+        measure = functools.partial(oom_advice.measure, plan.task, devices=devices)
+        fix = oom_advice.advice(plan.spec, len(devices), limit, measure)
+        report["warnings"].append(f"A step needs {oom_advice.gigabytes(needed.total)}. {fix}")
     figures = needed._asdict() | {"total": needed.total}
     return report | {"xla_bytes_per_device": figures, "compiled_for": devices[0].device_kind}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from quadriga.train.errors import user_traceback
+from quadriga.train.core.errors import user_traceback
 
 
 def run_command(work: Callable[..., dict[str, Any]]) -> NoReturn:

@@ -10,27 +10,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.arrays import SavedState
-from quadriga.train.checkpoints.continuity import first_weights, task_to_resume
-from quadriga.train.checkpoints.folder import Folder
+from quadriga.train.checkpoints.continuity.metadata import first_weights, task_to_resume
 from quadriga.train.checkpoints.format import Manifest, read_manifest
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
 from quadriga.train.checkpoints.reading import Contents
 from quadriga.train.checkpoints.store import checkpoint_ids
-from quadriga.train.gang import Gang
-from quadriga.train.keys import Stream, microbatch_key, stream_key
-from quadriga.train.model import Leaves
-from quadriga.train.norms import squares_by_layer
-from quadriga.train.objective import Batch
-from quadriga.train.plan import Plan, make_plan, model_for_data
-from quadriga.train.task import Task
-from quadriga.train.task_loader import load_task
+from quadriga.train.core.arrays import SavedState
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.norms import squares_by_layer
+from quadriga.train.core.storage import Folder
+from quadriga.train.core.task import Task
+from quadriga.train.models.layout import Leaves
+from quadriga.train.planning.objective import Batch
+from quadriga.train.planning.plan import Plan, make_plan, model_for_data
+from quadriga.train.planning.tracing import as_only_device
+from quadriga.train.run.task_loader import load_task
+from quadriga.train.step.trainer import Trainer
 from quadriga.train.tools.command import run_command
 from quadriga.train.tools.origin import find_origin, forward_order
-from quadriga.train.tracing import as_only_device
-from quadriga.train.trainer import Trainer
 from quadriga.wire import metric_names
-from quadriga.wire.spec import JobSpec, parse_spec
+from quadriga.wire.jobs.spec import JobSpec, parse_spec
 
 STANDS_OUT_FACTOR = 10.0
 HEALTHY_EXAMPLES = 8

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from quadriga.train.model import Leaves
-from quadriga.train.norms import is_real
-from quadriga.train.objective import Batch
+from quadriga.train.core.norms import is_real
+from quadriga.train.models.layout import Leaves
+from quadriga.train.planning.objective import Batch
 
 ABNORMAL_FACTOR = 10.0
 _LARGEST = float(np.finfo(np.float32).max)

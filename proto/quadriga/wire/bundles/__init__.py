@@ -1,0 +1,1 @@
+"""The archive in which a job's folder travels."""

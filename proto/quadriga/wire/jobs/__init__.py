@@ -1,0 +1,1 @@
+"""A job's settings: their rules, their file and their protobuf message."""

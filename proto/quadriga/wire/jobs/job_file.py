@@ -1,0 +1,134 @@
+"""Reads a job file, in YAML or JSON, and applies `--set` overrides to it."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from quadriga.wire.errors import InputError, one_of
+from quadriga.wire.jobs.schema import leaf_type, read
+from quadriga.wire.jobs.spec import JobSpec, StepSettings, parse_spec
+from quadriga.wire.jobs.spec_message import spec_to_message
+from quadriga.wire.jobs.yaml_reader import KeyPath, core_scalar, read_yaml
+
+MAX_JOB_FILE_BYTES = 256 * 2**10
+
+# "optimizer.learning_rate=3e-4" as typed, or {"optimizer.learning_rate": 3e-4}.
+Overrides = Iterable[str] | Mapping[str, object]
+
+_BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def load_job(path: Path | str, overrides: Overrides = ()) -> JobSpec:
+    """Raises InputError, which starts with the file's name."""
+    path = Path(path)
+    try:
+        keys = _read_keys(path)
+        if isinstance(keys, dict) and keys.get("name") is None:
+            keys["name"] = _default_name(path)
+        return job_from_keys(keys, overrides)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def job_from_keys(keys: object, overrides: Overrides = ()) -> JobSpec:
+    """The same for a job file's keys as a dict, which is left unchanged."""
+    for path, value in _changes(overrides):
+        keys = _with_value(keys, path, value)
+    spec = parse_spec(keys)
+    spec_to_message(spec)  # Refuses args that cannot travel, before anything is started.
+    return spec
+
+
+def step_settings(job: Mapping[str, object], overrides: Overrides) -> StepSettings:
+    """Those of a job that is to be resumed, after `overrides`."""
+    names = [field.name for field in dataclasses.fields(StepSettings)]
+    keys: object = {name: job.get(name) for name in names}
+    for path, value in _changes(overrides):
+        if path[0] not in names:
+            raise InputError(
+                f"A resume cannot change {path[0]!r}, only {one_of(names)}. To go on from these "
+                "weights with other settings, start a new job with init_from."
+            )
+        keys = _with_value(keys, path, value)
+    return read(StepSettings, keys)
+
+
+def _changes(overrides: Overrides) -> list[tuple[KeyPath, object]]:
+    if isinstance(overrides, Mapping):
+        return [(tuple(key.split(".")), value) for key, value in overrides.items()]
+    return [_read_override(text) for text in overrides]
+
+
+def _read_keys(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            source = file.read(MAX_JOB_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{error.strerror}. Give the path of a YAML or JSON job file.") from None
+    if len(source) > MAX_JOB_FILE_BYTES:
+        raise InputError(
+            f"A job file may have {MAX_JOB_FILE_BYTES // 2**10} KiB, and this is larger. "
+            "Put data in a file of its own, and name that under args."
+        )
+    keys = _read_json(source) if path.suffix.lower() == ".json" else read_yaml(source, _read_scalar)
+    if keys is None:
+        raise InputError("The file is empty. A job needs task, steps and batch_size.")
+    return keys
+
+
+def _read_json(source: bytes) -> object:
+    try:
+        return json.loads(source, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {error.lineno}: this is not JSON: {error.msg}.") from None
+    except UnicodeError:
+        raise InputError("This is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError("Values are nested too deep.") from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise InputError(f"The key {key!r} appears {count} times in one object. Keep one.")
+    return dict(pairs)
+
+
+def _read_scalar(text: str, path: KeyPath) -> object:
+    """Where a key must be text, 1.10 and true stay as typed; where a boolean, `yes` is one."""
+    wanted, value = leaf_type(JobSpec, path), core_scalar(text)
+    if wanted is str and (value is not None or path[0] == "env"):
+        return text
+    return _BOOLEAN_WORDS.get(text.lower(), value) if wanted is bool else value
+
+
+def _read_override(text: str) -> tuple[KeyPath, object]:
+    key, equals, value = text.partition("=")
+    path = tuple(key.strip().split("."))
+    if not equals or not all(path):
+        raise InputError(f"--set {text!r} is not KEY=VALUE, as in optimizer.learning_rate=3e-4.")
+    try:
+        if leaf_type(JobSpec, path) is str and not value.startswith(("[", "'", '"')):
+            return path, _read_scalar(value, path)
+        return path, read_yaml(value, _read_scalar, path)
+    except ValueError as error:
+        raise InputError(f"--set {key}: {str(error).removeprefix('line 1: ')}") from None
+
+
+def _with_value(keys: object, path: KeyPath, value: object, depth: int = 0) -> object:
+    if depth == len(path):
+        return value
+    keys = {} if keys is None else keys
+    if not isinstance(keys, Mapping):
+        holder = ".".join(path[:depth]) or "the job"
+        raise InputError(f"Cannot set {'.'.join(path)}, since {holder} is not a mapping.")
+    return {**keys, path[depth]: _with_value(keys.get(path[depth]), path, value, depth + 1)}
+
+
+def _default_name(path: Path) -> str:
+    name = path.absolute().parent.resolve().name if path.stem == "job" else path.stem
+    return "".join(filter(str.isprintable, name))[:100] or "job"

@@ -1,0 +1,272 @@
+"""A job's settings, their defaults and their rules. docs/job-file.md explains each key."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from quadriga.wire.errors import InputError, one_of
+from quadriga.wire.jobs import schema
+from quadriga.wire.jobs.schema import Bounds
+
+BUILT_IN_TASKS = {"lm": "quadriga.lm:build"}
+MAX_NAME_LENGTH = 200
+JOB_ID = re.compile(r"[0-9a-f]{12}")
+
+# Narrower than str.isprintable, which refuses joined emoji and the spaces of other scripts.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+# Steps and example counts are int32 on the devices.
+Count = Annotated[int, Bounds(at_least=1, below=2**31)]
+CountOrZero = Annotated[int, Bounds(at_least=0, below=2**31)]
+Positive = Annotated[float, Bounds(above=0)]
+NonNegative = Annotated[float, Bounds(at_least=0)]
+Decay = Annotated[float, Bounds(at_least=0, below=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSpec:
+    name: Literal["sgd", "adamw", "muon"] = "adamw"
+    learning_rate: NonNegative = 1e-3
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    warmup_steps: CountOrZero = 0
+    schedule_steps: Count | None = None
+    final_fraction: Decay = 0.0
+    weight_decay: NonNegative = 0.0
+    clip_norm: Positive | None = None
+    momentum: Decay | None = None
+    b1: Decay = 0.9
+    b2: Decay = 0.999
+    adam_learning_rate: NonNegative | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelismSpec:
+    strategy: Literal["shard_map", "pmap", "fsdp"] = "shard_map"
+    within_host: bool = False
+    tensor: Count = 1
+    tensor_rules: dict[str, Annotated[int, Bounds(at_least=-32, below=32)]] = field(
+        default_factory=dict
+    )
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the state is cut across the devices."""
+        return self.strategy == "fsdp" or self.tensor > 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceSpec:
+    devices: Count | None = None
+    min_devices: Count | None = None
+    max_devices: Count | None = None
+    platform: Literal["cpu", "gpu", "tpu"] | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def fewest(self) -> int:
+        return self.devices or self.min_devices or 1
+
+    @property
+    def most(self) -> int:
+        return self.devices or self.max_devices or 1
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the job names a device count or range."""
+        return bool(self.devices or self.max_devices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSpec:
+    every: Count | None = None
+    keep: Count = 3
+    best: str | None = None
+    best_mode: Literal["min", "max"] = "min"
+    allow_changed_data: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class BadStepSpec:
+    max_in_a_row: Count = 10
+    skip_spikes: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrySpec:
+    errors: CountOrZero = 0
+    failures: CountOrZero = 10
+    preemptions: CountOrZero = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    task: str
+    steps: Count
+    batch_size: Count
+    name: str = "job"
+    args: dict[str, Any] = field(default_factory=dict)
+    microbatch_size: Count | None = None
+    seed: Annotated[int, Bounds(at_least=0, below=2**32)] = 0
+    optimizer: OptimizerSpec = OptimizerSpec()
+    freeze: tuple[str, ...] = ()
+    ema: Decay | None = None
+    parallelism: ParallelismSpec = field(default_factory=ParallelismSpec)
+    precision: Literal["float32", "bfloat16"] = "float32"
+    deterministic: bool = False
+    resources: ResourceSpec = field(default_factory=ResourceSpec)
+    env: dict[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
+    eval_every: Count | None = None
+    checkpoint: CheckpointSpec = CheckpointSpec()
+    priority: Annotated[int, Bounds(at_least=-(2**31), below=2**31)] = 0
+    files: tuple[str, ...] = ()
+    diagnostics_every: CountOrZero = 10
+    bad_steps: BadStepSpec = BadStepSpec()
+    tensorboard: bool = False
+    retries: RetrySpec = RetrySpec()
+    hang_timeout_seconds: Positive | None = None
+    start_timeout_seconds: Positive | None = None
+    save_timeout_seconds: Positive | None = None
+    init_from: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSettings:
+    """The keys of a job that a resume may change."""
+
+    parallelism: ParallelismSpec = field(default_factory=ParallelismSpec)
+    precision: Literal["float32", "bfloat16"] = "float32"
+    microbatch_size: Count | None = None
+    deterministic: bool = False
+
+
+def parse_spec(raw: object) -> JobSpec:
+    """Checks a job's keys and fills in the defaults. Raises InputError."""
+    spec = schema.read(JobSpec, raw)
+    _check_names(spec)
+    _check_resources(spec.resources)
+    _check_parallelism(spec)
+    _check_batch(spec)
+    _check_optimizer(spec.optimizer)
+    if spec.checkpoint.best and not spec.checkpoint.best.startswith("eval/"):
+        raise InputError(
+            f"checkpoint.best is {spec.checkpoint.best!r}. Name an evaluation metric, such as "
+            f"'eval/{spec.checkpoint.best}'."
+        )
+    # Pinned now, so that extending the job later does not lift the rate again.
+    schedule_steps = spec.optimizer.schedule_steps or spec.steps
+    optimizer = dataclasses.replace(spec.optimizer, schedule_steps=schedule_steps)
+    return dataclasses.replace(spec, optimizer=optimizer)
+
+
+def spec_to_dict(spec: JobSpec) -> dict[str, Any]:
+    """The inverse of `parse_spec`."""
+    return dataclasses.asdict(spec)
+
+
+def most_devices_that_divide(spec: JobSpec, available: int) -> int:
+    """The most devices that share the job's microbatches, or else its examples, evenly."""
+    units = spec.batch_size // (spec.microbatch_size or 1)
+    tensor = spec.parallelism.tensor
+    if available < tensor:
+        raise InputError(
+            f"parallelism.tensor {tensor} needs {tensor} devices, and there are only {available}."
+        )
+    return tensor * max(n for n in range(1, available // tensor + 1) if units % n == 0)
+
+
+def most_devices(spec: JobSpec) -> int:
+    """A job that names no number takes as few as its `tensor` allows."""
+    return max(spec.resources.most, spec.parallelism.tensor)
+
+
+def accumulation_rounds(microbatches: int, devices: int, deterministic: bool) -> int:
+    """How many microbatches a device takes in a step, at most."""
+    fewest = -(-microbatches // devices)
+    if not deterministic or devices == 1:
+        return fewest
+    # A device's microbatches must be a whole branch of the fixed tree of sums.
+    return 1 << (fewest - 1).bit_length()
+
+
+def _check_names(spec: JobSpec) -> None:
+    if spec.task not in BUILT_IN_TASKS and not re.fullmatch(r"[^:]+:[^\W\d]\w*", spec.task):
+        raise InputError(
+            f"task is {spec.task!r}. Use {one_of(BUILT_IN_TASKS)}, a function in a file beside "
+            "the job file (task.py:build) or one in a package (package.module:function)."
+        )
+    if not 0 < len(spec.name) <= MAX_NAME_LENGTH or _CONTROL.search(spec.name):
+        raise InputError(f"name must be one line of 1 to {MAX_NAME_LENGTH} printable characters.")
+    if spec.init_from is not None and (not spec.init_from or _CONTROL.search(spec.init_from)):
+        raise InputError(
+            f"init_from is {spec.init_from!r}. Give a checkpoint's path, or a job's id."
+        )
+    for key, names in (("env", spec.env), ("secrets", spec.secrets)):
+        for name in names:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise InputError(f"{key} has {name!r}, which is no environment variable's name.")
+
+
+def _check_resources(resources: ResourceSpec) -> None:
+    if resources.devices and (resources.min_devices or resources.max_devices):
+        raise InputError("resources takes devices, or min_devices and max_devices, not both.")
+    if resources.min_devices and not resources.max_devices:
+        raise InputError("resources.min_devices needs resources.max_devices too.")
+    if resources.fewest > resources.most:
+        raise InputError(
+            f"resources.min_devices {resources.fewest} is above max_devices {resources.most}."
+        )
+
+
+def _check_parallelism(spec: JobSpec) -> None:
+    parallelism, tensor = spec.parallelism, spec.parallelism.tensor
+    if spec.deterministic and parallelism.is_sharded:
+        raise InputError(
+            "deterministic does not go with fsdp or tensor, whose sums depend on the number of "
+            "devices. Remove one of them."
+        )
+    if tensor > 1 and parallelism.strategy == "pmap":
+        raise InputError("parallelism.tensor needs the strategy shard_map or fsdp, not pmap.")
+    if parallelism.within_host and parallelism.strategy != "fsdp":
+        raise InputError("parallelism.within_host is for the strategy fsdp.")
+    for key in ("devices", "min_devices", "max_devices"):
+        if (count := getattr(spec.resources, key) or 0) % tensor:
+            raise InputError(
+                f"resources.{key} {count} is not a multiple of parallelism.tensor {tensor}. "
+                f"Use {_nearest_multiples(count, tensor)}."
+            )
+
+
+def _check_batch(spec: JobSpec) -> None:
+    batch, microbatch, tensor = spec.batch_size, spec.microbatch_size, spec.parallelism.tensor
+    devices = most_devices(spec) // tensor
+    takers = f"{devices} devices" if tensor == 1 else f"{devices} groups of {tensor} devices"
+    if microbatch and batch % microbatch:
+        raise InputError(
+            f"batch_size {batch} is not a multiple of microbatch_size {microbatch}. Use "
+            f"{_nearest_multiples(batch, microbatch)}, or a microbatch_size of {_divisors(batch)}."
+        )
+    if not microbatch and batch % devices:
+        raise InputError(
+            f"batch_size {batch} does not divide among {takers}. Use "
+            f"{_nearest_multiples(batch, devices)}, or set microbatch_size to {_divisors(batch)}."
+        )
+
+
+def _check_optimizer(optimizer: OptimizerSpec) -> None:
+    if optimizer.momentum is not None and optimizer.name == "adamw":
+        raise InputError("optimizer.momentum is for sgd and muon. For adamw, set optimizer.b1.")
+    if optimizer.adam_learning_rate is not None and optimizer.name != "muon":
+        raise InputError("optimizer.adam_learning_rate is for muon. Set optimizer.learning_rate.")
+
+
+def _nearest_multiples(number: int, unit: int) -> str:
+    below = number // unit * unit
+    return one_of(multiple for multiple in (below, below + unit) if multiple)
+
+
+def _divisors(number: int, at_most: int = 8) -> str:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return one_of(sorted({*small, *(number // n for n in small)})[:at_most])

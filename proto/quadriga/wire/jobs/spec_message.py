@@ -1,0 +1,61 @@
+"""Converts a job's settings to and from their protobuf message."""
+
+import json
+from typing import Any
+
+from google.protobuf.message import Message
+
+from quadriga.v1 import spec_pb2
+from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import JobSpec, parse_spec, spec_to_dict
+
+MAX_ARGS_DEPTH = 32
+
+
+def spec_to_message(spec: JobSpec) -> spec_pb2.JobSpec:
+    """Raises InputError for `args` that would not arrive unchanged."""
+    _check_travels(spec.args, "args")
+    fields = spec_to_dict(spec)
+    args = fields.pop("args")
+    return spec_pb2.JobSpec(args_json=json.dumps(args), **fields)
+
+
+def spec_from_message(message: spec_pb2.JobSpec) -> JobSpec:
+    """Applies the same rules and defaults as a job file gets. Raises InputError."""
+    fields = set_fields(message)
+    try:
+        fields["args"] = json.loads(fields.pop("args_json", None) or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"args_json is not JSON: {error}.") from None
+    _check_travels(fields["args"], "args")
+    return parse_spec(fields)
+
+
+def set_fields(message: Message) -> dict[str, Any]:
+    """The fields that are set, as plain values. MessageToDict would turn int64 into text."""
+    return {field.name: _plain(value) for field, value in message.ListFields()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Message):
+        return set_fields(value)
+    if isinstance(value, str | int | float):
+        return value
+    return dict(value) if hasattr(value, "keys") else list(value)
+
+
+def _check_travels(value: object, key: str, depth: int = 0) -> None:
+    if depth > MAX_ARGS_DEPTH:
+        raise InputError(f"args are nested more than {MAX_ARGS_DEPTH} deep.")
+    if isinstance(value, dict):
+        for name, item in value.items():
+            if not isinstance(name, str):
+                raise InputError(f"{key} has the key {name!r}. Keys must be text: quote it.")
+            _check_travels(item, f"{key}.{name}", depth + 1)
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            _check_travels(item, f"{key}[{index}]", depth + 1)
+    elif not isinstance(value, str | int | float | None):
+        raise InputError(
+            f"{key} is a {type(value).__name__}. Use text, numbers, booleans, lists and mappings."
+        )

@@ -1,0 +1,1 @@
+"""Tokens, certificates, and telling this machine's users apart."""

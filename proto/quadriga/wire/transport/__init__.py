@@ -1,0 +1,1 @@
+"""How processes reach each other: gRPC channels, HTTP, and the trainer's socket."""

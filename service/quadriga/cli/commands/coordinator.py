@@ -1,0 +1,128 @@
+"""The `coordinator` and `backup` commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quadriga.cli.local.home import Home
+from quadriga.wire.errors import InputError
+
+_DEFAULT_HOME = Path("~/.quadriga/coordinator")
+
+CoordinatorHome = Annotated[
+    Path, typer.Option(metavar="DIR", help="Holds the default database and checkpoints.")
+]
+Database = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        envvar="QUADRIGA_DATABASE",
+        help="postgresql://... or sqlite:///... Default: SQLite in the home folder.",
+    ),
+]
+
+
+def coordinator(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where to serve gRPC. Port 0 is a free one.")
+    ] = "127.0.0.1:7460",
+    http: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where to serve the web page and /metrics.")
+    ] = "127.0.0.1:7461",
+    home: CoordinatorHome = _DEFAULT_HOME,
+    database: Database = None,
+    checkpoints: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="A folder, gs:// or s3:// that every worker reaches. Default: HOME/checkpoints.",
+        ),
+    ] = None,
+    worker_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Silence after which a worker counts as lost.")
+    ] = 20.0,
+    quotas: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--quota",
+            metavar="[USER=]N",
+            help="The most devices that a user holds at once. Without USER, everyone not named. "
+            "Repeatable.",
+        ),
+    ] = None,
+    max_queued: Annotated[
+        int | None, typer.Option(metavar="N", help="Queued jobs for each user. Default: 20,000.")
+    ] = None,
+    retention_days: Annotated[
+        float | None,
+        typer.Option(
+            metavar="DAYS",
+            help="Drop a job's log, history and bundle this long after its end. Default: never.",
+        ),
+    ] = None,
+    credentials: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            envvar="QUADRIGA_CREDENTIALS",
+            help="The coordinator's folder from `quadriga secure`. Turns on TLS and tokens.",
+        ),
+    ] = None,
+    insecure: Annotated[
+        bool,
+        typer.Option(
+            "--insecure",
+            help="Serve everyone, beyond loopback too, without credentials: anyone can run code "
+            "on the workers.",
+        ),
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the bound addresses as one line of JSON.")
+    ] = False,
+    exit_with_stdin: Annotated[bool, typer.Option("--exit-with-stdin", hidden=True)] = False,
+) -> None:
+    """Run the coordinator, which queues jobs and places them on workers."""
+    # Imported here so that client commands do not pay for SQLAlchemy.
+    from quadriga.coordinator.policy import parse_policy
+    from quadriga.coordinator.server import run
+    from quadriga.coordinator.settings import parse_settings
+
+    try:
+        settings = parse_settings(
+            listen=listen,
+            http=http,
+            home=home,
+            database=database,
+            checkpoints=checkpoints,
+            worker_timeout_seconds=worker_timeout,
+            insecure=insecure,
+            credentials=credentials,
+            policy=parse_policy(
+                quotas=quotas or (), max_queued_jobs=max_queued, retention_days=retention_days
+            ),
+        )
+        own_home = Home.at(home)
+        stored = (settings.sqlite_file, Path(settings.checkpoint_root))
+        if any(path and path.is_relative_to(own_home.path) for path in stored):
+            own_home.make_private(serves_other_users=not settings.is_private)
+        run(settings, print_addresses=as_json, exit_with_stdin=exit_with_stdin)
+    except InputError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(2) from None
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The copy, which must be new.")],
+    home: CoordinatorHome = _DEFAULT_HOME,
+    database: Database = None,
+) -> None:
+    """Copy a coordinator's SQLite database, on its own host and while it runs."""
+    from quadriga.coordinator.store.backup import back_up
+    from quadriga.coordinator.store.engine import database_url, is_sqlite
+
+    url = database_url(database, home)
+    if not is_sqlite(url):
+        raise InputError("The database is PostgreSQL. Back it up with pg_dump --format=custom.")
+    back_up(Path(str(url.database)), file.expanduser())
+    typer.echo(f"Copied {url.database} to {file}. Checkpoints are not in it.")

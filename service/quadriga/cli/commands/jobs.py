@@ -1,0 +1,243 @@
+"""The commands that submit jobs, look at them and stop them."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from quadriga.cli.local.service import connect
+from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
+from quadriga.cli.terminal import job_text
+from quadriga.cli.terminal.follow import follow, note_page
+from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json, table
+from quadriga.client import Client, CoordinatorError, JobStatus
+from quadriga.wire import metric_names
+
+EXIT_TIMED_OUT = 124
+_CANCEL_WAIT_SECONDS = 10.0
+_TABLE_ROWS = 20
+
+Timeout = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", min=0, max=1e9, help="Give up then, with exit status 124."),
+]
+
+
+def submit(
+    job_file: JobFile,
+    overrides: Overrides = None,
+    request_id: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Submitting again under this id gives the same job."),
+    ] = None,
+    coordinator: Coordinator = None,
+    as_json: AsJson = False,
+) -> None:
+    """Queue a job, and print its id."""
+    with connect(coordinator) as link:
+        job = link.client.submit(job_file, overrides=overrides or (), request_id=request_id)
+        if as_json:
+            show_json(job.status())
+        else:
+            show(job.id)
+            note_page(job)
+
+
+def status(
+    id: JobId, coordinator: Coordinator = None, home: RunHome = None, as_json: AsJson = False
+) -> None:
+    """Show where a job stands, its attempts and its error."""
+    with connect(coordinator, home) as link:
+        job = link.client.job(id).status()
+        if not link.has_workers:
+            job = job_text.killed(job)
+        if as_json:
+            show_json(job)
+        else:
+            show(job_text.describe(job))
+            if link.has_workers:  # Otherwise its coordinator ends with this command.
+                note_page(link.client.job(id))
+    if not link.has_workers and not job.has_ended:
+        note("Its run was interrupted. The same `quadriga run`, or `resume`, continues it.")
+
+
+def wait(
+    id: JobId, timeout: Timeout = None, coordinator: Coordinator = None, as_json: AsJson = False
+) -> None:
+    """Wait quietly for a job to end, and show how it did."""
+    with connect(coordinator) as link, _exit_on_timeout():
+        reason = None
+        for job in link.client.job(id).watch(timeout):
+            if job.wait_reason != reason and _waits_for_repair(link.client, job):
+                note(f"Queued: {job.wait_reason}")
+            reason = job.wait_reason
+        _finish(job, as_json)
+
+
+def _waits_for_repair(client: Client, job: JobStatus) -> bool:
+    """Such a wait ends only when somebody acts, so it is the one thing that `wait` mentions."""
+    if job.wait_reason:
+        with contextlib.suppress(CoordinatorError):
+            unhealthy = (worker for worker in client.workers() if worker.state == "UNHEALTHY")
+            return any(worker.reason and worker.reason in job.wait_reason for worker in unhealthy)
+    return False
+
+
+def watch(
+    id: JobId, timeout: Timeout = None, coordinator: Coordinator = None, as_json: AsJson = False
+) -> None:
+    """Show a job's progress until it ends. With --json, print the job whenever it changes."""
+    with connect(coordinator) as link, _exit_on_timeout():
+        job = link.client.job(id)
+        if as_json:
+            for update in job.watch(timeout):
+                show_json(update)
+            exit_unless_succeeded(update)
+        else:
+            _finish(follow(job, timeout=timeout), as_json)
+
+
+def logs(
+    id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
+    coordinator: Coordinator = None,
+    home: RunHome = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print what a job's trainers printed."""
+    with connect(coordinator, home) as link:
+        for line in link.client.job(id).logs(follow and link.has_workers):
+            if as_json:
+                show_json(line)
+            else:
+                show(job_text.log_text(line))
+
+
+def metrics(
+    id: JobId,
+    points: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=10_000,
+            help=f"At most N evenly spaced steps. Default: {_TABLE_ROWS}, or all with --json.",
+        ),
+    ] = None,
+    coordinator: Coordinator = None,
+    home: RunHome = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a job's history: a short table, or with --json every metric of every step."""
+    with connect(coordinator, home) as link:
+        job = link.client.job(id)
+        if as_json:
+            for row in job.iter_metrics(max_points=points or 0):
+                show_json(row)
+        else:
+            show(_history_table(job.metrics(max_points=points or _TABLE_ROWS)))
+
+
+def cancel(id: JobId, coordinator: Coordinator = None, as_json: AsJson = False) -> None:
+    """Make a job save and stop. `resume` continues it."""
+    with connect(coordinator) as link:
+        job = link.client.job(id)
+        job.cancel()
+        try:
+            # So that `resume` can follow at once.
+            latest = job.wait(_CANCEL_WAIT_SECONDS)
+        except TimeoutError:
+            latest = job.status()
+            note(f"It is still saving. `quadriga wait {id}` returns once it has stopped.")
+    if as_json:
+        show_json(latest)
+    else:
+        show(job_text.summarize(latest))
+
+
+def delete(
+    id: JobId,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Delete its checkpoints too.")
+    ] = False,
+    coordinator: Coordinator = None,
+    home: RunHome = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove a job that has ended, with its log and history. Its checkpoints stay unless asked."""
+    with connect(coordinator, home) as link:
+        job = link.client.delete(id, checkpoints=checkpoints)
+    if as_json:
+        show_json(job)
+    elif checkpoints:
+        show(f"Deleted job {id} and its checkpoints.")
+    elif job.checkpoint:
+        show(f"Deleted job {id}. Its checkpoints stay in {job.checkpoint_location}.")
+    else:
+        show(f"Deleted job {id}.")
+
+
+def list_jobs(
+    states: Annotated[
+        list[str] | None,
+        typer.Option("--state", metavar="STATE", help="Only jobs in this state. Repeatable."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=2**31, help="Only the newest N.")
+    ] = None,
+    coordinator: Coordinator = None,
+    home: RunHome = None,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, newest first."""
+    with connect(coordinator, home) as link:
+        jobs = list(itertools.islice(link.client.iter_jobs(states or ()), limit))
+    if as_json:
+        show_json(jobs)
+    else:
+        show(_job_table(jobs))
+
+
+def _finish(job: JobStatus, as_json: bool) -> None:
+    if as_json:
+        show_json(job)
+    else:
+        show(job_text.summarize(job))
+    exit_unless_succeeded(job)
+
+
+@contextlib.contextmanager
+def _exit_on_timeout() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError as error:
+        note(str(error))
+        raise typer.Exit(EXIT_TIMED_OUT) from None
+
+
+def _job_table(jobs: list[JobStatus]) -> str:
+    rows = [("ID", "STATE", "STEP", "LOSS", "SUBMITTED", "USER", "NAME"), *map(_job_row, jobs)]
+    if any(job.user for job in jobs):
+        return table(rows)
+    return table((*figures, name) for *figures, _user, name in rows)
+
+
+def _job_row(job: JobStatus) -> tuple[str, ...]:
+    loss = _cell(job.metrics, metric_names.LOSS)
+    submitted = job_text.local_time(job.create_time)
+    return job.id, job.state, f"{job.step}/{job.steps}", loss, submitted, job.user or "-", job.name
+
+
+def _history_table(rows: list[dict[str, float]]) -> str:
+    present = {name for row in rows for name in row}
+    columns = [metric_names.LOSS, *sorted(filter(metric_names.is_aux, present))]
+    columns += [metric_names.GRAD_NORM, metric_names.LEARNING_RATE]
+    columns += sorted(name for name in present if name.startswith(f"{metric_names.EVAL}/"))
+    body = [(row[metric_names.STEP], *(_cell(row, name) for name in columns)) for row in rows]
+    return table([(metric_names.STEP, *columns), *body])
+
+
+def _cell(values: dict[str, float], name: str) -> str:
+    return job_text.number(values[name]) if name in values else "-"

@@ -1,0 +1,231 @@
+"""The commands that run a model here, each in a process of its own."""
+
+import enum
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quadriga.cli.local.children import ChildDiedError
+from quadriga.cli.local.service import connect
+from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
+from quadriga.cli.terminal import model_text
+from quadriga.cli.terminal.consent import Trust, ask_to_run_here
+from quadriga.cli.terminal.output import EXIT_BAD_INPUT, note, show, show_json
+from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import spec_to_dict
+from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES
+
+LanguageModel = Annotated[
+    str,
+    typer.Argument(
+        metavar="CHECKPOINT", help="A checkpoint of `task: lm`, or a Hugging Face name or folder."
+    ),
+]
+AveragedWeights = Annotated[
+    bool | None,
+    typer.Option("--ema/--no-ema", help="The averaged weights. Default: if the job kept any."),
+]
+
+
+class WeightType(enum.StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+def check(
+    job_file: JobFile,
+    overrides: Overrides = None,
+    eager: Annotated[
+        bool,
+        typer.Option("--eager", help="Run one microbatch unjitted, so that breakpoint() works."),
+    ] = False,
+    compiles: Annotated[
+        bool, typer.Option("--compile/--no-compile", help="Compile the step for XLA's own figure.")
+    ] = True,
+    device_memory: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GB", min=0.001, max=1e6, help="Name a setting that fits in this much."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Trace a job without training it: its parameters, memory, metrics and mistakes."""
+    # Imported here so that the other commands do not pay for YAML and tar.
+    from quadriga.client.submission import prepare
+
+    spec = prepare(job_file, overrides=overrides or ()).spec
+    request: dict[str, Any] = {"job": spec_to_dict(spec), "eager": eager, "compiles": compiles}
+    request["device_bytes"] = device_memory and round(device_memory * 1e9)
+    report = _run("quadriga.train.tools.check", request, job_file.parent, spec.env, as_json)
+    if as_json:
+        show_json(report)
+    else:
+        show(model_text.eager_report(report) if eager else model_text.check_report(report))
+
+
+def explain(
+    id: JobId,
+    step: Annotated[int, typer.Option(metavar="N", min=1, help="The step to look into.")],
+    coordinator: Coordinator = None,
+    home: RunHome = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a step on this machine, and name the examples and the layer behind it."""
+    from quadriga.wire.bundles.archive import unpack
+
+    with connect(coordinator, home) as link:
+        job = link.client.job(id).status()
+        if step > job.step:
+            raise InputError(f"Job {job.id} has only reached step {job.step}.")
+        is_trusted = trust or link.client.is_own(job)
+        bundle = link.client.bundle(job.bundle_digest) if job.bundle_digest else None
+        recorded = link.client.job(id).iter_metrics(after_step=step - 1)
+        recorded_loss = next(recorded, {}).get("loss")
+    if not is_trusted:
+        ask_to_run_here(job)
+    request = {
+        # A folder may hold newer checkpoints by now than the one that the job took.
+        "job": job.spec | ({"init_from": job.init_from} if job.init_from else {}),
+        "step": step,
+        "location": job.checkpoint_location,
+        "microbatch_size": job.microbatch_size,
+        "devices": job.attempts[-1].devices,
+    }
+    note(f"Replaying job {job.id} up to step {step} from the nearest checkpoint.")
+    with tempfile.TemporaryDirectory() as folder:
+        if bundle:
+            unpack(bundle, Path(folder))
+        env = job.spec.get("env", {})
+        report = _run("quadriga.train.tools.explain", request, Path(folder), env, as_json)
+    report["recorded_loss"] = recorded_loss
+    if as_json:
+        show_json(report)
+    else:
+        show(model_text.explain_report(report))
+
+
+def sample(
+    checkpoint: LanguageModel,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
+    tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens to add.")] = 400,
+    temperature: Annotated[
+        float, typer.Option(metavar="T", min=0, help="0 takes the likeliest token.")
+    ] = 0.8,
+    top_k: Annotated[
+        int, typer.Option(metavar="K", min=0, help="Choose among the K likeliest. 0: among all.")
+    ] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32 - 1)] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Generate text from a language model's checkpoint."""
+    request = {
+        "checkpoint": checkpoint,
+        "prompt": prompt,
+        "tokens": tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "seed": seed,
+    }
+    result = _run("quadriga.lm.tools.sample", request, Path(), {}, as_json)
+    if as_json:
+        show_json(result)
+    else:
+        show(result["text"])
+
+
+def evaluate(
+    checkpoint: LanguageModel,
+    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="Whatever args.data takes.")],
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="Only the part that a job on DATA does not train on.")
+    ] = False,
+    context: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Tokens in a row. Default: the model's.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Measure about N, evenly spaced.")
+    ] = None,
+    ema: AveragedWeights = None,
+    text_field: Annotated[str | None, typer.Option(metavar="NAME", help="As in args.")] = None,
+    prompt_field: Annotated[str | None, typer.Option(metavar="NAME", help="As in args.")] = None,
+    completion_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As in args.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a language model's loss and perplexity on a data set."""
+    request = {
+        "checkpoint": checkpoint,
+        "data": data,
+        "held_out": held_out,
+        "context": context,
+        "max_tokens": max_tokens,
+        "ema": ema,
+        "text_field": text_field,
+        "prompt_field": prompt_field,
+        "completion_field": completion_field,
+    }
+    result = _run("quadriga.lm.tools.evaluate", request, Path(), {}, as_json)
+    if as_json:
+        show_json(result)
+    else:
+        show(
+            f"Loss {result['loss']:.4f}, perplexity {result['perplexity']:.3f}, on "
+            f"{result['tokens']:,} tokens in a context of {result['context']:,}"
+            f"{', with the averaged weights' if result['ema'] else ''}."
+        )
+
+
+def export(
+    checkpoint: LanguageModel,
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
+    ema: AveragedWeights = None,
+    dtype: Annotated[WeightType, typer.Option(help="The type to store.")] = WeightType.FLOAT32,
+    as_json: AsJson = False,
+) -> None:
+    """Write a language model and its tokenizer as a folder that `transformers` loads."""
+    request = {"checkpoint": checkpoint, "folder": folder, "ema": ema, "dtype": dtype}
+    result = _run("quadriga.lm.tools.export", request, Path(), {}, as_json)
+    if as_json:
+        show_json(result)
+    else:
+        show(
+            f"Wrote a {result['architecture']} in {dtype} to {result['folder']} "
+            f"({result['bytes'] / 1e6:,.1f} MB)."
+        )
+
+
+def _run(
+    module: str, request: Mapping[str, Any], folder: Path, env: Mapping[str, str], as_json: bool
+) -> dict[str, Any]:
+    """See quadriga.train.tools.command for the other side."""
+    with tempfile.TemporaryDirectory() as scratch:
+        exchange = Path(scratch, "exchange.json")
+        exchange.write_text(json.dumps(request))
+        finished = subprocess.run(
+            [sys.executable, "-P", "-m", "quadriga.agent.processes.launcher", module, exchange],
+            cwd=folder,
+            # A job's libraries may log or upload their environment.
+            env={k: v for k, v in os.environ.items() if k not in CREDENTIAL_VARIABLES} | dict(env),
+            stdout=sys.stderr if as_json else None,
+            check=False,
+        )
+        answer = json.loads(exchange.read_text())
+    if "error" in answer:
+        raise InputError(answer["error"])
+    if "result" not in answer and finished.returncode == os.EX_CONFIG:
+        raise typer.Exit(EXIT_BAD_INPUT)  # The launcher has said which library cannot be imported.
+    if "result" not in answer:
+        raise ChildDiedError(f"The model's process ended with status {finished.returncode}.")
+    result: dict[str, Any] = answer["result"]
+    return result

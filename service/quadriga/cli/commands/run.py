@@ -1,0 +1,290 @@
+"""The commands that can bring up a service of their own: `run`, and `resume --home`."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from quadriga.cli.local import devices as run_plan
+from quadriga.cli.local.home import Home
+from quadriga.cli.local.run import LocalRun, check_writable
+from quadriga.cli.local.service import ANY_PORT, LocalDevices, connect, existing_home
+from quadriga.cli.options import (
+    AsJson,
+    Coordinator,
+    CpuDevices,
+    HistoryFile,
+    JobFile,
+    JobId,
+    Overrides,
+    RunHome,
+    WorkerCount,
+)
+from quadriga.cli.terminal import job_text
+from quadriga.cli.terminal.consent import Trust, ask_to_run_here
+from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json
+from quadriga.client import Client, Job, JobStatus
+from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import JobSpec, parse_spec, spec_to_dict
+
+if TYPE_CHECKING:
+    from quadriga.cli.local.run_choice import Choice
+    from quadriga.client.submission import Submission
+
+
+def run(
+    job_file: JobFile,
+    workers: WorkerCount = None,
+    cpu_devices: CpuDevices = None,
+    home: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Holds the jobs, logs and checkpoints. Default: one under ~/.quadriga/runs for "
+            "each job folder.",
+        ),
+    ] = None,
+    history: HistoryFile = None,
+    overrides: Overrides = None,
+    http: Annotated[
+        str,
+        typer.Option(metavar="HOST:PORT", help="Where to serve the web page and /metrics."),
+    ] = ANY_PORT,
+    checkpoints: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="A folder, gs:// or s3://. Default: HOME/checkpoints."),
+    ] = None,
+    start_over: Annotated[
+        bool,
+        typer.Option("--start-over", help="Start a new job, and leave the earlier one as it is."),
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a job on this machine. Run it again to continue after an interruption."""
+    # Imported here so that the other commands do not pay for YAML and tar.
+    from quadriga.cli.local.run_choice import choose
+    from quadriga.client.submission import prepare
+
+    run_home = Home.at(home) if home else Home.default_for(job_file.parent)
+    outputs = [*run_home.contents, *(Path(path) for path in (history, checkpoints) if path)]
+    submission = prepare(job_file, overrides=overrides or (), exclude=outputs)
+    spec = submission.spec
+    with _blaming(job_file):
+        run_plan.check_offered(spec, os.environ)
+    check_writable(history)
+    if not start_over:
+        _check_database_is_there(run_home)
+    run_home.create()
+    with run_home.claim() as claim:
+        if isinstance(claim, str):
+            raise InputError(
+                f"Another run is live in {run_home.path}. Give this one its own --home."
+            )
+        with LocalRun(run_home, claim, http, checkpoints) as local:
+            local.start_workers(workers, cpu_devices, spec)
+            client = local.connect()
+            choice = choose(submission, client.iter_jobs(), client.bundle)
+            if start_over:
+                choice = dataclasses.replace(choice, differences=["--start-over is given"])
+            devices = local.wait_for_devices()
+            while True:
+                job = _start(local, client, run_home, job_file, submission, choice, devices)
+                status = local.see_through(job, history)
+                if status.state != "CANCELLED" or local.is_interrupted or not choice.continued:
+                    break
+                # The task may have turned out to read a file that is new, which cancels the job.
+                choice = choose(submission, client.iter_jobs(), client.bundle)
+                if choice.continued and choice.continued.id == job.id:
+                    break
+    _finish(status, run_home, as_json)
+
+
+def _start(
+    local: LocalRun,
+    client: Client,
+    home: Home,
+    job_file: Path,
+    submission: "Submission",
+    choice: "Choice",
+    devices: LocalDevices,
+) -> Job:
+    from quadriga.cli.local.run_choice import settings_from_resume
+
+    spec, earlier = submission.spec, choice.continued
+    with _blaming(job_file):
+        asked = run_plan.as_first_asked(earlier, spec) if earlier else spec
+        resources = run_plan.fit(asked, devices)
+    local.make_way(devices, earlier)
+    if not earlier:
+        if left := choice.job:
+            note(
+                f"Leaving job {left.id} ({left.name}) at {job_text.steps_text(left)}, since "
+                f"{job_text.some_of(choice.differences, '; ')}.\n"
+                f"To continue that one as it was: {home.command('resume', left.id)}"
+            )
+        fitted = dataclasses.replace(spec, resources=resources)
+        request_id = run_plan.new_request_id(spec)
+        job = client.send(dataclasses.replace(submission, spec=fitted), request_id)
+        note(f"Submitted job {job.id} ({spec.name}).")
+        return job
+    job = local.resume(
+        earlier.id,
+        resources,
+        bundle=submission.bundle if choice.unread_files else b"",
+        # A job that has not trained yet has nothing that a new file could be at odds with.
+        new_files=choice.new_files if earlier.step or earlier.checkpoint else (),
+    )
+    if choice.unread_files:
+        names = job_text.some_of(choice.unread_files)
+        note(f"It has not read these files, and gets them as they are now: {names}")
+    if kept := settings_from_resume(earlier, spec):
+        note(f"It keeps what `resume` has set: {job_text.some_of(kept)}")
+    return job
+
+
+def _check_database_is_there(home: Home) -> None:
+    """Without it no earlier job would be found, and training would begin again at step 1."""
+    has_saved = (home.path / "run.lock").exists() and any(home.path.glob("checkpoints/*/step-*"))
+    if has_saved and not (home.path / "quadriga.db").exists():
+        raise InputError(
+            f"{home.path} has checkpoints, but its quadriga.db is missing. Put that back, or add "
+            "--start-over."
+        )
+
+
+def resume(
+    id: JobId,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=2**31 - 1, help="A new total of steps.")
+    ] = None,
+    devices: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=2**31 - 1, help="Continue on this many devices."),
+    ] = None,
+    allow_changed_data: Annotated[
+        bool, typer.Option("--allow-changed-data", help="Even if the training data has changed.")
+    ] = False,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change parallelism, precision, microbatch_size or deterministic. Repeatable.",
+        ),
+    ] = None,
+    coordinator: Coordinator = None,
+    home: RunHome = None,
+    workers: WorkerCount = None,
+    cpu_devices: CpuDevices = None,
+    history: HistoryFile = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Continue a job from its newest checkpoint. With --home, train it here as `run` does."""
+    changes = _Changes(steps, devices, allow_changed_data, overrides or [])
+    if home:
+        run_home = existing_home(home, coordinator)
+        with run_home.claim() as claim:
+            if not isinstance(claim, str):
+                check_writable(history)
+                with LocalRun(run_home, claim) as local:
+                    job = _resume_locally(local, id, changes, workers, cpu_devices, trust)
+                    status = local.see_through(job, history)
+                _finish(status, run_home, as_json)
+                return
+    if workers or cpu_devices or history:
+        raise InputError("--workers, --cpu-devices and --history need a --home with no live run.")
+    with connect(coordinator, home) as link:
+        status = link.client.job(id).resume(
+            steps,
+            resources={"devices": devices},
+            allow_changed_data=allow_changed_data,
+            overrides=changes.overrides,
+        )
+    if home:
+        note("A run is live in that home. The job joins its queue, and stops when that run ends.")
+    if as_json:
+        show_json(status)
+    else:
+        show(status.id)
+
+
+class _Changes(NamedTuple):
+    steps: int | None
+    devices: int | None
+    allow_changed_data: bool
+    overrides: list[str]
+
+
+def _resume_locally(
+    local: LocalRun,
+    id: str,
+    changes: _Changes,
+    workers: int | None,
+    cpu_devices: int | None,
+    trust: bool,
+) -> Job:
+    # The workers have to offer the job's secrets, so they start only once it is known.
+    client = local.connect()
+    earlier = client.job(id).status()
+    if not trust and not client.is_own(earlier):
+        ask_to_run_here(earlier)
+    spec = _spec_to_resume(earlier, changes)
+    local.start_workers(workers, cpu_devices, spec)
+    found = local.wait_for_devices()
+    resources = run_plan.fit(spec, found)
+    local.make_way(found, earlier)
+    return local.resume(
+        id,
+        resources,
+        changes.steps,
+        allow_changed_data=changes.allow_changed_data,
+        overrides=changes.overrides,
+    )
+
+
+def _spec_to_resume(job: JobStatus, changes: _Changes) -> JobSpec:
+    from quadriga.wire.jobs.job_file import step_settings  # It loads YAML.
+
+    steps, devices = changes.steps, changes.devices
+    if job.state == "SUCCEEDED" and (steps or 0) <= job.steps:
+        raise InputError(f"Job {job.id} has done its {job.steps} steps. Give more with --steps.")
+    spec = run_plan.as_first_asked(job, parse_spec(job.spec))
+    spec = dataclasses.replace(spec, **vars(step_settings(spec_to_dict(spec), changes.overrides)))
+    if devices:
+        resources = dataclasses.replace(
+            spec.resources, devices=devices, min_devices=None, max_devices=None
+        )
+        spec = dataclasses.replace(spec, resources=resources)
+    run_plan.check_offered(spec, os.environ)
+    return spec
+
+
+def _finish(job: JobStatus, home: Home, as_json: bool) -> None:
+    # A traceback has just gone by in the job's log.
+    error = job.error and job_text.without_frames(job.error)
+    if as_json:
+        show_json(job)
+        if error:
+            note(f"The job failed: {error}")
+        if job.lost_steps:
+            note(f"Lost: {job_text.lost_text(job)}")
+    else:
+        show(job_text.summarize(dataclasses.replace(job, error=error)))
+    if job.state in ("SUCCEEDED", "FAILED"):
+        note(f"To look at it again: {home.command('status', job.id)}")
+    else:
+        note(f"To continue, run the same command again, or: {home.command('resume', job.id)}")
+    exit_unless_succeeded(job)
+
+
+@contextlib.contextmanager
+def _blaming(job_file: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{job_file}: {error}") from None

@@ -1,0 +1,147 @@
+"""`quadriga tokenize`. The work is done by the process `quadriga.corpus`."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quadriga.cli.local.children import ChildDiedError
+from quadriga.cli.options import AsJson
+from quadriga.cli.terminal.output import note, show, show_json, table
+from quadriga.cli.terminal.progress import PLAIN_INTERVAL_SECONDS
+from quadriga.wire.errors import InputError
+
+_NAMED_FILES = 5
+
+
+def tokenize(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...", help="Text, JSON Lines, Parquet or CSV: files, folders or globs."
+        ),
+    ],
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to write, for args.data.")
+    ],
+    tokenizer: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="char, byte, a Hugging Face name, a tokenizer.json, or the folder of a tokenizer "
+            "or of shards.",
+        ),
+    ] = "char",
+    text_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The field or column to read. Default: text.")
+    ] = None,
+    prompt_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Given, not learned. Default: prompt.")
+    ] = None,
+    completion_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The answer to learn. Default: completion.")
+    ] = None,
+    eval_share: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="How much to hold out. Default: 0.1, up to 10 million tokens."
+        ),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Drop the shards that DIR has, and start again.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Turn text into token shards for `task: lm`. If it is stopped, run it again to go on."""
+    request = {
+        "patterns": inputs,
+        "folder": str(out.expanduser()),
+        "tokenizer": tokenizer,
+        "fields": [text_field, prompt_field, completion_field],
+        "eval_share": eval_share,
+        "overwrite": overwrite,
+    }
+    summary = _run(request)
+    if passed_over := summary["passed_over"]:
+        more = len(passed_over) - _NAMED_FILES
+        named = ", ".join(passed_over[:_NAMED_FILES]) + (f" and {more:,} more" if more > 0 else "")
+        note(f"Passed over, as not data by its name: {named}")
+    if as_json:
+        show_json(summary)
+    else:
+        show(_summary_text(summary))
+
+
+def _run(request: Mapping[str, Any]) -> dict[str, Any]:
+    with (
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "quadriga.corpus"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # It ends when its input closes, as after Ctrl-C here.
+        ) as child,
+        _progress_bar() as draw,
+    ):
+        assert child.stdin and child.stdout
+        print(json.dumps(request), file=child.stdin, flush=True)
+        for event in map(json.loads, child.stdout):
+            if "error" in event:
+                raise InputError(event["error"])
+            if "result" in event:
+                return dict(event["result"])
+            draw(*event["progress"])
+    raise ChildDiedError(
+        f"Tokenizing ended with status {child.returncode}. The same command goes on from there."
+    )
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int, int], None]]:
+    """A live bar on a terminal, or else a plain line now and then."""
+    # Imported here because rich takes longer to load than most commands take to run.
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    shown_at = time.monotonic()
+
+    def draw(bytes_read: int, total_bytes: int, tokens: int) -> None:
+        nonlocal shown_at
+        text = f"{bytes_read / 1e6:,.0f} of {total_bytes / 1e6:,.0f} MB, {tokens:,} tokens"
+        bar.update(task, description=text, completed=bytes_read, total=total_bytes)
+        if bar.disable and time.monotonic() - shown_at >= PLAIN_INTERVAL_SECONDS:
+            shown_at = time.monotonic()
+            note(text)
+
+    bar = Progress(console=console, transient=True, disable=not console.is_interactive)
+    task = bar.add_task("Preparing", total=None)
+    with contextlib.nullcontext() if bar.disable else bar:
+        yield draw
+
+
+def _summary_text(summary: Mapping[str, Any]) -> str:
+    end = summary["end_of_text"]
+    documents = {
+        "text": "running text",
+        "documents": "documents",
+        "answers": "prompts with answers",
+    }
+    left_out = {"blank": summary["blank_records"], "repeated headers": summary["repeated_headers"]}
+    rows = {
+        "Wrote": summary["folder"],
+        "Tokenizer": f"{summary['tokenizer']}, vocabulary {summary['vocabulary_size']:,}, "
+        + ("no end-of-text added" if end is None else f"end-of-text {end}"),
+        "Files": f"{summary['files']:,}",
+        "Content": f"{summary['documents']:,} {documents[summary['layout']]}",
+        "Left out": ", ".join(f"{count:,} {kind}" for kind, count in left_out.items() if count),
+        "Tokens": f"{summary['tokens']:,}, of which {summary['eval_tokens']:,} are held out",
+        "Resumed": summary["reused_tokens"] and f"after {summary['reused_tokens']:,} tokens",
+    }
+    return table((name, value) for name, value in rows.items() if value)

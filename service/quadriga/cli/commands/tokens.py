@@ -1,0 +1,114 @@
+"""The `tokens` commands, and `whoami`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quadriga.cli.calling import calling, given_credentials
+from quadriga.cli.local.service import connect
+from quadriga.cli.options import AsJson, Coordinator
+from quadriga.cli.terminal.job_text import local_time
+from quadriga.cli.terminal.output import note, show, show_json, table
+from quadriga.client import NotFoundError, TokenStatus
+from quadriga.wire.errors import InputError
+from quadriga.wire.security.credentials import CA_FILE, TOKEN_FILE, write_private
+
+app = typer.Typer(help="Create, list and revoke tokens, as an admin.", no_args_is_help=True)
+
+
+@app.command()
+@calling
+def create(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="Its holder. The same name owns the same jobs.")
+    ],
+    role: Annotated[
+        str, typer.Option("--role", metavar="ROLE", help="viewer, user, admin or worker.")
+    ] = "user",
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write a credentials folder instead of printing."),
+    ] = None,
+    coordinator: Coordinator = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a token and print it. It cannot be shown again."""
+    if out:
+        _prepare(out)
+    with connect(coordinator) as link:
+        token, status = link.client.create_token(name, role)
+    if out:
+        write_private(out / TOKEN_FILE, token)
+    place = f" It is in {out}." if out else ""
+    note(f"Created token {status.id} for {status.name}, with the role {status.role}.{place}")
+    if as_json:
+        show_json(vars(status) | {"token": None if out else token})
+    elif not out:
+        show(token)
+
+
+@app.command("list")
+@calling
+def list_tokens(coordinator: Coordinator = None, as_json: AsJson = False) -> None:
+    """List tokens, oldest first."""
+    with connect(coordinator) as link:
+        _show(link.client.tokens(), as_json)
+
+
+@app.command()
+@calling
+def revoke(
+    which: Annotated[
+        str,
+        typer.Argument(metavar="ID|NAME", help="One token's id, or a name, for all its tokens."),
+    ],
+    coordinator: Coordinator = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse a token from now on, and end its open calls. Its jobs go on."""
+    with connect(coordinator) as link:
+        client = link.client
+        if not (chosen := [t for t in client.tokens() if which in (t.id, t.name)]):
+            raise NotFoundError("No token has that id or name. See `quadriga tokens list`.")
+        # The caller's own goes last, since the others need it.
+        own = client.whoami()
+        chosen.sort(key=lambda token: token == own)
+        _show([client.revoke_token(token.id) for token in chosen], as_json)
+
+
+def whoami(coordinator: Coordinator = None, as_json: AsJson = False) -> None:
+    """Show the name and the role that the coordinator knows you by."""
+    with connect(coordinator) as link:
+        token = link.client.whoami()
+    if as_json:
+        show_json(token)
+    elif token:
+        show(f"{token.name}, with the role {token.role} (token {token.id})")
+    else:
+        show("This coordinator checks no tokens: whoever it serves may do everything.")
+
+
+def _prepare(folder: Path) -> None:
+    """Fails before there is a token to lose."""
+    try:
+        if (folder / TOKEN_FILE).exists():
+            raise InputError(f"{folder / TOKEN_FILE} exists. Remove it, or give another --out.")
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if ca := given_credentials().ca:
+            write_private(folder / CA_FILE, ca)
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}. Give another.") from None
+
+
+def _show(tokens: Iterable[TokenStatus], as_json: bool) -> None:
+    if as_json:
+        show_json(list(tokens))
+    else:
+        show(table([("ID", "NAME", "ROLE", "CREATED", "REVOKED"), *map(_row, tokens)]))
+
+
+def _row(token: TokenStatus) -> tuple[str, ...]:
+    revoked = local_time(token.revoke_time) if token.revoke_time else "-"
+    return token.id, token.name, token.role, local_time(token.create_time), revoked

@@ -1,0 +1,91 @@
+"""Which of the local devices a job of `run` takes."""
+
+import dataclasses
+import uuid
+from collections.abc import Mapping
+
+from quadriga.cli.local.service import LocalDevices
+from quadriga.cli.terminal.job_text import count
+from quadriga.client import JobStatus
+from quadriga.wire.errors import InputError, one_of
+from quadriga.wire.jobs.spec import JobSpec, ResourceSpec, most_devices_that_divide
+
+# A request id is KIND-RANDOM. The kind says who chose the device count.
+_FITTED, _SIZED = "run", "run+resources"
+
+
+def check_offered(spec: JobSpec, environment: Mapping[str, str]) -> None:
+    """Refuses what local workers cannot offer, whatever devices they turn out to have."""
+    if spec.resources.labels:
+        raise InputError(
+            f"resources.labels asks for {', '.join(spec.resources.labels)}, and local workers "
+            "have no labels. Add --set resources.labels=null, or submit the job to a cluster."
+        )
+    for name in spec.secrets:
+        if not environment.get(name):
+            raise InputError(f"The job needs the secret {name}. Export it in this shell first.")
+
+
+def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
+    """The job's resources, with a device count where it had none. Raises InputError."""
+    wanted, counts = spec.resources, _placeable_counts(devices)
+    if devices.platform != "cpu" and devices.workers > 1:
+        raise InputError(
+            f"{devices.workers} workers would all take the same {devices.platform} devices. "
+            "Use one worker, or add --cpu-devices."
+        )
+    if wanted.platform not in (None, devices.platform):
+        fix = (
+            "Add --cpu-devices" if wanted.platform == "cpu" else "Add --set resources.platform=null"
+        )
+        raise InputError(
+            f"resources.platform is {wanted.platform}, and the devices here are "
+            f"{devices.platform}. {fix} to run it here."
+        )
+    if not wanted.is_sized:
+        most = most_devices_that_divide(spec, max(counts))
+        while most not in counts:
+            most = most_devices_that_divide(spec, most - 1)
+        return dataclasses.replace(wanted, devices=most)
+    usable = (option for option in counts if not option % spec.parallelism.tensor)
+    if not any(wanted.fewest <= option <= wanted.most for option in usable):
+        more = (
+            f"Add --cpu-devices {wanted.fewest}, or change"
+            if devices.platform == "cpu"
+            else "Change"
+        )
+        raise InputError(
+            f"The job needs {count(wanted.fewest, 'device')}, and "
+            f"{count(devices.workers, 'worker')} of {count(devices.per_worker, 'device')} can give "
+            f"it {one_of(sorted(counts))}. {more} its resources."
+        )
+    return wanted
+
+
+def as_first_asked(job: JobStatus, spec: JobSpec) -> JobSpec:
+    """An earlier job's `spec`, ready to be fitted again. Its microbatch size stays as it was."""
+    spec = without_fitted_devices(job, spec)
+    return dataclasses.replace(spec, microbatch_size=job.microbatch_size)
+
+
+def without_fitted_devices(job: JobStatus, spec: JobSpec) -> JobSpec:
+    if not job.request_id.startswith(f"{_FITTED}-"):
+        return spec
+    return dataclasses.replace(spec, resources=dataclasses.replace(spec.resources, devices=None))
+
+
+def new_request_id(spec: JobSpec) -> str:
+    return f"{_SIZED if spec.resources.is_sized else _FITTED}-{uuid.uuid4().hex}"
+
+
+def is_from_run(job: JobStatus) -> bool:
+    return job.request_id.startswith((f"{_FITTED}-", f"{_SIZED}-"))
+
+
+def _placeable_counts(devices: LocalDevices) -> set[int]:
+    """A job takes devices of one worker, or equally many of each of several."""
+    return {
+        workers * each
+        for workers in range(1, devices.workers + 1)
+        for each in range(1, devices.per_worker + 1)
+    }

@@ -1,0 +1,166 @@
+"""The folder in which `run` keeps its jobs, and the lock that says who is serving it."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import shlex
+import stat
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from quadriga.wire.errors import InputError
+from quadriga.wire.security.homes import PRIVATE_FILE, PRIVATE_FOLDER, make_private, restrict
+
+_LOCK_WAIT_SECONDS = 30.0
+_DEFAULT_HOMES = Path("~/.quadriga/runs")
+_RUN_FOLDERS = ("compile-cache", "logs", "workers")
+_NAMES = ("checkpoints", *_RUN_FOLDERS, "run.lock")
+_DATABASE_FILES = "quadriga.db*"
+
+
+@dataclass(frozen=True)
+class Home:
+    """Also a coordinator's home: `quadriga coordinator --home` finds the same jobs in it."""
+
+    path: Path
+
+    @classmethod
+    def at(cls, path: Path) -> "Home":
+        return cls(path.expanduser().resolve())
+
+    @classmethod
+    def default_for(cls, job_folder: Path) -> "Home":
+        folder = job_folder.resolve()
+        name = re.sub(r"[^\w.-]+", "-", folder.name, flags=re.ASCII)[:40]
+        suffix = hashlib.sha256(bytes(folder)).hexdigest()[:8]
+        return cls.at(_DEFAULT_HOMES / f"{name}-{suffix}")
+
+    @property
+    def compile_cache(self) -> Path:
+        return self.path / "compile-cache"
+
+    @property
+    def contents(self) -> list[Path]:
+        """What a bundle must leave out, even where the home is the job's folder itself."""
+        named = (self.path / name for name in _NAMES)
+        return [self.path, *named, *self.path.glob(_DATABASE_FILES)]
+
+    def worker(self, index: int) -> Path:
+        return self.path / "workers" / str(index)
+
+    def log(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.log"
+
+    def command(self, verb: str, job_id: str) -> str:
+        return shlex.join(["quadriga", verb, job_id, "--home", str(self.path)])
+
+    def create(self) -> None:
+        """Also makes private one that exists. Raises InputError."""
+        with self._explaining_errors():
+            is_new = not self.path.exists() or not any(self.path.iterdir())
+            self.make_private()
+            if self.path.parent == _DEFAULT_HOMES.expanduser().resolve():
+                restrict(self.path.parent)  # Which closes the homes that are never opened again.
+            for name in _RUN_FOLDERS:
+                (self.path / name).mkdir(PRIVATE_FOLDER, exist_ok=True)
+            if is_new:
+                # Keeps checkpoints out of git, and out of the bundles of runs with other homes.
+                (self.path / ".gitignore").write_text("*\n")
+
+    def make_private(self, *, serves_other_users: bool = False) -> None:
+        """Other users' workers keep a checkpoint folder that was opened to them on purpose.
+
+        Raises InputError.
+        """
+        checkpoints = self.path / "checkpoints"
+        with self._explaining_errors():
+            is_shared = serves_other_users and _has_other_writers(checkpoints)
+            names = [name for name in _NAMES if not (is_shared and name == checkpoints.name)]
+            make_private(self.path, [*names, _DATABASE_FILES], markers=[".gitignore"])
+            if self.path.stat().st_mode & 0o077:  # Or a trainer would make it, in plain view.
+                with contextlib.suppress(FileExistsError):
+                    checkpoints.mkdir(PRIVATE_FOLDER)
+
+    def check_has_jobs(self) -> None:
+        with self._explaining_errors():
+            has_jobs = (self.path / "run.lock").exists()
+        if not has_jobs:
+            raise InputError(
+                f"`quadriga run` has kept no jobs in {self.path}. Give the --home that it printed."
+            )
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator["Claim | str"]:
+        """The right to serve this home, or else the address of the live run that has it.
+
+        Waits for a holder that has no address to offer: a run that is starting or ending, or a
+        short command.
+        """
+        with self._explaining_errors():
+            (self.path / "run.lock").touch(PRIVATE_FILE)
+        with (self.path / "run.lock").open("a+") as lock:
+            address = self._acquire(lock)
+            yield address or Claim(lock)
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} as a home: {error.strerror}. Give another --home."
+            ) from None
+
+    def _acquire(self, lock: TextIO) -> str | None:
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                lock.seek(0)
+                if address := lock.read():
+                    return address
+                time.sleep(0.05)
+            else:
+                lock.truncate(0)
+                return None
+        raise InputError(f"Another quadriga command is using {self.path}. Let it finish first.")
+
+
+@dataclass(frozen=True)
+class Claim:
+    _lock: TextIO
+
+    @contextlib.contextmanager
+    def publishing(self, address: str) -> Iterator[None]:
+        """Sends other commands on this home to the coordinator at `address`."""
+        try:
+            # Unbuffered, or a write that failed would fail again when the file is closed.
+            os.write(self._lock.fileno(), address.encode())
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self._lock.name}: {error.strerror}. Free some space, or give "
+                "another --home."
+            ) from None
+        try:
+            yield
+        finally:
+            self._lock.truncate(0)
+
+
+def _has_other_writers(folder: Path) -> bool:
+    """A umask of 002 lets the user's own group write too, which shows no such intent."""
+    if not folder.exists():
+        return False
+    found = folder.stat()
+    has_chosen_group = found.st_gid != os.getegid() or found.st_mode & stat.S_ISGID
+    return bool(
+        found.st_uid != os.geteuid()
+        or found.st_mode & stat.S_IWOTH
+        or (found.st_mode & stat.S_IWGRP and has_chosen_group)
+    )

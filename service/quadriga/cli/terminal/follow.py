@@ -1,0 +1,89 @@
+"""Shows a job's progress, news and log until it ends."""
+
+import contextlib
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterable
+
+from quadriga.cli.terminal import job_text
+from quadriga.cli.terminal.output import note
+from quadriga.cli.terminal.progress import progress_display
+from quadriga.client import CoordinatorError, Job, JobStatus, LogLine
+from quadriga.wire.errors import IMPORT_FAILURE
+
+_TICK_SECONDS = 0.1
+
+# None is the end of one stream.
+_Update = JobStatus | LogLine | Exception | None
+
+
+def follow(
+    job: Job,
+    *,
+    logs_after: int | None = None,
+    timeout: float | None = None,
+    tick: Callable[[], None] = lambda: None,
+    check: Callable[[JobStatus], None] = lambda _: None,
+) -> JobStatus:
+    """Returns the final status.
+
+    Calls `tick` several times a second, and `check` before it shows a status. Either may raise to
+    give up.
+    """
+    streams: list[Iterable[_Update]] = [job.watch(timeout)]
+    if logs_after is not None:
+        streams.append(job.logs(follow=True, after=logs_after))
+    updates: queue.Queue[_Update] = queue.Queue(maxsize=1000)
+    for stream in streams:
+        threading.Thread(target=_forward, args=(stream, updates), daemon=True).start()
+
+    latest, open_streams = None, len(streams)
+    with progress_display() as display:
+        while open_streams:
+            tick()
+            try:
+                update = updates.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                continue
+            if update is None:
+                open_streams -= 1
+            elif isinstance(update, Exception):
+                raise update
+            elif isinstance(update, LogLine):
+                if not update.text.startswith(IMPORT_FAILURE):  # The attempt's end repeats it.
+                    note(job_text.log_text(update))
+            else:
+                check(update)
+                for line in job_text.news(latest, update):
+                    note(line)
+                display(latest := update)
+    return latest or job.status()
+
+
+def note_page(job: Job) -> None:
+    # A submit that has gone through must not look failed for want of a link.
+    with contextlib.suppress(CoordinatorError):
+        if url := job.page_url():
+            note(f"Web page: {url}")
+
+
+def note_outages() -> None:
+    """Lets the user know when the client is waiting for its coordinator to come back."""
+    logger = logging.getLogger("quadriga.client")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [_NoteHandler()]
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+def _forward(stream: Iterable[_Update], updates: queue.Queue[_Update]) -> None:
+    try:
+        for update in stream:
+            updates.put(update)
+    except Exception as error:
+        updates.put(error)
+    updates.put(None)

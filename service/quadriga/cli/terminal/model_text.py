@@ -1,0 +1,156 @@
+"""The reports of `check` and `explain`, for people."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from quadriga.cli.terminal.job_text import count, number
+from quadriga.cli.terminal.output import table
+from quadriga.wire import metric_names
+
+Report = Mapping[str, Any]
+
+_MOST_PARAMETERS = 200
+_MOST_EXAMPLES = 10
+
+
+def check_report(report: Report) -> str:
+    leaves, memory = report["parameters"], report["bytes_per_device"]
+    trained = sum(math.prod(leaf["shape"]) for leaf in leaves if leaf["trained"])
+    others = sum(math.prod(leaf["shape"]) for leaf in leaves) - trained
+    sizes = [(use, _size(size)) for use, size in {**memory, "total": sum(memory.values())}.items()]
+    sections = [
+        _parameter_table(leaves) + _more(leaves, _MOST_PARAMETERS),
+        f"{trained:,} numbers are trained and {others:,} are not. "
+        f"{count(report['devices'], 'device')}, microbatches of {report['microbatch_size']}.",
+        "Memory per device (activations before fusion, so on the high side):\n"
+        + table(sizes, "  "),
+        *_xla_memory(report),
+        textwrap.fill(
+            "Metrics: " + ", ".join(_folded(report["metrics"])), 100, subsequent_indent="  "
+        ),
+        *(f"Warning: {warning}" for warning in report["warnings"]),
+    ]
+    return "\n\n".join(sections)
+
+
+def _parameter_table(leaves: Sequence[Report]) -> str:
+    """Weight decay and Muon have a column each in a job that uses them."""
+    columns: dict[str, Callable[[Report], str]] = {
+        "PARAMETER": lambda leaf: leaf["name"],
+        "SHAPE": _shape,
+        "ROLE": lambda leaf: leaf["role"],
+    }
+    if any(leaf["decays"] for leaf in leaves):
+        columns["DECAYS"] = lambda leaf: "yes" if leaf["decays"] else "no"
+    if any(leaf["muon"] for leaf in leaves):
+        columns["MUON"] = _muon
+    columns["SHARDING"] = lambda leaf: leaf["sharding"]
+    rows = [tuple(cell(leaf) for cell in columns.values()) for leaf in leaves[:_MOST_PARAMETERS]]
+    return table([tuple(columns), *rows])
+
+
+def _muon(leaf: Report) -> str:
+    if not (muon := leaf["muon"]):
+        return "no"
+    stack = f"{muon['matrices']} of " if muon["matrices"] > 1 else ""
+    return f"{stack}{muon['inputs']} -> {muon['outputs']}"
+
+
+def _xla_memory(report: Report) -> Iterator[str]:
+    if figures := report.get("xla_bytes_per_device"):
+        yield (
+            f"XLA's own figure, compiled for {report['compiled_for']}: {_size(figures['total'])} a "
+            f"device, of which {_size(figures['arguments'])} are the state and the batch."
+        )
+
+
+def eager_report(report: Report) -> str:
+    values = [(name, number(value)) for name, value in report["values"].items()]
+    examples = count(report["microbatch_size"], "example")
+    return f"One microbatch of {examples}, unjitted:\n{table(values, '  ')}"
+
+
+def explain_report(report: Report) -> str:
+    start = report["replayed_from"]
+    origin = f"the checkpoint of step {start}" if start else "the start"
+    lines = [
+        f"Step {report['step']}, replayed from {origin}: loss {number(report['loss'])}, gradient "
+        f"norm {number(report['grad_norm'])}, {'skipped' if report['skipped'] else 'applied'}.",
+        *_mismatch(report["loss"], report["recorded_loss"]),
+        *_examples(report),
+        *_layer(report),
+    ]
+    return "\n".join(lines)
+
+
+def _mismatch(loss: float, recorded: float | None) -> Iterator[str]:
+    if recorded is None or not (math.isfinite(loss) or math.isfinite(recorded)):
+        return
+    if not math.isclose(loss, recorded, rel_tol=0.02, abs_tol=1e-6):
+        yield (
+            f"The job itself had a loss of {number(recorded)}. Its data or devices differ from "
+            "these, or it uses randomness other than `rng`, so what follows may not apply."
+        )
+
+
+def _examples(report: Report) -> Iterator[str]:
+    examples, median = report["examples"], report["median_grad_norm"]
+    if not examples and math.isfinite(median):
+        yield f"None of its {report['batch_size']} examples stands out from the others."
+    elif not examples:
+        yield "Every example is non-finite, so look at the model or at earlier steps, not the data."
+    else:
+        yield (
+            f"Responsible: {len(examples)} of its {report['batch_size']} examples. "
+            f"The median example's gradient norm is {number(median)}."
+        )
+        rows = [
+            (
+                e["index"],
+                number(e["loss"]),
+                number(e["grad_norm"]),
+                " ".join(e["non_finite_fields"]),
+            )
+            for e in examples[:_MOST_EXAMPLES]
+        ]
+        header = ("EXAMPLE", "LOSS", "GRADIENT NORM", "NON-FINITE FIELDS")
+        yield table([header, *rows], "  ") + _more(examples, _MOST_EXAMPLES)
+
+
+def _layer(report: Report) -> Iterator[str]:
+    if report["field"]:
+        yield f"It enters through the field {report['field']}."
+    if report["operation"]:
+        yield f"It arises in the operation {report['operation']}."
+    if report["layer"]:
+        yield f"First layer: {report['layer']}, in the {report['pass']} pass."
+
+
+def _folded(names: Sequence[str]) -> Iterator[str]:
+    """Long runs of per-layer names become one entry."""
+    for family, group in itertools.groupby(
+        names, key=lambda name: name.rpartition("/")[0] and name.partition("/")[0]
+    ):
+        members = list(group)
+        is_per_layer = family in metric_names.FAMILIES - {metric_names.EVAL}
+        if is_per_layer and len(members) > 4:
+            yield f"{family}/<{len(members)} layers>"
+        else:
+            yield from members
+
+
+def _shape(leaf: Report) -> str:
+    return f"{leaf['dtype']}{leaf['shape']}"
+
+
+def _size(size_bytes: int) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(max(size_bytes.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{size_bytes / 1024**power:.4g} {units[power]}"
+
+
+def _more(items: Sequence[Any], shown: int) -> str:
+    return f"\n... and {len(items) - shown} more; --json lists all." if len(items) > shown else ""

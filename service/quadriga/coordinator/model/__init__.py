@@ -1,0 +1,1 @@
+"""Jobs, attempts and workers as data, and what follows from one of them alone."""

@@ -1,0 +1,108 @@
+"""What a job's trainers have achieved, summed up in a size that does not grow with the steps."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from quadriga.coordinator.model.recent import RecentSteps
+from quadriga.v1 import job_pb2
+from quadriga.wire import metric_names
+
+MAX_EVENTS = 50
+
+
+@dataclass
+class Checkpoint:
+    step: int
+    path: str
+    time: float
+
+
+@dataclass
+class Event:
+    kind: job_pb2.JobEventKind.ValueType
+    step: int
+    time: float
+    message: str
+
+
+@dataclass
+class Setup:
+    microbatch_size: int = 0
+    trained_parameters: int = 0
+    tokens_per_step: int | None = None
+    flops_per_step: float | None = None
+    peak_flops_per_second: float | None = None
+    has_collectives: bool = False
+    init_from: str = ""
+
+
+@dataclass
+class Training:
+    step: int = 0
+    # The history has no gap up to here.
+    history_step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    setup: Setup | None = None
+    checkpoint: Checkpoint | None = None
+    best_checkpoint: Checkpoint | None = None
+    # Saving a step again after a rollback is no progress, and earns no new retries.
+    furthest_saved_step: int = 0
+    checkpoint_count: int = 0
+    checkpoint_seconds: float | None = None
+    events: list[Event] = field(default_factory=list)
+    # Those that a rollback has voided stay in the first count, since Prometheus needs it to rise.
+    skipped_steps: int = 0
+    voided_skipped_steps: int = 0
+    loss_spikes: int = 0
+    gradient_spikes: int = 0
+    non_finite_time: float | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    # The steps that seconds["steps"] went into.
+    timed_steps: int = 0
+    recent: RecentSteps = field(default_factory=RecentSteps, init=False, compare=False)
+
+    @property
+    def skipped_in_history(self) -> int:
+        return max(0, self.skipped_steps - self.voided_skipped_steps)
+
+    def add_step(self, step: int, values: Mapping[str, float]) -> None:
+        if step == self.history_step + 1:
+            self.history_step = step
+        if step > self.step:
+            self.step = step
+            self.skipped_steps += bool(values.get(metric_names.SKIPPED))
+            self._show(values)
+
+    def roll_back(self, step: int, stored: Iterable[job_pb2.StepMetrics]) -> None:
+        """Voids what came after `step`.
+
+        `stored` is the end of what remains, oldest first, and the skipped steps among the rest.
+        """
+        self.step = self.history_step = min(step, self.history_step)
+        self.metrics = {}
+        for row in stored:
+            if row.step <= step:
+                self.step = row.step
+                self._show(row.values)
+            else:
+                self.voided_skipped_steps += 1
+        if not step:
+            self.voided_skipped_steps = self.skipped_steps
+
+    def add_event(self, event: Event) -> None:
+        self.events = [*self.events, event][-MAX_EVENTS:]
+        self.loss_spikes += event.kind == job_pb2.JOB_EVENT_KIND_LOSS_SPIKE
+        self.gradient_spikes += event.kind == job_pb2.JOB_EVENT_KIND_GRADIENT_SPIKE
+        if event.kind == job_pb2.JOB_EVENT_KIND_NON_FINITE:
+            self.non_finite_time = event.time
+
+    def spend(self, use: str, seconds: float) -> None:
+        if seconds > 0:
+            self.seconds[use] = self.seconds.get(use, 0.0) + seconds
+
+    def _show(self, values: Mapping[str, float]) -> None:
+        # The one name whose absence means something: that the step was applied.
+        self.metrics.pop(metric_names.SKIPPED, None)
+        self.metrics.update(values)
+        while len(self.metrics) > metric_names.MAX_NAMES:
+            self.metrics.popitem()

@@ -1,0 +1,100 @@
+"""`deterministic: true` gives the same bits on any number of devices."""
+
+import hashlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from quadriga.train import Max, Task, fit
+from quadriga.train.data.microbatches import Slots
+from quadriga.train.step.accumulate import Tally
+from quadriga.train.step.deterministic import sum_in_fixed_tree
+
+pytestmark = pytest.mark.usefixtures("optimized")
+
+
+class Net(nnx.Module):
+    """Has what once differed: softmax attention, and weight gradients over hundreds of rows."""
+
+    def __init__(self, rngs):
+        self.up = nnx.Linear(16, 512, rngs=rngs)
+        self.down = nnx.Linear(512, 128, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(128, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.head = nnx.Linear(128, 10, rngs=rngs)
+
+    def __call__(self, x):
+        h = self.norm(self.down(jax.nn.gelu(self.up(x.reshape(-1, 16))))).reshape(-1, 64, 128)
+        return self.head(self.dropout(jax.nn.softmax(h @ h.mT / 128) @ h).mean(1))
+
+
+def loss(model, x, y):
+    losses = optax.softmax_cross_entropy_with_integer_labels(model(x), y)
+    return losses.mean(), {"worst": Max(losses)}
+
+
+def bits(devices, strategy="shard_map"):
+    random = np.random.default_rng(0)
+    data = {"x": random.normal(size=(50, 64, 16)), "y": random.integers(10, size=50)}
+    result = fit(
+        Task(lambda rng: Net(nnx.Rngs(rng)), loss, data, eval_data=data, eval_size=10),
+        steps=200,
+        batch_size=12,
+        microbatch_size=3,
+        deterministic=True,
+        optimizer={"clip_norm": 1.0, "weight_decay": 0.1},
+        parallelism={"strategy": strategy},
+        resources={"devices": devices},
+        quiet=True,
+    )
+    assert result.history[-1]["loss"] < result.history[0]["loss"]
+    state = nnx.state(result.model, nnx.Any(nnx.Param, nnx.BatchStat))
+    digest = hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(state)))
+    for line in result.history:
+        measured = {k: v for k, v in line.items() if k not in ("time", "data_wait_seconds")}
+        digest.update(repr(measured).encode())
+    return digest.hexdigest()
+
+
+@pytest.fixture(scope="module")
+def bits_on_one_device():
+    """From a process with a single device, whose XLA may have fewer threads than this one's."""
+    code = f"import runpy; print(runpy.run_path({__file__!r})['bits'](1))"
+    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout.strip()
+
+
+@pytest.mark.parametrize(("devices", "strategy"), [(2, "pmap"), (3, "shard_map"), (4, "shard_map")])
+def test_two_hundred_steps_end_with_the_same_bits(bits_on_one_device, devices, strategy):
+    assert bits(devices, strategy) == bits_on_one_device
+
+
+def pairwise(values):
+    while len(values) > 1:
+        values = [sum(values[i + 1 : i + 2], values[i]) for i in range(0, len(values), 2)]
+    return values[0]
+
+
+@pytest.mark.parametrize(("microbatches", "devices"), [(1, 2), (7, 1), (7, 3), (11, 2), (13, 4)])
+def test_the_sum_follows_one_tree(microbatches, devices):
+    random = np.random.default_rng(microbatches)
+    shape = (microbatches, 101)
+    grads = (random.normal(size=shape) * 10.0 ** random.integers(-4, 4, shape)).astype(np.float32)
+    slots = Slots(1, microbatches, devices, fixed_tree=True)
+
+    def on_device(first):
+        def contribution(round_):
+            return Tally({"w": jnp.asarray(grads)[first + round_]}, {}, {})
+
+        rounds = jnp.clip(microbatches - first, 0, slots.rounds)
+        return sum_in_fixed_tree(contribution, rounds, slots, "data").grads["w"]
+
+    sums = jax.pmap(on_device, "data")(np.arange(devices, dtype=np.int32) * slots.rounds)
+    np.testing.assert_array_equal(sums, [pairwise(list(grads))] * devices)

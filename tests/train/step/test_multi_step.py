@@ -1,0 +1,98 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from quadriga.train import Task, TrainingError
+from quadriga.train.run import attempt
+from quadriga.train.step import multi_step
+from quadriga.train.step.multi_step import Pace, most_steps_per_dispatch
+from quadriga.train.step.trainer import Trainer
+from tests.support import reference
+from tests.support.small_tasks import (
+    STRATEGIES,
+    column,
+    examples,
+    mlp_params,
+    mlp_reference_loss,
+    mlp_task,
+    plan_for,
+    stateful_task,
+    train,
+    without_times,
+)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """The steps in each dispatch, which here do not depend on how busy the machine is."""
+    seen, step = [], Trainer.step
+
+    def counted(self, batch, requests, count):
+        seen.append(count)
+        return step(self, batch, requests, count)
+
+    monkeypatch.setattr(Trainer, "step", counted)
+    monkeypatch.setattr(multi_step, "DISPATCH_SECONDS", 1e6)
+    return seen
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_step_of_a_long_dispatch_has_its_own_metrics(counts, strategy):
+    task = mlp_task(eval_data=examples(8))
+    keys = {"batch_size": 12, "microbatch_size": 4, "eval_every": 25}
+    result = train(task, devices=2, strategy=strategy, steps=60, **keys)
+
+    batches = reference.shuffled_batches(examples(50), 12)
+    reference.assert_matches(result, reference.train(mlp_params(), mlp_reference_loss, batches, 60))
+    assert max(counts) >= 8
+    assert list(column(result, "eval/loss")) == [25, 50, 60]
+    assert list(column(result, "param_norm")) == [10, 20, 30, 40, 50, 60]
+    assert all(np.diff(list(column(result, "time").values())) > 0)
+
+
+@pytest.mark.usefixtures("optimized")
+def test_a_deterministic_job_has_the_same_bits_step_by_step(counts, monkeypatch):
+    keys = {"steps": 30, "microbatch_size": 2, "deterministic": True, "optimizer": {}}
+    together = train(stateful_task(), devices=1, **keys)
+    assert max(counts) > 1
+    monkeypatch.setattr(attempt, "most_steps_per_dispatch", lambda *_: 1)
+    one_by_one = train(stateful_task(), devices=2, **keys)
+    assert without_times(together.history) == without_times(one_by_one.history)
+
+
+def test_non_finite_steps_fail_the_job_at_their_own_step(counts):
+    def loss(params, x, step):
+        return (params["w"] * x).mean() / (step < 30)
+
+    task = Task(lambda rng: {"w": np.float32(1)}, loss, {"x": np.ones(8, np.float32)})
+    with pytest.raises(TrainingError, match="Steps 30 to 39 were all non-finite"):
+        train(task, steps=200)
+
+
+def test_only_a_small_model_with_data_in_arrays_on_one_host_takes_several_steps():
+    def most(task, hosts=1):
+        return most_steps_per_dispatch(plan_for(task)[0], "cpu", hosts)
+
+    large = mlp_task(
+        init=lambda rng: np.ones((3, 10**6), np.float32), loss=lambda w, x: (x @ w).mean()
+    )
+    by_function = mlp_task(train_data=lambda indices: examples(len(indices)))
+    assert most(mlp_task()) == multi_step.MOST_STEPS
+    assert [most(large), most(by_function), most(mlp_task(), hosts=2)] == [1, 1, 1]
+
+
+def test_dispatches_grow_while_steps_are_quick_and_shrink_when_they_are_slow(monkeypatch):
+    pace, clock = Pace(most=16, stops_every=[40]), [1.0]
+    monkeypatch.setattr(multi_step.time, "time", lambda: clock[0])
+    dispatches = pace.cut(range(1, 1000))
+
+    def take(number, seconds_per_step):
+        for steps in itertools.islice(dispatches, number):
+            began = clock[0]
+            clock[0] += len(steps) * seconds_per_step
+            pace.finish(len(steps), began)
+            yield len(steps)
+
+    assert list(take(7, 1e-4)) == [1, 2, 4, 8, 16, 9, 16]
+    assert list(take(3, 1.0)) == [16, 1, 1]

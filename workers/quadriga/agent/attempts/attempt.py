@@ -1,0 +1,255 @@
+"""One assignment's life on this worker, from fetching its bundle to removing its folder."""
+
+import asyncio
+import errno
+import logging
+import tempfile
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from quadriga.agent.attempts.actions import Key, Local, Stage
+from quadriga.agent.attempts.bundles import BundleCache
+from quadriga.agent.attempts.environment import job_environment
+from quadriga.agent.attempts.reads import ReadWatcher
+from quadriga.agent.attempts.spare import Spare
+from quadriga.agent.attempts.supervision import Supervisor
+from quadriga.agent.events.journal import Journal
+from quadriga.agent.host.devices import Devices
+from quadriga.agent.host.disk import mentions_no_room
+from quadriga.agent.host.eviction import trim_compile_cache
+from quadriga.agent.host.health import Health
+from quadriga.agent.host.rendezvous import choose_rendezvous
+from quadriga.agent.settings import Settings
+from quadriga.v1.job_pb2 import (
+    OUTCOME_CRASHED,
+    OUTCOME_FAILED,
+    OUTCOME_HOST_FAULT,
+    OUTCOME_STOPPED,
+    Outcome,
+)
+from quadriga.v1.trainer_pb2 import (
+    Assignment,
+    DeviceMemory,
+    Exited,
+    Launch,
+    ProfileRequest,
+    Rendezvous,
+    TrainerEvent,
+)
+from quadriga.wire.bundles import archive
+from quadriga.wire.errors import InputError
+from quadriga.wire.security.homes import PRIVATE_FOLDER
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """What every attempt on a worker shares."""
+
+    settings: Settings
+    devices: Devices
+    environ: Mapping[str, str]
+    scratch: Path
+    bundles: BundleCache
+    spare: Spare
+    health: Health
+    coordinator: Callable[[], str]
+
+
+class _CalledOffError(Exception):
+    """The attempt was stopped before it had a process."""
+
+
+class Attempt:
+    def __init__(
+        self, assignment: Assignment, host: Host, journal: Journal, on_gone: Callable[[], None]
+    ) -> None:
+        self.journal = journal
+        self.stage = Stage.WAITING
+        self._assignment = assignment
+        self._host = host
+        self._on_gone = on_gone
+        self._may_start = asyncio.Event()
+        self._called_off = asyncio.Event()
+        self._under_way = asyncio.Event()
+        self._profiles = asyncio.Queue[ProfileRequest]()
+        self._newest_profile = 0
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._reads: ReadWatcher | None = None
+        self._supervisor: Supervisor | None = None
+
+    @property
+    def key(self) -> Key:
+        return Key(self._assignment.job_id, self._assignment.attempt)
+
+    @property
+    def local(self) -> Local:
+        return Local(self.stage, frozenset(self._assignment.devices))
+
+    @property
+    def device_memory(self) -> dict[int, DeviceMemory]:
+        return self._supervisor.device_memory if self._supervisor else {}
+
+    def start(self, assignment: Assignment) -> None:
+        self.stage = Stage.RUNNING
+        self._assignment = assignment
+        self._may_start.set()
+
+    def profile(self, request: ProfileRequest) -> None:
+        """Passes each request on once, as soon as there is a trainer."""
+        if request.number > self._newest_profile:
+            self._newest_profile = request.number
+            self._profiles.put_nowait(request)
+
+    def stop(self) -> None:
+        self.stage = Stage.STOPPING
+        self._called_off.set()
+        if self._supervisor:
+            self._supervisor.stop()
+
+    def kill(self, reason: str) -> None:
+        self.stage = Stage.DYING
+        self._called_off.set()
+        if self._supervisor:
+            self._supervisor.kill(reason)
+
+    async def run(self) -> None:
+        last_event = await self._train()
+        if self._reads:
+            self._reads.close()
+        await self._blame_a_full_disk(last_event.exited)
+        outcome = Outcome.Name(last_event.exited.outcome).removeprefix("OUTCOME_")
+        log.info("Ended %s: %s", self.key, outcome)
+        self.journal.record(last_event)
+        self.stage = Stage.GONE
+        self._under_way.set()
+        self._on_gone()
+        await self._remove_working_directory()
+        await asyncio.to_thread(trim_compile_cache, self._host.settings.compile_cache)
+
+    async def _train(self) -> TrainerEvent:
+        try:
+            self._supervisor = self._launch(await self._prepare())
+        except _CalledOffError:
+            return _exited(OUTCOME_STOPPED, "Stopped before it started.")
+        except InputError as error:
+            return _exited(OUTCOME_FAILED, str(error))
+        except Exception as error:  # Whatever it is, the other jobs on this host go on.
+            is_bug = not isinstance(error, OSError)
+            log.warning("Cannot start %s: %s", self.key, error, exc_info=is_bug)
+            return _exited(OUTCOME_HOST_FAULT, f"The worker could not start the trainer: {error}")
+        last_event = await self._supervisor.run(self._profiles)
+        if self._supervisor.import_failure or self._supervisor.crashed_at_start:
+            await self._blame_the_imports(last_event.exited, self._supervisor.import_failure)
+        return last_event
+
+    async def _blame_the_imports(self, exited: Exited, failure: str) -> None:
+        """A trainer without the job shows whether the host or the job is at fault."""
+        health = self._host.health
+        if health.can_import.is_set():
+            with suppress(_CalledOffError):
+                await self._unless_called_off(health.check_imports())
+        if not health.can_import.is_set():
+            exited.outcome, exited.detail = OUTCOME_HOST_FAULT, failure or health.unhealthy_reason
+        elif failure and self._assignment.spec.env:
+            exited.outcome = OUTCOME_FAILED
+            exited.detail = f"{failure} They do import without the job's env, so check that first."
+        elif failure:
+            exited.outcome, exited.detail = OUTCOME_HOST_FAULT, failure
+
+    async def _blame_a_full_disk(self, exited: Exited) -> None:
+        """Unless the job filled it with files of its own, which it would do on any host."""
+        may_be_the_disk = exited.outcome in (OUTCOME_CRASHED, OUTCOME_HOST_FAULT) or (
+            exited.outcome == OUTCOME_FAILED and mentions_no_room(exited.detail)
+        )
+        if not may_be_the_disk or not await self._host.health.check_disk():
+            return
+        await self._remove_working_directory()
+        if (full_disk := await self._host.health.check_disk()) and full_disk not in exited.detail:
+            exited.outcome, exited.detail = OUTCOME_HOST_FAULT, f"{full_disk}\n{exited.detail}"
+
+    async def _remove_working_directory(self) -> None:
+        if self._folder:
+            await asyncio.to_thread(self._folder.cleanup)
+
+    async def _prepare(self) -> Launch:
+        """Does all that can be done while the devices are still busy, then waits for them."""
+        host = self._host
+        if await host.health.check_disk() or host.health.unhealthy_reason:
+            raise OSError(host.health.unhealthy_reason)
+        if missing := set(self._assignment.spec.secrets) - set(host.settings.secrets):
+            raise OSError(f"it offers no secret {', '.join(sorted(missing))}")
+        own_address = await self._unless_called_off(self._announce_rendezvous())
+        folder = await self._make_working_directory()
+        await self._unless_called_off(self._may_start.wait())
+        launch = Launch(
+            assignment=self._assignment,
+            platform=host.devices.platform,
+            working_directory=folder,
+            compile_cache=str(host.settings.compile_cache),
+            rendezvous_bind_address=own_address,
+        )
+        if own_address:
+            launch.assignment.rendezvous_address = own_address
+        if host.settings.security and self._assignment.gang_size > 1:
+            launch.gang_tls.CopyFrom(host.settings.security.gang_tls())
+        launch.env.update(
+            job_environment(launch.assignment, host.devices, host.settings.secrets, host.environ)
+        )
+        return launch
+
+    async def _announce_rendezvous(self) -> str:
+        if self._assignment.gang_size <= 1 or self._assignment.rank != 0:
+            return ""
+        host = self._host
+        address = await asyncio.to_thread(choose_rendezvous, host.settings.host, host.coordinator())
+        self.journal.record(TrainerEvent(rendezvous=Rendezvous(address=address)))
+        return address
+
+    async def _make_working_directory(self) -> str:
+        self._folder = tempfile.TemporaryDirectory(
+            prefix="attempt-", dir=self._host.scratch, ignore_cleanup_errors=True
+        )
+        with suppress(OSError):  # JAX would let everyone read it. A job can do without it.
+            self._host.settings.compile_cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        if digest := self._assignment.bundle_digest:
+            data = await self._unless_called_off(self._host.bundles.fetch(digest))
+            await asyncio.to_thread(archive.unpack, data, Path(self._folder.name))
+            self._reads = ReadWatcher(Path(self._folder.name), self.journal.record)
+        return self._folder.name
+
+    def _launch(self, launch: Launch) -> Supervisor:
+        import_env = launch.env if launch.assignment.spec.env else {}
+        try:
+            process = self._host.spare.take(import_env, self._under_way)
+        except OSError as error:
+            if error.errno == errno.E2BIG:
+                raise InputError("env is too large for a process. Move it to a file.") from None
+            raise
+        if launch.assignment.HasField("checkpoint") and launch.assignment.gang_size <= 1:
+            # With its programs in the cache, a restart leaves idle the cores that training will
+            # want. Not in a gang, where a host that is short of cores holds up all the others.
+            self._under_way.set()
+        devices = list(launch.assignment.devices)
+        log.info("Started %s on devices %s as process %d", self.key, devices, process.pid)
+        return Supervisor(process, launch, self.journal, self._under_way)
+
+    async def _unless_called_off(self, work: Coroutine[Any, Any, T]) -> T:
+        working = asyncio.create_task(work)
+        called_off = asyncio.create_task(self._called_off.wait())
+        await asyncio.wait([working, called_off], return_when=asyncio.FIRST_COMPLETED)
+        called_off.cancel()
+        if self._called_off.is_set():
+            working.cancel()
+            raise _CalledOffError
+        return working.result()
+
+
+def _exited(outcome: Outcome.ValueType, detail: str) -> TrainerEvent:
+    return TrainerEvent(exited=Exited(outcome=outcome, detail=detail))

@@ -1,0 +1,88 @@
+"""What a trainer finds in its environment: its devices, its secrets, and nobody else's."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from quadriga.agent.host.devices import ONE_TPU_HOST, Devices
+from quadriga.v1.trainer_pb2 import Assignment
+from quadriga.wire.errors import InputError
+from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES
+from quadriga.wire.transport.channels import split_address
+
+# The shapes in which libtpu opens part of a host, by number of chips.
+TPU_CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
+
+
+def base_environment(
+    environ: Mapping[str, str], secret_names: Collection[str], platform: str
+) -> dict[str, str]:
+    """What every trainer process starts with, before it has a job."""
+    hidden = {*secret_names, *CREDENTIAL_VARIABLES, "QUADRIGA_DATABASE"}
+    env = {name: value for name, value in environ.items() if name not in hidden}
+    env["PYTHONUNBUFFERED"] = "1"
+    if platform == "cpu":
+        env["JAX_PLATFORMS"] = "cpu"
+    return env
+
+
+def job_environment(
+    assignment: Assignment,
+    devices: Devices,
+    secrets: Mapping[str, str],
+    environ: Mapping[str, str],
+) -> dict[str, str]:
+    """What an assignment adds to `environ`. Raises InputError if the job asks the impossible."""
+    env = dict(assignment.spec.env)
+    for name, value in env.items():
+        if "\0" in value:
+            raise InputError(f"env.{name} holds a NUL character, which no variable can. Remove it.")
+    env |= {name: secrets[name] for name in assignment.spec.secrets}
+    if assignment.rendezvous_address:
+        env |= proxy_bypass(split_address(assignment.rendezvous_address)[0], {**environ, **env})
+    return env | device_visibility(devices, assignment.devices, environ)
+
+
+def device_visibility(
+    devices: Devices, indices: Sequence[int], environ: Mapping[str, str]
+) -> dict[str, str]:
+    """Variables that show a process only these of the agent's devices."""
+    if devices.platform == "gpu":
+        return {"CUDA_VISIBLE_DEVICES": _select(indices, environ.get("CUDA_VISIBLE_DEVICES"))}
+    if devices.platform == "tpu" and len(indices) < devices.count:
+        return _part_of_a_tpu_host(devices, indices, environ)
+    return {}
+
+
+def proxy_bypass(host: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Keeps jax.distributed's gRPC off a proxy, where it would hang. Downloads still use it."""
+    if not any(environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        return {}
+    exempt = {"no_proxy": environ.get("no_proxy") or environ.get("NO_PROXY", "")}
+    if "no_grpc_proxy" in environ:  # gRPC then ignores no_proxy.
+        exempt["no_grpc_proxy"] = environ["no_grpc_proxy"]
+    return {name: f"{hosts},{host}" if hosts else host for name, hosts in exempt.items()}
+
+
+def _part_of_a_tpu_host(
+    devices: Devices, indices: Sequence[int], environ: Mapping[str, str]
+) -> dict[str, str]:
+    chips = sorted({index // devices.per_chip for index in indices})
+    bounds = TPU_CHIP_BOUNDS.get(len(chips))
+    if not bounds or len(chips) * devices.per_chip != len(indices):
+        raise InputError(
+            f"{len(indices)} of this host's {devices.count} TPU devices cannot be opened on their "
+            f"own. Ask for all of them, or for 1, 2 or 4 whole chips of {devices.per_chip} each."
+        )
+    return ONE_TPU_HOST | {
+        "TPU_VISIBLE_CHIPS": _select(chips, environ.get("TPU_VISIBLE_CHIPS")),
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
+        "TPU_CHIPS_PER_HOST_BOUNDS": bounds,
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+
+
+def _select(indices: Sequence[int], visible_to_agent: str | None) -> str:
+    """The agent numbers its devices from 0, but a child must name them as the host does."""
+    if not visible_to_agent:
+        return ",".join(str(index) for index in indices)
+    names = visible_to_agent.split(",")
+    return ",".join(names[index].strip() for index in indices)

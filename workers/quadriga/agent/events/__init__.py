@@ -1,0 +1,1 @@
+"""What the coordinator is told about a trainer: its events and its log."""

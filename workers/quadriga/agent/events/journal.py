@@ -1,0 +1,91 @@
+"""Everything that the coordinator is told about one trainer, scrubbed and rationed."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from quadriga.agent.events.logs import LineSplitter, RateLimit, Scrubber
+from quadriga.agent.events.outbox import Outbox
+from quadriga.v1.job_pb2 import LogLine
+from quadriga.v1.trainer_pb2 import TrainerEvent
+from quadriga.wire.urgency import is_urgent
+
+# Log lines wait this long for company, so that a chatty trainer causes few calls.
+LOG_BATCH_SECONDS = 0.2
+PROGRESS_BAR_SECONDS = 10
+LAST_LINES = 20
+MAX_MESSAGE_CHARS = 64_000
+
+
+class Journal:
+    def __init__(self, outbox: Outbox, scrubber: Scrubber, announce: Callable[[float, bool], None]):
+        """`announce(seconds, is_urgent)` asks for a call to the coordinator within that time."""
+        self.outbox = outbox
+        self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
+        self._scrubber = scrubber
+        self._announce = announce
+        self._splitter = LineSplitter(scrubber)
+        self._rate_limit = RateLimit()
+        self._dropped_lines = 0
+        self._progress_bar_time = time.monotonic()
+
+    def record(self, event: TrainerEvent) -> None:
+        """Adds an event that is never dropped."""
+        if event.HasField("job_event"):
+            event.job_event.message = self._tidy(event.job_event.message)
+        if event.HasField("exited"):
+            event.exited.detail = self._tidy(event.exited.detail)
+        if not event.HasField("time"):
+            event.time.GetCurrentTime()
+        self.outbox.add(event)
+        self._announce(0, is_urgent(event))
+
+    def note(self, text: str) -> None:
+        """Adds a line of the agent's own to the log."""
+        self._log(f"[quadriga] {text}")
+
+    def add_output(self, data: bytes) -> None:
+        self._ration(self._splitter.feed(data))
+
+    def end_output(self) -> None:
+        self._ration(self._splitter.finish())
+        self._note_dropped_lines()
+
+    def tick(self, seconds: float) -> None:
+        self._rate_limit.refill(seconds)
+        if not self.outbox.is_full:
+            self._note_dropped_lines()
+        if time.monotonic() - self._progress_bar_time >= PROGRESS_BAR_SECONDS:
+            self._progress_bar_time = time.monotonic()
+            self._ration(self._splitter.take_progress_bar())
+
+    def _ration(self, lines: list[str]) -> None:
+        self.last_lines.extend(lines)
+        for line in lines:
+            if not self.outbox.is_full and self._rate_limit.admits(line):
+                self._note_dropped_lines()
+                self._log(line)
+            else:
+                self._dropped_lines += 1
+
+    def _note_dropped_lines(self) -> None:
+        if self._dropped_lines:
+            self.note(
+                f"{self._dropped_lines} lines were dropped: the job printed too fast, or the "
+                "coordinator was away for too long."
+            )
+            self._dropped_lines = 0
+
+    def _log(self, text: str) -> None:
+        event = TrainerEvent(log=LogLine(text=text))
+        event.time.GetCurrentTime()
+        event.log.time.CopyFrom(event.time)
+        self.outbox.add(event)
+        self._announce(LOG_BATCH_SECONDS, False)
+
+    def _tidy(self, text: str) -> str:
+        text = self._scrubber.scrub(text)
+        if len(text) <= MAX_MESSAGE_CHARS:
+            return text
+        half = MAX_MESSAGE_CHARS // 2
+        return f"{text[:half]}\n[{len(text) - 2 * half} characters cut]\n{text[-half:]}"

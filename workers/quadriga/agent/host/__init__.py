@@ -1,0 +1,1 @@
+"""This machine: its devices, its disk, its addresses and its health."""

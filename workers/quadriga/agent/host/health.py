@@ -1,0 +1,88 @@
+"""Knows whether a job could start on this host, so that the coordinator sends none in vain."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from quadriga.agent.host import disk
+from quadriga.agent.processes.launcher import import_crash, import_failure
+from quadriga.agent.processes.spawner import Spawner
+
+CHECK_SECONDS = 2.0
+IMPORT_PATIENCE_SECONDS = 300.0
+
+log = logging.getLogger(__name__)
+
+
+class Health:
+    def __init__(self, home: Path, spawner: Spawner, on_change: Callable[[], None]) -> None:
+        self._home, self._spawner, self._on_change = home, spawner, on_change
+        self._full_disk = self._import_failure = ""
+        self._checked_installation = _installation()
+        self.can_import = asyncio.Event()
+        self.can_import.set()
+
+    @property
+    def unhealthy_reason(self) -> str:
+        """Empty if a job could start."""
+        return self._full_disk or self._import_failure
+
+    async def watch(self) -> None:
+        """Runs until cancelled. Failed imports are tried again only when something has changed."""
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            if await self.check_disk():
+                self._checked_installation = {}  # An import may fail for want of room, too.
+            elif self._import_failure and _installation() != self._checked_installation:
+                await self.check_imports()
+
+    async def check_disk(self) -> str:
+        """Why the disk counts as full. Empty if it has room."""
+        self._update(await asyncio.to_thread(disk.why_full, self._home), self._import_failure)
+        return self._full_disk
+
+    async def check_imports(self) -> str:
+        """Why a trainer without a job fails to import its libraries. Empty if it does not."""
+        self._checked_installation = _installation()
+        with suppress(OSError):  # TimeoutError too. Neither says anything about the libraries.
+            process = self._spawner.spawn({})
+            try:
+                async with asyncio.timeout(IMPORT_PATIENCE_SECONDS):
+                    status, lines = await process.dismiss()
+                self.note_imports(import_failure(status, lines) or import_crash(status, lines))
+            finally:
+                process.kill()
+        return self._import_failure
+
+    def note_imports(self, failure: str) -> None:
+        self._update(self._full_disk, failure)
+        if failure:
+            self.can_import.clear()
+        else:
+            self.can_import.set()
+
+    def _update(self, full_disk: str, import_failure: str) -> None:
+        before = self.unhealthy_reason
+        self._full_disk, self._import_failure = full_disk, import_failure
+        if self.unhealthy_reason == before:
+            return
+        if self.unhealthy_reason:
+            log.warning("Taking no jobs for now. %s", self.unhealthy_reason)
+        else:
+            log.info("Taking jobs again")
+        self._on_change()
+
+
+def _installation() -> dict[str, int | None]:
+    """Changes when a package is installed or removed, or its folder is mounted again."""
+    return {folder: _modified(folder) for folder in sys.path}
+
+
+def _modified(folder: str) -> int | None:
+    try:
+        return Path(folder).stat().st_mtime_ns
+    except OSError:
+        return None

@@ -1,0 +1,85 @@
+"""Runs the module that its argument names, a program that needs JAX, or says why it cannot.
+
+`python -m MODULE` would import the module's package, and with it JAX and Flax, before any line of
+the module could catch their failure. This one imports no other library.
+"""
+
+import faulthandler
+import importlib
+import importlib.metadata
+import os
+import platform
+import runpy
+import signal
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+
+from quadriga.wire.errors import IMPORT_FAILURE
+
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+MAX_EXCEPTION_CHARS = 300
+# The exit statuses of compiled code that does not fit the processor or the libraries beside it.
+NATIVE_CRASHES = (-signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGSEGV)
+
+
+def main() -> None:
+    # Before the imports, so that a crash or a hang in one of them shows its stack too.
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    module = sys.argv.pop(1)
+    import_or_exit(module.rpartition(".")[0])
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def import_or_exit(module: str) -> None:
+    """Libraries that do not fit together raise all kinds of errors, not only ImportError."""
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        print(_describe(error), file=sys.stderr, flush=True)
+        os._exit(os.EX_CONFIG)
+
+
+def import_failure(status: int, last_lines: Iterable[str]) -> str:
+    """What a process said as it left through `import_or_exit`. Empty if it ended otherwise."""
+    if status != os.EX_CONFIG:
+        return ""
+    return next(
+        (line[line.index(IMPORT_FAILURE) :] for line in last_lines if IMPORT_FAILURE in line), ""
+    )
+
+
+def import_crash(status: int, lines: Iterable[str]) -> str:
+    """The same for a native crash, of a process that had nothing to do but its imports."""
+    if status not in NATIVE_CRASHES:
+        return ""
+    frames = (line.strip() for line in lines if line.startswith('  File "/'))
+    return _sentences(f"killed by {signal.Signals(-status).name} ({next(frames, 'no stack')})")
+
+
+def _describe(error: Exception) -> str:
+    exception = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_EXCEPTION_CHARS]
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next(frame for frame in reversed(frames) if not frame.filename.startswith("<"))
+    return _sentences(f"{exception} (at {frame.filename}:{frame.lineno})")
+
+
+def _sentences(cause: str) -> str:
+    return (
+        f"{IMPORT_FAILURE}{cause}. Installed: {', '.join(_versions())}. "
+        "Install Quadriga again with pip, which picks versions that work together."
+    )
+
+
+def _versions() -> Iterator[str]:
+    yield f"Python {platform.python_version()}"
+    for library in LIBRARIES:
+        try:
+            yield f"{library} {importlib.metadata.version(library)}"
+        except importlib.metadata.PackageNotFoundError:
+            yield f"no {library}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""Starts trainer processes in such a way that none can outlive the agent."""
+
+import asyncio
+import itertools
+import logging
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import suppress
+
+import psutil
+
+from quadriga.agent.processes import lineage
+from quadriga.v1.trainer_pb2 import Launch, ProfileRequest, TrainerEvent
+from quadriga.wire.transport.framing import HEADER, frame
+
+READ_BYTES = 2**16
+GUARD_RESTART_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class TrainerProcess:
+    """A trainer in a session of its own, so that a terminal's Ctrl-C does not reach it."""
+
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], mark: str, born_after: float
+    ) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._child = subprocess.Popen(
+                [*command, str(theirs.fileno())],
+                env={**env, lineage.MARK_VARIABLE: mark},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._socket.setblocking(False)
+        self.pid = self._child.pid
+        # The exit status, or minus the signal, once it and all that it started are gone.
+        self.ended = _in_own_thread(lambda: self._wait_and_sweep(mark, born_after))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._child.returncode is None
+
+    @property
+    def is_suspended(self) -> bool:
+        with suppress(psutil.Error):
+            stopped = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            return psutil.Process(self.pid).status() in stopped
+        return False
+
+    def send_signal(self, number: signal.Signals) -> None:
+        if self.is_alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        if self.is_alive:
+            lineage.kill_group(self.pid)
+
+    async def events(
+        self, launch: Launch, profiles: asyncio.Queue[ProfileRequest]
+    ) -> AsyncIterator[TrainerEvent]:
+        """Gives the trainer its job, and yields what it says. Raises DecodeError."""
+        reader, writer = await asyncio.open_unix_connection(sock=self._socket.dup())
+
+        async def pass_on() -> None:
+            while True:
+                writer.write(frame(await profiles.get()))
+
+        writer.write(frame(launch))
+        passing_on = asyncio.create_task(pass_on())
+        try:
+            while True:
+                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+                yield TrainerEvent.FromString(await reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return
+        finally:
+            passing_on.cancel()
+            writer.close()
+
+    async def output(self) -> AsyncIterator[bytes]:
+        """Standard output and standard error, in the order written."""
+        reader = asyncio.StreamReader()
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), self._child.stdout
+        )
+        try:
+            while data := await reader.read(READ_BYTES):
+                yield data
+        finally:
+            transport.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    async def dismiss(self) -> tuple[int, list[str]]:
+        """Tells a process that it gets no job. Returns its exit status and its output's lines."""
+        self.close()
+        output = b"".join([data async for data in self.output()])
+        return await asyncio.shield(self.ended), output.decode(errors="replace").splitlines()
+
+    def _wait_and_sweep(self, mark: str, born_after: float) -> int:
+        status = self._child.wait()
+        lineage.kill_lineage([self.pid], mark, born_after)
+        return status
+
+
+class Spawner:
+    """Starts trainer processes, and keeps a guard that knows them all."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+        self._command = command
+        self._env = env
+        self._mark_prefix = f"{secrets.token_hex(8)}/"
+        self._born_after = lineage.birth_time(psutil.Process()) - lineage.BIRTH_SLACK_SECONDS
+        self._numbers = itertools.count()
+        self._alive: set[TrainerProcess] = set()
+        self._guard: subprocess.Popen[bytes] | None = None
+        self._guarding = asyncio.create_task(self._keep_guard())
+
+    def spawn(self, extra_env: Mapping[str, str]) -> TrainerProcess:
+        """Raises OSError."""
+        mark = f"{self._mark_prefix}{next(self._numbers)}/"
+        process = TrainerProcess(self._command, {**self._env, **extra_env}, mark, self._born_after)
+        self._alive.add(process)
+        self._brief_guard()
+        process.ended.add_done_callback(lambda _: self._forget(process))
+        return process
+
+    async def close(self) -> None:
+        """Kills what is left, and dismisses the guard."""
+        self._guarding.cancel()
+        for process in self._alive:
+            process.kill()
+        if self._alive:
+            await asyncio.wait([p.ended for p in self._alive], timeout=lineage.PATIENCE_SECONDS)
+        if self._guard:
+            guard, self._guard = self._guard, None
+            assert guard.stdin
+            guard.stdin.close()
+            guard.wait()
+
+    def _forget(self, process: TrainerProcess) -> None:
+        self._alive.remove(process)
+        self._brief_guard()
+
+    def _brief_guard(self) -> None:
+        if self._guard and self._guard.stdin:
+            with suppress(BrokenPipeError):  # Its successor is briefed when it starts.
+                self._guard.stdin.write(b" ".join(b"%d" % p.pid for p in self._alive) + b"\n")
+
+    async def _keep_guard(self) -> None:
+        module = [sys.executable, "-P", "-m", "quadriga.agent.processes.guard"]
+        while True:
+            try:
+                self._guard = subprocess.Popen(
+                    [*module, self._mark_prefix, repr(self._born_after)],
+                    env=self._env,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    bufsize=0,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                log.warning("Cannot start the guard process: %s", error)
+            else:
+                self._brief_guard()
+                status = await asyncio.shield(_in_own_thread(self._guard.wait))
+                log.warning("The guard process %s. Starting another.", describe_exit(status))
+            await asyncio.sleep(GUARD_RESTART_SECONDS)
+
+
+def describe_exit(status: int) -> str:
+    """Completes "The process ..."."""
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
+def _in_own_thread(wait: Callable[[], int]) -> asyncio.Future[int]:
+    """Unlike asyncio.to_thread, takes no place in a small pool for as long as a job runs."""
+    loop = asyncio.get_running_loop()
+    result: asyncio.Future[int] = loop.create_future()
+
+    def run() -> None:
+        status = wait()
+        with suppress(RuntimeError):  # The loop has closed, and nobody is waiting.
+            loop.call_soon_threadsafe(result.set_result, status)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result

@@ -1,0 +1,83 @@
+"""Opens a file as text, and says where it is damaged."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+from quadriga.corpus.extra import require
+from quadriga.corpus.readers.inputs import compression_of
+from quadriga.wire.errors import InputError
+
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_BLOCK_CHARACTERS = 2**16
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+
+def open_file(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}).") from None
+
+
+@contextlib.contextmanager
+def decoded(path: Path, file: BinaryIO) -> Iterator[TextIO]:
+    """Unpacked, without a byte order mark, and with every line ending in a line feed."""
+    try:
+        with _text(path, file, "strict") as text:
+            yield text
+    except UnicodeError as error:
+        why = "" if isinstance(error, UnicodeDecodeError) else f" text ({error})"
+        raise InputError(
+            f"{path}, line {_first_bad_line(path)}: this is not UTF-8{why}. Save it as UTF-8."
+        ) from None
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path}, line {_first_bad_line(path)}: the file is cut short, damaged, or not what "
+            f"its name says ({error}). Copy or download it again."
+        ) from None
+
+
+def blocks_of(text: TextIO) -> Iterator[str]:
+    return iter(lambda: without_nul(text.read(_BLOCK_CHARACTERS)), "")
+
+
+def without_nul(part: str) -> str:
+    """For use under `decoded`, which adds the place."""
+    if "\0" in part:
+        raise UnicodeError("it has a NUL character, as UTF-16 and archives do")
+    return part
+
+
+def _text(path: Path, file: BinaryIO, errors: str) -> TextIO:
+    stream: Any = file
+    match compression_of(path):
+        case ".gz":
+            stream = gzip.GzipFile(fileobj=file)
+        case ".bz2":
+            stream = bz2.BZ2File(file)
+        case ".xz":
+            stream = lzma.LZMAFile(file)  # noqa: SIM115
+        case ".zst" | ".zstd":
+            stream = require("pyarrow", f"Reading {path}").CompressedInputStream(file, "zstd")
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors=errors)
+
+
+def _first_bad_line(path: Path) -> int:
+    """Reads the file again, because a decoder works ahead of the lines that it has given."""
+    line = 1
+    with (
+        contextlib.suppress(*_DAMAGE),
+        open_file(path) as file,
+        _text(path, file, "surrogateescape") as text,
+    ):
+        while (part := text.readline(_BLOCK_CHARACTERS)) and not _NOT_TEXT.search(part):
+            line += part.endswith("\n")
+    return line

@@ -1,0 +1,1 @@
+"""Tokens on disk: the shards that `quadriga tokenize` writes, and nanoGPT's files."""

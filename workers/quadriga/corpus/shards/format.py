@@ -1,0 +1,110 @@
+"""The folder that `quadriga tokenize` writes. docs/data.md gives its format."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quadriga.corpus.readers.documents import Layout
+from quadriga.corpus.tokenizers.base import Tokenizer
+from quadriga.corpus.tokenizers.choice import RECORD, recorded_tokenizer
+from quadriga.corpus.tokens.corpus import PLACE_TYPE, Corpus, Shard, Span, TokenType, map_file
+from quadriga.wire.errors import InputError
+from quadriga.wire.jobs import schema
+
+FORMAT_VERSION = 1
+MANIFEST = "shards.json"
+COLUMNS = ("tokens", "starts", "answers")
+
+# Each holds up to three files open.
+_MAPPED_SHARDS = 48
+
+
+@dataclass(frozen=True)
+class ShardEntry:
+    tokens: int = 0
+    starts: int = 0
+    answers: int = 0
+    held_out_from: int = 0
+    digest: str = ""
+
+    def sizes_in_bytes(self, token_type: str) -> list[int]:
+        widths = (np.dtype(token_type).itemsize, PLACE_TYPE.itemsize, PLACE_TYPE.itemsize)
+        return [getattr(self, name) * width for name, width in zip(COLUMNS, widths, strict=True)]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: int
+    layout: Layout
+    token_type: TokenType
+    blank_records: int
+    shards: tuple[ShardEntry, ...]
+    repeated_headers: int = 0
+
+
+def column_paths(folder: Path, number: int) -> list[Path]:
+    return [folder / f"{number:05}.{column}" for column in COLUMNS]
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return [path for column in COLUMNS for path in folder.glob(f"[0-9]*.{column}")]
+
+
+def is_shard_folder(path: Path) -> bool:
+    return (path / MANIFEST).exists() or (path / RECORD).exists()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists():
+        raise InputError(f"{folder} is not finished. Run the same `quadriga tokenize` again.")
+    try:
+        raw = json.loads(path.read_bytes())
+        if (version := raw["version"]) == FORMAT_VERSION:
+            return schema.read(Manifest, raw)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy or tokenize it again.") from None
+    raise InputError(
+        f"{folder} has shards of version {version}, and this Quadriga reads {FORMAT_VERSION}. "
+        "Upgrade Quadriga, or tokenize again."
+    )
+
+
+def open_shards(folder: Path) -> Corpus:
+    return as_corpus(folder, read_manifest(folder), recorded_tokenizer(folder))
+
+
+def as_corpus(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> Corpus:
+    """Checks the files' sizes but reads no token, so it is quick for shards of any size."""
+    spans = []
+    for number, entry in enumerate(manifest.shards):
+        check_sizes(folder, number, entry, manifest.token_type)
+        load = functools.partial(_mapped, folder.absolute(), number, manifest.token_type, entry)
+        spans.append(Span(load, entry.digest, 0, entry.tokens))
+    cuts = [entry.held_out_from for entry in manifest.shards]
+    return Corpus(str(folder), tokenizer, manifest.layout, spans, cuts, "shards")
+
+
+def check_sizes(folder: Path, number: int, entry: ShardEntry, token_type: str) -> None:
+    sizes = entry.sizes_in_bytes(token_type)
+    for path, size in zip(column_paths(folder, number), sizes, strict=True):
+        if (found := path.stat().st_size if path.exists() else 0) != size:
+            raise InputError(
+                f"{path} has {found:,} bytes, but {MANIFEST} says {size:,}. Copy the whole "
+                "folder again, or tokenize again with --overwrite."
+            )
+
+
+@functools.lru_cache(_MAPPED_SHARDS)
+def _mapped(folder: Path, number: int, token_type: str, entry: ShardEntry) -> Shard:
+    """The digest in `entry` keeps a shard that was written again from being found in the cache."""
+    paths = column_paths(folder, number)
+    types = (np.dtype(token_type).newbyteorder("<"), PLACE_TYPE, PLACE_TYPE)
+    columns = [
+        map_file(path, dtype) if getattr(entry, name) else np.zeros(0, dtype)
+        for name, path, dtype in zip(COLUMNS, paths, types, strict=True)
+    ]
+    return Shard(str(paths[0]), *columns)

@@ -1,0 +1,1 @@
+"""The tokenizers, and how one is chosen by name."""

@@ -1,0 +1,171 @@
+"""A tokenizer that the `tokenizers` library runs, made from the texts of its files."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from quadriga.corpus.extra import require
+from quadriga.corpus.tokenizers.base import (
+    CUT_CONTEXT_CHARACTERS,
+    Tokenizer,
+    Tokens,
+    transformers_settings,
+)
+from quadriga.wire.errors import InputError
+
+DEFINITION = "tokenizer.json"
+SETTINGS = "tokenizer_config.json"
+MODEL_SETTINGS = "config.json"
+
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_TEMPLATE = re.compile(r"(additional_chat_templates/)?[^/]+\.jinja")
+_WORD_END = re.compile(r"(?<=\w)\W")
+_CUTS_TRIED = 64
+_PROBE = "The  Größe of\n\n\t12345 cats isn't 日本語."
+
+Origin = Literal["transformers", "file", "0.1.0"]
+"""What made a tokenizer's files: `transformers`, whose settings are complete; or else they are a
+folder's own, of which tokenizer.json alone decides the tokens. Records of 0.1.0 name no origin."""
+
+
+class HfTokenizer(Tokenizer):
+    def __init__(self, name: str, files: Mapping[str, str], origin: Origin = "0.1.0") -> None:
+        """`files` has the texts of tokenizer.json and of any settings and chat templates."""
+        library = require("tokenizers", f"The tokenizer {name}")
+        self.name, self.files, self.origin = name, dict(files), origin
+        try:
+            self._library = library.Tokenizer.from_str(files[DEFINITION])
+            self._library.no_truncation()
+            self._library.no_padding()
+            self._library.encode_special_tokens = origin == "transformers" and bool(
+                self.settings(SETTINGS).get("split_special_tokens")
+            )
+            self.prefix, self.end_of_text = self._find_prefix(), self._find_end_of_text()
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"{name} is not a tokenizer that can be read: {error}.") from None
+        if isinstance(self._library.model, library.models.BPE):
+            self._library.model.dropout = None
+        self.vocabulary_size = max(self.vocabulary.values(), default=-1) + 1
+
+    @functools.cached_property
+    def vocabulary(self) -> Mapping[str, int]:
+        return dict(self._library.get_vocab())
+
+    @property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self._library.get_added_tokens_decoder())
+
+    def encode(self, text: str) -> Tokens:
+        return next(self.encode_batch([text]))
+
+    def encode_batch(self, texts: Sequence[str]) -> Iterator[Tokens]:
+        try:
+            encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"{self.name} cannot encode this text: {error}.") from None
+        for encoding in encodings:
+            yield np.array(encoding.ids, np.int32)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self._library.decode([int(id_) for id_ in ids], skip_special_tokens=False))
+
+    def find_cut(self, text: str, start: int) -> int | None:
+        """The end of a word, if what follows leaves the tokens before it as they are."""
+        reach = CUT_CONTEXT_CHARACTERS
+        for match in itertools.islice(
+            _WORD_END.finditer(text, start, len(text) - reach), _CUTS_TRIED
+        ):
+            cut = match.start()
+            alone = self._ids(text[cut - reach : cut])
+            if self._ids(text[cut - reach : cut + reach])[: len(alone)] == alone:
+                return cut
+        return None
+
+    def ends_itself(self, text: str, ids: Tokens) -> bool:
+        if self.end_of_text is None:
+            return False
+        marker = self._library.id_to_token(self.end_of_text)
+        is_last = len(ids) > 0 and ids[-1] == self.end_of_text
+        return bool(is_last or (text.rstrip().endswith(marker) and self.end_of_text in ids))
+
+    def prefix_for(self, text: str, ids: Tokens) -> tuple[int, ...]:
+        if not self.prefix or tuple(ids[: len(self.prefix)]) == self.prefix:
+            return ()
+        marker = "".join(map(self._library.id_to_token, self.prefix))
+        return () if text.lstrip().startswith(marker) and self.prefix[0] in ids else self.prefix
+
+    def suits(self, other: Tokenizer) -> bool:
+        if self.encodes_like(other):
+            return True
+        # 0.1.0 made another digest of the same folder, and its shards and checkpoints stay in use.
+        is_older = isinstance(other, HfTokenizer) and "0.1.0" in (self.origin, other.origin)
+        return is_older and self.first_conflict(other) is None
+
+    def to_metadata(self) -> dict[str, Any]:
+        return {"tokenizer": {"name": self.name, "files": self.files, "origin": self.origin}}
+
+    def transformers_files(self) -> Mapping[str, str]:
+        settings = self.settings(SETTINGS)
+        for key in ("auto_map", "added_tokens_decoder"):
+            settings.pop(key, None)
+        # `transformers` would give a new id to a special token that training did not know.
+        for key in [key for key in settings if key.endswith("_token")]:
+            if (token := _spelling(settings[key])) and token not in self.vocabulary:
+                del settings[key]
+        # `transformers` 4 fails on a list under the newer name, and 5 reads both names.
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        if others := settings.get("additional_special_tokens"):
+            known = [token for token in others if _spelling(token) in self.vocabulary]
+            settings["additional_special_tokens"] = known
+        if "split_special_tokens" in settings:
+            settings["split_special_tokens"] = self._library.encode_special_tokens
+        if self.end_of_text is not None:
+            settings["eos_token"] = self._library.id_to_token(self.end_of_text)
+        templates = {name: text for name, text in self.files.items() if _TEMPLATE.fullmatch(name)}
+        return templates | {
+            DEFINITION: self._library.to_str(),
+            SETTINGS: transformers_settings(settings),
+        }
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """The content of one of its JSON files, which is empty if it has no such file."""
+        return dict(json.loads(self.files.get(file, "{}")))
+
+    def _identity(self) -> object:
+        # Not the file, which differs with each program that saves it.
+        probe = self._library.normalizer.normalize_str(_PROBE) if self._library.normalizer else None
+        return sorted(self.vocabulary.items()), probe or _PROBE, self.prefix
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self.encode(text).tolist())
+
+    def _find_prefix(self) -> tuple[int, ...]:
+        """What its own template puts before a text."""
+        marked = self._library.encode(self._library.id_to_token(0) or "")
+        opening = itertools.takewhile(lambda sequence: sequence is None, marked.sequence_ids)
+        return tuple(marked.ids[: len(list(opening))])
+
+    def _find_end_of_text(self) -> int | None:
+        token = self.settings(SETTINGS).get("eos_token")
+        ids = self.settings(MODEL_SETTINGS).get("eos_token_id")
+        if token:
+            named = [_spelling(token)]
+        elif ids is not None:
+            named = [self._library.id_to_token(id_) for id_ in np.atleast_1d(ids).tolist()]
+        else:
+            named = []
+        usual = () if self.origin == "transformers" else _USUAL_ENDS
+        found = (self._library.token_to_id(name) for name in (*named, *usual) if name)
+        return next((int(id_) for id_ in found if id_ is not None), None)
+
+
+def _spelling(setting: object) -> str | None:
+    """Of the token that a setting names, as a text or as a mapping with its options."""
+    token = setting.get("content") if isinstance(setting, dict) else setting
+    return token if isinstance(token, str) else None

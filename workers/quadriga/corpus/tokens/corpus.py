@@ -1,0 +1,127 @@
+"""Tokens with their documents' edges, whether in memory, in shards or in nanoGPT's files."""
+
+import hashlib
+import json
+import mmap
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from quadriga.corpus.readers.documents import Layout
+from quadriga.corpus.tokenizers.base import Tokenizer
+from quadriga.corpus.tokens.encoding import Places
+from quadriga.wire.errors import InputError
+
+EVAL_SHARE = 0.1
+EVAL_TOKENS = 10_000_000
+"""By default, no more than this is held out or evaluated."""
+
+PLACE_TYPE = np.dtype("<i8")
+
+TokenType = Literal["uint16", "uint32"]
+
+
+class Shard(NamedTuple):
+    name: str
+    tokens: NDArray[Any]
+    starts: Places = np.zeros(0, PLACE_TYPE)
+    """Each document's first token."""
+
+    answers: Places = np.zeros(0, PLACE_TYPE)
+    """Each document's first token after its prompt. Empty unless they have prompts."""
+
+
+class Span(NamedTuple):
+    """The tokens of a shard from `begin` up to `end`."""
+
+    load: Callable[[], Shard]
+    digest: str
+    begin: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    tokenizer: Tokenizer
+    layout: Layout
+    shards: Sequence[Span]
+    cuts: Sequence[int]
+    """For each shard, where its held-out end starts."""
+
+    source: Literal["files", "shards", "nanogpt"] = "files"
+    repeated_headers: int = 0
+    """Of CSV files that were read just now."""
+
+    @property
+    def train(self) -> list[Span]:
+        return [span._replace(end=cut) for span, cut in zip(self.shards, self.cuts, strict=True)]
+
+    @property
+    def held_out(self) -> list[Span]:
+        return [span._replace(begin=cut) for span, cut in zip(self.shards, self.cuts, strict=True)]
+
+    @property
+    def whole(self) -> "Corpus":
+        """The same with nothing held out."""
+        return replace(self, cuts=[span.end for span in self.shards])
+
+    @property
+    def fingerprint(self) -> str:
+        """Of what is trained on, wherever it lies and whenever it was written."""
+        return self.fingerprint_with(self.tokenizer)
+
+    def fingerprint_with(self, tokenizer: Tokenizer) -> str:
+        """The fingerprint that it would have if `tokenizer` had made these very tokens."""
+        spans = [(span.digest, span.end) for span in self.train if span.end]
+        return digest_of([tokenizer.digest, json.dumps(spans)])
+
+
+def token_type(vocabulary_size: int) -> TokenType:
+    return "uint16" if vocabulary_size <= 2**16 else "uint32"
+
+
+def default_eval_share(tokens: int) -> float:
+    return min(EVAL_SHARE, EVAL_TOKENS / max(tokens, 1))
+
+
+def held_out_cut(shard: Shard, share: float) -> int:
+    """Where the last `share` starts: at a document's edge if one is near, and never in a record."""
+    size = len(shard.tokens)
+    cut = int(size * (1 - share))
+    after = int(shard.starts.searchsorted(cut))
+    edges = [int(edge) for edge in shard.starts[max(after - 1, 0) : after + 1] if 0 < edge < size]
+    if not len(shard.answers) or not share:
+        edges = [edge for edge in edges if abs(edge - cut) <= (size - cut) / 2] or [cut]
+    return min(edges, key=lambda edge: abs(edge - cut), default=size)
+
+
+def check_ids(shard: Shard, begin: int, end: int, vocabulary_size: int) -> None:
+    ids = shard.tokens[begin:end]
+    if int(ids.max(initial=0)) >= vocabulary_size:
+        first = int((ids >= vocabulary_size).argmax())
+        raise InputError(
+            f"{shard.name}: token {ids[first]} at position {begin + first} is outside the "
+            f"vocabulary of {vocabulary_size}. Use the tokenizer and the model that the data was "
+            "made for."
+        )
+
+
+def digest_of(parts: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+
+
+def map_file(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+    """The file stays open for as long as the array lives."""
+    with path.open("rb", buffering=0) as file:
+        if not os.fstat(file.fileno()).st_size:
+            return np.zeros(0, dtype)
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    # Rows are read in a shuffled order, so reading ahead would only crowd the page cache.
+    mapped.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(mapped, dtype)

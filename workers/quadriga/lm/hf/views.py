@@ -1,0 +1,68 @@
+"""Rearranges weights without reading them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quadriga.train.core.arrays import Sliceable, Weights
+
+Index = tuple[slice, ...]
+
+_BLOCKS = "blocks/"
+
+
+@dataclass(frozen=True)
+class View:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Index], Any]
+
+    def __getitem__(self, index: Index, /) -> Any:
+        return self.read(index)
+
+
+def transposed(array: Sliceable) -> View:
+    return View(array.shape[::-1], array.dtype, lambda index: array[index[::-1]].T)
+
+
+def columns(matrix: Sliceable, start: int, count: int) -> View:
+    def read(index: Index) -> Any:
+        return matrix[index[0], slice(start + index[1].start, start + index[1].stop)]
+
+    return View((matrix.shape[0], count), matrix.dtype, read)
+
+
+def stack_layers(weights: Weights) -> Weights:
+    """As `scan` holds them: blocks/0/x, blocks/1/x and so on become the rows of blocks/x."""
+    stacks: dict[str, dict[int, Sliceable]] = defaultdict(dict)
+    others = {}
+    for name, array in weights.items():
+        if match := re.fullmatch(rf"{_BLOCKS}(\d+)/(.+)", name):
+            stacks[_BLOCKS + match[2]][int(match[1])] = array
+        else:
+            others[name] = array
+    return others | {n: _stacked([rows[i] for i in sorted(rows)]) for n, rows in stacks.items()}
+
+
+def unstack_layers(weights: Weights) -> Weights:
+    return {name: array for name, array in weights.items() if not name.startswith(_BLOCKS)} | {
+        f"{_BLOCKS}{layer}/{name.removeprefix(_BLOCKS)}": _row(stack, layer)
+        for name, stack in weights.items()
+        if name.startswith(_BLOCKS)
+        for layer in range(stack.shape[0])
+    }
+
+
+def _stacked(rows: Sequence[Sliceable]) -> View:
+    def read(index: Index) -> Any:
+        return np.stack([row[index[1:]] for row in rows[index[0]]])
+
+    return View((len(rows), *rows[0].shape), rows[0].dtype, read)
+
+
+def _row(stack: Sliceable, row: int) -> View:
+    return View(stack.shape[1:], stack.dtype, lambda index: stack[slice(row, row + 1), *index][0])

@@ -1,0 +1,1 @@
+"""The programs behind `quadriga evaluate`, `sample` and `export`."""

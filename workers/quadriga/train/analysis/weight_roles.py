@@ -1,0 +1,72 @@
+"""What each weight is to the optimizer: a matrix, an embedding, or a scale or bias."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from quadriga.train.analysis.weight_uses import Kind, Matrix, Use
+
+_SCALE_OR_BIAS = re.compile(
+    r"(^|[/_])(bias(es|_\w)?|scales?|gain|gamma|beta|offset|(?<!lora_)b)_?\d*$"
+    r"|(norm|(^|[/_])ln)(_?\d+|_f)?(/weight)?$",
+    re.IGNORECASE,
+)
+_BIAS = re.compile(r"(^|[/_])(bias(es|_\w)?|beta|offset|b)_?\d*$", re.IGNORECASE)
+_TABLE = re.compile(r"embed|(^|[/_])(wte|wpe|pos(?!t))", re.IGNORECASE)
+_INPUT_OR_OUTPUT = re.compile(r"embed|(^|/)(wte|wpe|(lm_)?head)(/|$)", re.IGNORECASE)
+
+
+class Role(NamedTuple):
+    can_decay: bool
+    hidden_matrix: Matrix | None = None
+    """Its axes, if it is one that Muon would take."""
+    is_guess: bool = False
+    """Whether its shape and name had to decide, as its use in the loss did not."""
+
+
+SCALE_OR_BIAS = Role(can_decay=False)
+EMBEDDING = Role(can_decay=True)
+
+
+def role_of(name: str, shape: tuple[int, ...], uses: Sequence[Use]) -> Role:
+    """Its use decides. Names only tell apart what is used alike."""
+
+    def first(*kinds: Kind) -> Use | None:
+        return next((use for use in uses if use.kind in kinds), None)
+
+    if len(shape) < 2:
+        return SCALE_OR_BIAS
+    if first(Kind.LOOKUP) and not first(Kind.PICKED_PRODUCT):
+        # Experts' biases and scales are looked up as an embedding is.
+        return SCALE_OR_BIAS if _SCALE_OR_BIAS.search(name) else EMBEDDING
+    product = first(Kind.PICKED_PRODUCT, Kind.PRODUCT, Kind.OPAQUE)
+    if not product and not _SCALE_OR_BIAS.search(name):  # An ensemble's scales are used alike.
+        product = first(Kind.SCALED_PRODUCT)
+    elementwise = first(Kind.ADDED, Kind.MULTIPLIED)
+    if not (product or elementwise):  # Not sooner: a spectral norm multiplies by a bias too.
+        product = first(Kind.WEIGHT_PRODUCT)
+    if product and product.matrix is None:
+        return _guess(name, len(shape))
+    if product and product.matrix:
+        # A single row, such as the bias of one head's only query, may as well be a vector.
+        is_row = any(math.prod(shape[axis] for axis in side) == 1 for side in product.matrix)
+        is_vector = is_row and _SCALE_OR_BIAS.search(name)
+        return SCALE_OR_BIAS if is_vector else _matrix(name, product.matrix)
+    if elementwise:
+        # A table of positions is added as a bias is.
+        is_table = elementwise.kind is Kind.ADDED and _TABLE.search(name) and not _BIAS.search(name)
+        return EMBEDDING if is_table else SCALE_OR_BIAS
+    return _guess(name, len(shape))
+
+
+def _matrix(name: str, axes: Matrix) -> Role:
+    return Role(True, None if _INPUT_OR_OUTPUT.search(name) else axes)
+
+
+def _guess(name: str, rank: int) -> Role:
+    """Three axes are taken for a stack of matrices, and more for a convolution's kernel."""
+    inputs = (1,) if rank == 3 else tuple(range(rank - 1))
+    is_matrix = not _SCALE_OR_BIAS.search(name)
+    role = _matrix(name, Matrix(inputs, (rank - 1,))) if is_matrix else SCALE_OR_BIAS
+    return role._replace(is_guess=True)

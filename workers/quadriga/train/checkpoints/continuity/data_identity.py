@@ -1,0 +1,206 @@
+"""Tells whether a job's training data is still the data that its checkpoint was trained on."""
+
+import contextlib
+import hashlib
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from quadriga.train.core.keys import Stream
+from quadriga.train.data.fields import HostBatch, device_dtype
+from quadriga.train.data.pickling import memory_map_of
+from quadriga.train.data.seeding import Positions
+from quadriga.train.data.shuffle import Indices
+from quadriga.train.data.sources import Arrays, Source
+from quadriga.train.planning.plan import Plan
+
+FEWEST_EXAMPLES = 16
+MOST_EXAMPLES = 2**16
+SECONDS_FOR_EXAMPLES = 1.0
+MOST_SECONDS = 20.0
+"""For examples that take longer than expected, as when those that were timed came from a cache."""
+MOST_MAPPED_BYTES = 2**32
+"""Of one memory-mapped field. Every attempt reads them before it trains."""
+READS_BEFORE_BLAME = 8
+FLOAT_TOLERANCE = 1e-5
+"""Data that is computed may differ in its last bits from one kind of host to the next."""
+
+_BLOCKS = 64
+"""Floats are summed by block, so that the rounding of all the others cannot hide one edit."""
+_CHUNK = 2**15
+_ANGLES = np.random.PCG64(0).random_raw(_CHUNK) * (2 * np.pi / 2**64)
+_WEIGHTS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)])
+
+Identity = dict[str, Any]
+"""JSON with the `size`, and the task's `fingerprint` or else each field's `blocks`.
+
+Those cover so many evenly spaced `examples` of a data set, or the runs of an array's rows that its
+entry in `strides` picks. They end early if time ran out. Checkpoints of 0.1.0 have a `sample` in
+place of `blocks`.
+"""
+
+_Summary = list[Any]
+"""A digest of what must be equal, then any sums that must be close, and their scale."""
+
+_Blocks = dict[str, list[_Summary | None]]
+
+
+def identify(plan: Plan) -> Identity:
+    source, fingerprint = plan.train_source, plan.task.data_fingerprint
+    if fingerprint is not None or source.size is None:
+        return {"size": source.size, "fingerprint": fingerprint}
+    if isinstance(source, Arrays):
+        strides = {name: _stride(array) for name, array in source.arrays.items()}
+        cover: Identity = {"strides": strides}
+    else:
+        cover = {"examples": _examples_in_time(source)}
+    return {"size": source.size, **cover, "blocks": _blocks(source, cover)}
+
+
+def is_complete(identity: Identity) -> bool:
+    """If not, a new one would cover more: some data was unreadable, or 0.1.0 wrote it."""
+    fields = identity.get("blocks", {}).values()
+    return "fingerprint" in identity or (bool(fields) and all(map(all, fields)))
+
+
+def change_since(saved: Identity, plan: Plan, metadata: Mapping[str, Any] | None = None) -> str:
+    """What differs, or nothing. What only one side knows is no difference.
+
+    `metadata` is the task's, as the same checkpoint recorded it.
+    """
+    source, fingerprint = plan.train_source, plan.task.data_fingerprint
+    was, judge = saved.get("fingerprint"), plan.task.data_change
+    if judge and was and (change := judge(was, metadata or {})):
+        return change
+    if saved.get("size") and source.size and saved["size"] != source.size:
+        return f"it had {saved['size']:,} examples and now has {source.size:,}"
+    if fingerprint is not None:
+        is_same = judge is not None or was in (None, fingerprint)
+        return "" if is_same else f"its fingerprint was {was!r} and is now {fingerprint!r}"
+    changed = []
+    if saved.get("sample") and source.size:
+        changed = _changed_in_sample(saved, source)
+    elif saved.get("blocks") and source.size:
+        now = _blocks(source, saved)
+        shared = [name for name in saved["blocks"] if name in now]
+        changed = [n for n in shared if not all(map(_agree, saved["blocks"][n], now[n]))]
+    return f"it has other values in {', '.join(map(repr, changed))}" if changed else ""
+
+
+def _stride(array: np.ndarray) -> int:
+    is_mapped = memory_map_of(array) is not None
+    return max(1, math.ceil(array.nbytes / MOST_MAPPED_BYTES)) if is_mapped else 1
+
+
+def _examples_in_time(source: Source) -> int:
+    assert source.size
+    began = time.monotonic()
+    _read(source, _evenly_spaced(source, FEWEST_EXAMPLES))
+    fitting = int(FEWEST_EXAMPLES * SECONDS_FOR_EXAMPLES / max(time.monotonic() - began, 1e-6))
+    return min(max(fitting, FEWEST_EXAMPLES), MOST_EXAMPLES, source.size)
+
+
+def _blocks(source: Source, cover: Identity) -> _Blocks:
+    if "strides" in cover and isinstance(source, Arrays):
+        return {
+            name: [_summary(_runs(rows, stride)) for rows in _split(source.arrays[name])]
+            for name, stride in cover["strides"].items()
+            if name in source.arrays
+        }
+    if "strides" in cover:  # The arrays have become a data set, which is too slow to read whole.
+        return {}
+    by_block, deadline = [], time.monotonic() + MOST_SECONDS
+    for part in _split(_evenly_spaced(source, cover["examples"])):
+        by_block.append({name: _summary([rows]) for name, rows in _read(source, part).items()})
+        if time.monotonic() >= deadline:
+            break
+    names = dict.fromkeys(name for block in by_block for name in block)
+    return {name: [block.get(name) for block in by_block] for name in names}
+
+
+def _split(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, min(_BLOCKS, math.ceil(len(rows) / FEWEST_EXAMPLES)))
+
+
+def _runs(rows: np.ndarray, stride: int) -> Iterator[np.ndarray]:
+    """Every `stride`th run of about a million values, as the devices would get it."""
+    length = max(1, 2**20 // max(rows[0].size, 1))
+    for start in range(0, len(rows), length * stride):
+        with np.errstate(over="ignore"):
+            run = rows[start : start + length].astype(device_dtype(rows.dtype), copy=False)
+        yield run
+
+
+def _evenly_spaced(source: Source, examples: int) -> Indices:
+    """The first and the last are among them."""
+    assert source.size
+    count = min(examples, source.size)
+    return np.arange(count) * (source.size - 1) // max(count - 1, 1)
+
+
+def _read(source: Source, indices: Indices, seed: int = 0) -> HostBatch:
+    """Nothing if they cannot be read: that is no change, and is for their own step to report."""
+    with contextlib.suppress(Exception):
+        return source.read(indices, Positions(seed, Stream.DATA_IDENTITY, int(indices[0])), {})
+    return {}
+
+
+def _summary(runs: Iterable[np.ndarray]) -> _Summary:
+    digest, total, squares = hashlib.sha256(), 0j, 0.0
+    for run in runs:
+        values = np.ascontiguousarray(run).ravel()
+        if values.dtype.kind in "biu":
+            digest.update(values.data)
+            continue
+        values = values.view(values.real.dtype) if values.dtype.kind == "c" else values
+        for start in range(0, len(values), _CHUNK):
+            chunk = values[start : start + _CHUNK].astype(np.float64)
+            if not math.isfinite(square := np.einsum("i,i", chunk, chunk)):
+                odd = np.flatnonzero(~np.isfinite(chunk))
+                digest.update(np.stack([start + odd, np.nan_to_num(chunk[odd])]).tobytes())
+                chunk[odd] = 0
+                square = np.einsum("i,i", chunk, chunk)
+            # Each place has its own angle, so that the order counts and no value weighs nothing.
+            total = total * np.exp(1j) + complex(*(_WEIGHTS[:, : len(chunk)] @ chunk))
+            squares += float(square)
+    sums = [float(total.real), float(total.imag), math.sqrt(squares)] if squares else []
+    return [digest.hexdigest()[:16], *sums]
+
+
+def _agree(was: _Summary | None, now: _Summary | None) -> bool:
+    if was is None or now is None:
+        return True
+    return was[0] == now[0] and len(was) == len(now) and (len(was) == 1 or _close(was[1:], now[1:]))
+
+
+def _close(was: list[float], now: list[float]) -> bool:
+    return math.dist(was, now) <= FLOAT_TOLERANCE * was[-1]
+
+
+def _changed_in_sample(saved: Identity, source: Source) -> list[str]:
+    """0.1.0 seeded nothing, so a field whose values follow the seed says nothing."""
+    indices = _evenly_spaced(source, saved["examples"])
+
+    def sample(seed: int) -> dict[str, Any]:
+        return {name: _sampled(rows) for name, rows in _read(source, indices, seed).items()}
+
+    def agree(was: Any, now: Any) -> bool:
+        return was == now if isinstance(was, str) or isinstance(now, str) else _close(was, now)
+
+    now = sample(0)
+    changed = [name for name, was in saved["sample"].items() if not agree(was, now.get(name, was))]
+    for seed in range(1, READS_BEFORE_BLAME + 1):
+        again = sample(seed) if changed else {}
+        changed = [name for name in changed if again.get(name) == now[name]]
+    return changed
+
+
+def _sampled(column: np.ndarray) -> str | list[float]:
+    if column.dtype.kind in "biuc":
+        return hashlib.sha256(column.tobytes()).hexdigest()[:16]
+    values = np.nan_to_num(column.astype(np.float64).ravel(), posinf=0, neginf=0)
+    weights = np.cos(np.arange(values.size))
+    return [float((values * weights).sum()), math.sqrt(np.square(values).sum())]

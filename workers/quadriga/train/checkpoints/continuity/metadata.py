@@ -1,0 +1,139 @@
+"""What a checkpoint records of its job, and whether a job may go on from one."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from quadriga.train.checkpoints.continuity.data_identity import (
+    Identity,
+    change_since,
+    identify,
+    is_complete,
+)
+from quadriga.train.checkpoints.format import Manifest
+from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
+from quadriga.train.checkpoints.store import Stored
+from quadriga.train.core.arrays import Weights
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.task import Task
+from quadriga.train.data.shuffle import SHUFFLE_VERSION
+from quadriga.train.planning.plan import Plan
+from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import JobSpec, spec_to_dict
+
+ALLOWED_DATA = "allowed-data.json"
+"""In a checkpoint's folder: the other data that its job may go on with."""
+
+
+def manifest_for(plan: Plan, step: int, data: Identity) -> Manifest:
+    return Manifest(
+        step=step,
+        time=0.0,
+        job=spec_to_dict(plan.spec),
+        microbatch_size=plan.slots.microbatch_size,
+        shuffle_version=SHUFFLE_VERSION,
+        model_keys={name: list(path) for name, path in plan.layout.paths.items()},
+        metadata=dict(plan.task.metadata),
+        evaluation={},
+        data=data,
+    )
+
+
+def check_continues(spec: JobSpec, stored: Stored) -> None:
+    manifest, url = stored.manifest, stored.folder.url
+    if manifest.shuffle_version != SHUFFLE_VERSION:
+        raise InputError(f"{url} follows a data order that this Quadriga lacks. Upgrade it.")
+    if manifest.step > spec.steps:
+        raise InputError(f"{url} is already past step {spec.steps}. Ask for more steps.")
+    for key in ("seed", "batch_size"):
+        if manifest.job[key] != getattr(spec, key):
+            raise InputError(
+                f"{url} was written with {key} {manifest.job[key]}, which decides the order of "
+                f"the data. Keep that {key}, or start a new job."
+            )
+
+
+def task_to_resume(task: Task, manifest: Manifest) -> Task:
+    return (task.resumed_as and task.resumed_as(manifest.metadata)) or task
+
+
+def check_data(
+    plan: Plan, stored: Stored | None, gang: Gang, warn: Callable[[str], None]
+) -> Identity:
+    """Returns what the next checkpoints record. Only the leader looks at the data."""
+    saved, metadata = (stored.manifest.data, stored.manifest.metadata) if stored else ({}, {})
+    if stored and plan.task.check_metadata:
+        plan.task.check_metadata(metadata)
+    change = gang.first_text(change_since(saved, plan, metadata) if gang.is_leader else "")
+    is_allowed = plan.spec.checkpoint.allow_changed_data
+    if change and stored:
+        what = f"The training data has changed since step {stored.id.step} was saved: {change}."
+        if not is_allowed and not gang.gather(gang.is_leader and _was_allowed(stored, plan))[0][0]:
+            raise InputError(
+                f"{what} Going on would repeat or skip examples. Put the data back, or go on with "
+                "the new data by `quadriga resume ID --allow-changed-data` (for fit: "
+                "checkpoint={'allow_changed_data': True})."
+            )
+        warn(what)
+    has_same_fingerprint = saved.get("fingerprint") == plan.task.data_fingerprint
+    still_fits = not change and has_same_fingerprint and is_complete(saved)
+    if still_fits or not gang.is_leader:
+        return saved
+    identity = identify(plan)
+    if change and stored and is_allowed:
+        allowed = {"data": identity, "metadata": dict(plan.task.metadata)}
+        with contextlib.suppress(OSError):  # At worst, the user is asked again.
+            stored.folder.write(ALLOWED_DATA, json.dumps(allowed, default=repr).encode())
+    return identity
+
+
+def _was_allowed(stored: Stored, plan: Plan) -> bool:
+    """Whether this is the very data that an earlier attempt was allowed to go on with."""
+    try:
+        allowed = json.loads(stored.folder.read(ALLOWED_DATA))
+    except (OSError, ValueError):
+        return False
+    return not change_since(allowed["data"], plan, allowed["metadata"])
+
+
+def first_weights(
+    task: Task, spec: JobSpec, gang: Gang, warn: Callable[[str], None]
+) -> tuple[Weights | None, str]:
+    """What a job with no checkpoint of its own starts from, if not `init`, and its name."""
+    if (url := resolve_init_from(spec, gang)) is None:
+        return task.weights() if task.weights else None, "the task"
+    with _blaming_init_from():
+        metadata, weights = find_checkpoint(url)[1].metadata, open_weights(url)
+        if task.check_metadata:
+            task.check_metadata(metadata)
+    own = json.loads(json.dumps(dict(task.metadata), default=repr))
+    if not task.check_metadata and (differing := list(_differing(metadata, own))):
+        warn(f"init_from: the task that wrote {url} differs in its {', '.join(differing)}.")
+    return weights, f"init_from ({url})"
+
+
+def resolve_init_from(spec: JobSpec, gang: Gang) -> str | None:
+    """One checkpoint: the leader's choice, since a job that still runs may save at any time."""
+    if spec.init_from is None:
+        return None
+    with _blaming_init_from():
+        return gang.first_text(find_checkpoint(spec.init_from)[0].url)
+
+
+@contextlib.contextmanager
+def _blaming_init_from() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise InputError(f"init_from: {error}") from error
+
+
+def _differing(was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """Dotted keys. What only one side has is no difference."""
+    for key, value in now.items():
+        before = was.get(key, value)
+        if isinstance(before, dict) and isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in _differing(before, value))
+        elif before != value:
+            yield key

@@ -1,0 +1,108 @@
+"""What a researcher hands to Quadriga. docs/tasks.md is the full contract."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax
+import optax
+from flax import linen, nnx
+
+from quadriga.train.core.arrays import Weights
+from quadriga.train.core.binding import signature_of
+from quadriga.train.core.errors import TaskError, place
+
+
+class Records(Protocol):
+    """A data set with random access, as Grain, Hugging Face and PyTorch have."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+Data = Mapping[str, Any] | Records | Callable[..., Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model, a loss and data.
+
+    Attributes:
+        init: Maps a random key to an NNX module, Linen variables or any other pytree.
+        loss: Takes by name `batch`, any of its fields, `rng`, `train` and `step`; the one
+            parameter left over receives the model. Returns a loss, `(loss, aux)` or
+            `(loss, aux, new_state)`.
+        train_data: A dict of arrays, a data set of dicts, or a function that takes by name
+            `step`, `indices`, `rng` and `model`, and returns one microbatch.
+        eval_data: The same, for evaluation.
+        eval_size: How many examples to evaluate. A function needs it.
+        optimizer: Any Optax transformation, in place of the job's.
+        after_update: Maps `(model, step)` to the model, after each update.
+        axis_name: The axis of the loss's own collectives. Default: the one that it names.
+        read_threads: The most batches that a slow source reads at once.
+        tokens_per_example: Turns throughput into tokens per second.
+        metadata: JSON values that every checkpoint records.
+        weights: Gives the model's leaves by name, in place of the values from `init`. It is
+            called only at a fresh start, and each host reads only its own blocks of each array.
+        data_fingerprint: A text that changes when the data does. Checkpoints record it.
+        flops_per_example: Of the forward and backward pass, for MFU. Default: counted.
+        data_change: Takes the `data_fingerprint` and `metadata` that a checkpoint recorded, and
+            says how the data differs from then, or "" if it does not. Default: compare the texts.
+        check_metadata: Takes the `metadata` of a checkpoint that the job is about to resume or
+            start from, and raises if its weights mean something else to this task.
+        resumed_as: Takes the `metadata` of the checkpoint that the job resumes, and gives another
+            task to go on with, or None for this one.
+    """
+
+    init: Callable[[jax.Array], Any]
+    loss: Callable[..., Any]
+    train_data: Data
+    eval_data: Data | None = None
+    eval_size: int | None = None
+    optimizer: optax.GradientTransformation | None = None
+    after_update: Callable[[Any, jax.Array], Any] | None = None
+    axis_name: str | None = None
+    read_threads: int = 8
+    tokens_per_example: int | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    weights: Callable[[], Weights] | None = None
+    data_fingerprint: str | None = None
+    flops_per_example: float | None = None
+    data_change: Callable[[str, Mapping[str, Any]], str] | None = None
+    check_metadata: Callable[[Mapping[str, Any]], None] | None = None
+    resumed_as: Callable[[Mapping[str, Any]], "Task | None"] | None = None
+    defined_at: str = field(default="", init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Errors about the data have no line of their own to name.
+        caller = traceback.extract_stack(limit=3)[0]
+        object.__setattr__(self, "defined_at", place(caller.filename, caller.lineno))
+        if mistake := self._mistake():
+            raise TaskError(f"{self.defined_at}: {mistake}")
+
+    def _mistake(self) -> str | None:
+        """One that would otherwise surface far from any line of the user's."""
+        if isinstance(self.init, nnx.Module | linen.Module) or not _takes(self.init, 1):
+            return (
+                "init must be a function of one random key that makes the model, such as "
+                "lambda rng: Net(rngs=nnx.Rngs(rng)) or lambda rng: net.init(rng, example)."
+            )
+        if not callable(self.loss):
+            return f"loss is a {type(self.loss).__name__}. Pass the function, without calling it."
+        if self.after_update is not None and not _takes(self.after_update, 2):
+            return "after_update must be a function of (model, step) that returns the model."
+        if self.optimizer is not None and not hasattr(self.optimizer, "init"):
+            return "optimizer must be an Optax transformation, such as optax.adam(1e-3)."
+        return None
+
+
+def _takes(function: Any, arguments: int) -> bool:
+    try:
+        signature_of(function, follow_wrapped=False).bind(*range(arguments))
+    except TypeError:
+        return False
+    except ValueError:  # It has no signature to go by.
+        pass
+    return True

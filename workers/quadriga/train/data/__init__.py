@@ -1,0 +1,1 @@
+"""From a task's data to each step's microbatches on the host."""

@@ -1,0 +1,102 @@
+"""Pickles a user's data code for a fresh process, with its open files and memory maps."""
+
+import contextlib
+import io
+import mmap
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+
+from quadriga.train.data.reachable import is_users
+
+MOST_BYTES = 2**28
+"""Every reader holds a copy."""
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+
+
+def pickled(*values: Any) -> IO[bytes]:
+    """A nameless file with one pickle after the other."""
+    with contextlib.ExitStack() as on_failure, _users_modules_by_value():
+        file = on_failure.enter_context(tempfile.TemporaryFile())
+        for value in values:
+            _Pickler(_Bounded(file)).dump(value)
+        file.flush()
+        on_failure.pop_all()
+    return file
+
+
+class _Bounded:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def write(self, data: Any) -> int:
+        if self._file.tell() + memoryview(data).nbytes > MOST_BYTES:
+            raise ValueError(f"it holds over {MOST_BYTES >> 20} MiB outside of memory maps")
+        return self._file.write(data)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _LOCKS:
+            return _new_lock, (_LOCKS[type(value)] is threading.RLock,)
+        if isinstance(value, io.FileIO | io.BufferedReader | io.TextIOWrapper) and (
+            value.mode in ("r", "rb", "rt") and isinstance(value.name, str) and not value.closed
+        ):
+            text = {n: getattr(value, n) for n in ("encoding", "errors") if hasattr(value, n)}
+            return _open_at, (Path(value.name).absolute(), value.mode, text, value.tell())
+        if isinstance(value, np.ndarray) and (whole := memory_map_of(value)) is not None:
+            offset = whole.offset + value.ctypes.data - whole.ctypes.data
+            return _map, (whole.filename, value.shape, value.dtype, offset, value.strides)
+        return super().reducer_override(value)
+
+
+def memory_map_of(array: np.ndarray) -> np.memmap | None:
+    """The mapped file that `array` is a view of, if it is one."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    is_of_file = isinstance(array, np.memmap) and array.filename and array.mode != "c"
+    return array if is_of_file else None  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def _users_modules_by_value() -> Iterator[None]:
+    """Importing them anew would miss what the task's function has put in their globals."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is type(sys) and module.__name__ == name and name not in registered
+        if str(vars(module).get("__file__")).endswith(".py") and is_users(vars(module))
+    ]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _new_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
+
+
+def _open_at(path: Path, mode: str, text: dict[str, Any], position: int) -> IO[Any]:
+    file = path.open(mode, **text)
+    file.seek(position)
+    return file
+
+
+def _map(
+    path: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
+) -> np.ndarray:
+    with Path(path).open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return np.ndarray(shape, dtype, memory, offset, strides)

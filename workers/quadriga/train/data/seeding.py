@@ -1,0 +1,211 @@
+"""Seeds the random generators that a user's data code draws from, and then puts them back."""
+
+import contextlib
+import functools
+import hashlib
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from quadriga.train.data.reachable import held_by
+from quadriga.train.data.read_lock import Turn
+
+Result = TypeVar("Result")
+
+Seed = Callable[[int], None]
+"""Seeds the generators for the example at this row of a read."""
+
+
+class Positions(NamedTuple):
+    """Where a read's examples lie in the run. Nothing else decides their random draws."""
+
+    seed: int
+    stream: int
+    first: int
+
+
+class _Controls(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+class Generators:
+    """The global generators of Python, NumPy and PyTorch, and those that `data` holds.
+
+    Seeding costs more than a cheap example does, so a generator is seeded only once it has been
+    seen to move. The read in which it first moves is done again.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._moving: set[str] = set()
+        self._held: dict[str, Any] = {}
+        self.find_held()
+
+    @property
+    def are_used(self) -> bool:
+        return bool(self._moving)
+
+    def find_held(self, *, in_libraries: bool = False) -> bool:
+        """Call it again after a read, which may have made one. Returns whether it has."""
+        before = self._held
+        shared = {id(generator) for generator in _global_generators().values()}
+        self._held = {
+            path: value
+            for path, value in held_by(self._data, in_libraries=in_libraries)
+            if id(value) not in shared and _controls(value)
+        }
+        return self._held.keys() != before.keys()
+
+    def run(self, read: Callable[[Seed], Result], positions: Positions, turn: Turn) -> Result:
+        """`read` must call its argument before each example, or once for a whole microbatch."""
+        entropy = turn.undo.enter_context(seeded_entropy(0))
+        watched: dict[str, tuple[_Controls, Any]] = {}
+
+        def watch() -> set[str]:
+            found = _global_generators() | self._held | {"entropy": entropy}
+            new = found.keys() - watched.keys()
+            for name in new:
+                controls = _controls(found[name])
+                assert controls
+                watched[name] = controls, controls.get_state()
+            return new
+
+        def put_back() -> None:
+            for name in self._moving & watched.keys():
+                controls, state = watched[name]
+                controls.set_state(state)
+
+        def seed(row: int) -> None:
+            if turn.is_over:
+                raise CancelledError
+            # Two may share their state, and a set's order differs between processes.
+            for name in sorted(self._moving & watched.keys()):
+                text = f"{positions.seed} {positions.stream:d} {positions.first + row} {name}"
+                digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
+                watched[name][0].seed(int.from_bytes(digest))
+
+        def note_moves() -> bool:
+            imported = watch()  # The read itself may have imported PyTorch, and drawn from it.
+            moved = {
+                name
+                for name, (controls, state) in watched.items()
+                if name not in self._moving and not _same(controls.get_state(), state)
+            }
+            self._moving |= moved
+            return bool(moved or imported) and not turn.is_over
+
+        watch()
+        turn.undo.callback(put_back)
+        while True:
+            try:
+                result = read(seed)
+            except BaseException as error:
+                if not note_moves() or not isinstance(error, Exception):
+                    raise
+            else:
+                if not note_moves():
+                    return result
+
+
+class _Entropy:
+    """Stands in for the system's randomness."""
+
+    def __init__(self, number: int) -> None:
+        self.state = number, 0
+
+    def bits(self, count: int) -> int:
+        self.state = self.state[0], self.state[1] + 1
+        return random.Random(repr(self.state)).getrandbits(count)
+
+
+@contextlib.contextmanager
+def seeded_entropy(seed: int) -> Iterator[_Entropy]:
+    """Makes `np.random.default_rng()` and `np.random.seed()` repeatable, on this thread."""
+    module: Any = np.random.bit_generator
+    system, entropy, thread = module.randbits, _Entropy(seed), threading.get_ident()
+    module.randbits = lambda count: (
+        entropy.bits(count) if threading.get_ident() == thread else system(count)
+    )
+    try:
+        yield entropy
+    finally:
+        module.randbits = system
+
+
+@contextlib.contextmanager
+def seeded_from_the_start(seed: int) -> Iterator[None]:
+    """For code that builds a task. It may import PyTorch, and draw from it on the next line."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if generator := _global_generators().get("torch"):
+        generator.manual_seed(seed)
+    finder = _SeedsTorch(seed)
+    sys.meta_path.insert(0, finder)
+    try:
+        with seeded_entropy(seed):
+            yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+@dataclass(frozen=True)
+class _SeedsTorch:
+    """An import hook that finds nothing. PyTorch imports `torch.random` once it can be seeded."""
+
+    seed: int
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "torch.random":
+            sys.modules["torch._C"].default_generator.manual_seed(self.seed)
+
+
+def _global_generators() -> dict[str, Any]:
+    found = {"random": random.random.__self__, "numpy": np.random.rand.__self__}  # type: ignore[attr-defined]
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        found["torch"] = generator
+    return found
+
+
+def _controls(value: Any) -> _Controls | None:
+    """None for what is no generator."""
+    kind = type(value)
+    if kind is _Entropy:
+        set_state = functools.partial(setattr, value, "state")
+        return _Controls(lambda: value.state, set_state, lambda number: set_state((number, 0)))
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return _Controls(value.getstate, value.setstate, value.seed)
+    if issubclass(kind, np.random.RandomState):
+        get_state = functools.partial(value.get_state, legacy=False)
+        return _Controls(get_state, value.set_state, functools.partial(_seed_legacy, value))
+    if issubclass(kind, np.random.Generator):
+        return _controls(value.bit_generator)
+    if issubclass(kind, np.random.BitGenerator):
+        set_state = functools.partial(setattr, value, "state")
+        return _Controls(lambda: value.state, set_state, lambda n: set_state(kind(n).state))
+    if kind is getattr(sys.modules.get("torch"), "Generator", None):
+        return _Controls(value.get_state, value.set_state, lambda n: value.manual_seed(n >> 65))
+    return None
+
+
+def _seed_legacy(generator: Any, number: int) -> None:
+    bits = generator._bit_generator
+    if isinstance(bits, np.random.MT19937):  # Many times quicker than making a new one.
+        generator.seed(np.frombuffer(number.to_bytes(16), "<u4"))
+    else:
+        generator.set_state(type(bits)(number).state)
+
+
+def _same(state: Any, other: Any) -> bool:
+    if isinstance(state, dict):
+        return all(_same(part, other.get(name)) for name, part in state.items())
+    if hasattr(state, "shape"):
+        return np.asarray(state).tobytes() == np.asarray(other).tobytes()
+    return bool(state == other)

@@ -1,0 +1,1 @@
+"""Sees a model of any library as named arrays, and puts it together again."""

@@ -1,0 +1,1 @@
+"""The device mesh, and how programs and state are laid out on it."""

@@ -1,0 +1,130 @@
+"""Brings a state onto the devices block by block: from `init`, weights or a checkpoint."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from quadriga.train.core.arrays import Placed, PlacedState, SavedState, Sliceable, Weights
+from quadriga.train.core.errors import TaskError, definition_of, explained
+from quadriga.train.core.gang import Gang
+from quadriga.train.models.layout import Leaves, is_key
+from quadriga.train.parallel.mesh import Spread
+from quadriga.train.planning.carry_over import with_muon_sides, with_skipped_steps
+from quadriga.train.planning.init import InitialModel
+from quadriga.train.planning.plan import Plan
+from quadriga.train.planning.sharding_rules import Split, split_of
+from quadriga.train.planning.state import (
+    TrainState,
+    by_part_and_name,
+    differences,
+    initial_state,
+    padded,
+    plain,
+    state_splits,
+    unpadded,
+)
+
+
+class Placement:
+    def __init__(self, plan: Plan, spread: Spread, leaves: Leaves) -> None:
+        self._plan, self._spread = plan, spread
+        with explained():
+            self.shapes: TrainState = jax.eval_shape(functools.partial(initial_state, plan), leaves)
+        self.splits = state_splits(plan, self.shapes)
+        self.shardings: TrainState = jax.tree.map(spread.sharding, self.splits)
+        self._splits_by_name = by_part_and_name(self.splits)
+        self._gather = jax.jit(
+            lambda leaves: unpadded(leaves, plan.splits), out_shardings=spread.replicated
+        )
+
+    def abstract_state(self) -> TrainState:
+        """Enough to compile a step."""
+
+        def abstract(like: Any, split: Split, sharding: Any) -> Any:
+            shape = split.padded_shape(self._plan.grid)
+            return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)
+
+        state: TrainState = jax.tree.map(abstract, self.shapes, self.splits, self.shardings)
+        return state
+
+    def initialise(self, initial: InitialModel, gang: Gang) -> TrainState:
+        if any(gang.differ(initial.built_in)):
+            raise TaskError(
+                f"{definition_of(self._plan.task.init)}: init draws a different seed or number on "
+                "each host, and under fsdp or tensor each makes its own part of the model. Draw "
+                "from the key that init is given."
+            )
+        # The leader's, in case init draws on randomness other than its key.
+        inputs = gang.leaders([np.asarray(array) for array in initial.inputs])
+        splits = [split_of(array.shape, self._plan.grid) for array in inputs]
+        placed = [self._spread.place(x, s, x.dtype) for x, s in zip(inputs, splits, strict=True)]
+        return self._complete(lambda placed: initial.make(unpadded(placed, splits)), placed)
+
+    def start_from(self, weights: Weights, origin: str) -> TrainState:
+        wanted, splits = self.shapes.model, self._plan.splits
+        weights = self._plan.layout.arrays_among(weights, origin)
+        require_fit(weights, wanted, origin)
+        placed = {n: self._spread.place(weights[n], splits[n], x.dtype) for n, x in wanted.items()}
+        return self._complete(lambda placed: unpadded(placed, splits), placed)
+
+    def restore(self, saved: SavedState, origin: str, *, casts_floats: bool) -> TrainState:
+        """Refuses anything but a match, naming the leaves."""
+        parts, saved = by_part_and_name(self.shapes), with_skipped_steps(saved)
+        if self._plan.update_rule.is_muon:
+            saved = with_muon_sides(saved, parts["optimizer"], self._plan.spec.optimizer)
+        found, wanted = _flat(saved), _flat(parts)
+        stored = {n: jax.eval_shape(plain, x) if is_key(x) else x for n, x in wanted.items()}
+        if mismatch := differences(found, stored, casts_floats=casts_floats):
+            raise TaskError(
+                f"{origin} was written for another model or optimizer: {mismatch}. "
+                "Undo the change, or start a new job."
+            )
+        splits = _flat(self._splits_by_name)
+        leaves = [self._restore(found[name], like, splits[name]) for name, like in wanted.items()]
+        state: TrainState = jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
+        return state
+
+    def arrays(self, state: TrainState) -> PlacedState:
+        def placed(array: jax.Array, split: Split) -> Placed:
+            return Placed(data := plain(array), data.shape if split.is_whole else split.shape)
+
+        return {
+            part: {name: placed(x, self._splits_by_name[part][name]) for name, x in named.items()}
+            for part, named in by_part_and_name(state).items()
+        }
+
+    def gather(self, leaves: Leaves) -> Leaves:
+        """The whole model on every device. In a gang, every host must ask."""
+        return self._gather(leaves) if self._plan.spec.parallelism.is_sharded else leaves
+
+    def _restore(self, array: Sliceable, like: Any, split: Split) -> jax.Array:
+        if not is_key(like):
+            return self._spread.place(array, split, like.dtype)
+        data = self._spread.place(array, Split(tuple(array.shape)), array.dtype)
+        key: jax.Array = jax.random.wrap_key_data(data, dtype=like.dtype)
+        return key
+
+    def _complete(self, make_model: Callable[[Any], Leaves], inputs: Any) -> TrainState:
+        def make_state(inputs: Any) -> TrainState:
+            state = initial_state(self._plan, make_model(inputs))
+            strong: TrainState = jax.tree.map(
+                lambda x, like: jax.numpy.asarray(x, like.dtype), state, self.shapes
+            )
+            return padded(strong, self.splits, self._plan.grid)
+
+        with explained():
+            make = self._spread.jit(make_state, donate=False, out_shardings=self.shardings)
+            state: TrainState = make(inputs)
+        return state
+
+
+def require_fit(weights: Weights, wanted: Leaves, origin: str) -> None:
+    if mismatch := differences(weights, wanted, casts_floats=True):
+        raise TaskError(f"The weights of {origin or 'the task'} do not fit this model: {mismatch}.")
+
+
+def _flat(parts: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {f"{part}/{name}": x for part, named in parts.items() for name, x in named.items()}

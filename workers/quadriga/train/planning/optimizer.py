@@ -1,0 +1,138 @@
+"""The job's optimizer, or the task's own, as one Optax transformation over named leaves."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import optax
+from optax.contrib import MuonDimensionNumbers
+
+from quadriga.train.analysis.weight_roles import Role, role_of
+from quadriga.train.analysis.weight_uses import Matrix, find_uses
+from quadriga.train.core.task import Task
+from quadriga.train.core.tree_paths import short_name
+from quadriga.train.models.layout import Leaves, ModelLayout
+from quadriga.train.planning.sharding_rules import Split
+from quadriga.train.planning.tracing import Trace
+from quadriga.wire.jobs.spec import JobSpec, OptimizerSpec
+
+MUON_MOMENTUM = 0.95
+ADAM_SHARE_OF_MUON_RATE = 0.4
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    """How a job's gradients become updates."""
+
+    task: Task
+    spec: JobSpec
+    layout: ModelLayout
+    trace: Trace
+    model_splits: dict[str, Split]
+
+    @functools.cached_property
+    def roles(self) -> dict[str, Role]:
+        """Of each parameter that is not frozen."""
+        uses = find_uses(self.trace.program, self.trace.differentiated, len(self.model_splits))
+        return {name: role_of(name, self.model_splits[name].shape, uses[name]) for name in uses}
+
+    @property
+    def is_muon(self) -> bool:
+        return self.task.optimizer is None and self.spec.optimizer.name == "muon"
+
+    def muon_matrix(self, name: str) -> Matrix | None:
+        """The axes of a parameter that Muon trains."""
+        return self.roles[name].hidden_matrix if self.is_muon else None
+
+    def decays(self, name: str) -> bool | None:
+        """None under the task's own optimizer, which does not say."""
+        if self.task.optimizer is not None:
+            return None
+        if not self.spec.optimizer.weight_decay:
+            return False
+        return self.muon_matrix(name) is not None if self.is_muon else self.roles[name].can_decay
+
+    def guess_warning(self, trained: Iterable[str]) -> str | None:
+        """Names the parameters whose treatment rests on their shape and name alone."""
+        matters = self.is_muon or (self.task.optimizer is None and self.spec.optimizer.weight_decay)
+        names = [short_name(name) for name in trained if matters and self.roles[name].is_guess]
+        if not names:
+            return None
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        return (
+            f"The loss does not show whether {', '.join(names[:5])}{more} are matrices, so their "
+            "shapes and names decide about weight decay and Muon. `quadriga check` shows the "
+            "result; to change it, give the task its own optimizer."
+        )
+
+    @functools.cached_property
+    def splits(self) -> dict[str, Split]:
+        """Muon needs whole matrices, so it takes a stack of them by layers, and gathers none."""
+
+        def by_layers(name: str, split: Split) -> Split:
+            is_cut = split.fsdp_axis is not None and name in self.trace.differentiated
+            matrix = self.muon_matrix(name) if is_cut else None
+            stack = matrix.stack_axes(split.shape) if matrix else ()
+            return Split(split.shape, stack[0]) if stack else split
+
+        return {name: by_layers(name, split) for name, split in self.model_splits.items()}
+
+    def optimizer(self, params: Leaves, rate_factor: Any) -> optax.GradientTransformation:
+        if self.task.optimizer is not None:
+            return task_optimizer(self.task.optimizer, self.layout)
+        roles = {name: self.roles[name] for name in params}
+        return job_optimizer(self.spec.optimizer, roles, rate_factor)
+
+
+def muon_momentum(spec: OptimizerSpec) -> float:
+    return MUON_MOMENTUM if spec.momentum is None else spec.momentum
+
+
+def job_optimizer(
+    spec: OptimizerSpec, roles: Mapping[str, Role], rate_factor: Any
+) -> optax.GradientTransformation:
+    """The optimizer at one step's rate. Its state does not depend on that rate."""
+    rate = spec.learning_rate * rate_factor
+    decayed = {name: role.can_decay for name, role in roles.items()}
+    if spec.name == "sgd":
+        return optax.chain(
+            optax.trace(spec.momentum) if spec.momentum else optax.identity(),
+            optax.add_decayed_weights(spec.weight_decay, decayed),
+            optax.scale_by_learning_rate(rate),
+        )
+    if spec.name == "adamw":
+        return optax.adamw(rate, spec.b1, spec.b2, weight_decay=spec.weight_decay, mask=decayed)
+    adam_rate = spec.adam_learning_rate
+    if adam_rate is None:
+        adam_rate = ADAM_SHARE_OF_MUON_RATE * spec.learning_rate
+    return optax.contrib.muon(
+        rate,
+        beta=muon_momentum(spec),
+        weight_decay=spec.weight_decay,
+        adam_learning_rate=adam_rate * rate_factor,
+        adam_b1=spec.b1,
+        adam_b2=spec.b2,
+        muon_weight_dimension_numbers={
+            name: role.hidden_matrix and MuonDimensionNumbers(*role.hidden_matrix)
+            for name, role in roles.items()
+        },
+    )
+
+
+def task_optimizer(
+    transformation: optax.GradientTransformation, layout: ModelLayout
+) -> optax.GradientTransformation:
+    """Shows the user's transformation the tree that its masks and labels were written for."""
+    as_tree, inner = layout.as_optimizer_tree, optax.with_extra_args_support(transformation)
+
+    def update(grads: Leaves, state: Any, params: Leaves, **extra: Any) -> tuple[Leaves, Any]:
+        updates, state = inner.update(
+            as_tree(grads), layout.as_optimizer_state(state), as_tree(params), **extra
+        )
+        return layout.from_optimizer_tree(updates), layout.from_optimizer_state(state)
+
+    def init(params: Leaves) -> Any:
+        return layout.from_optimizer_state(inner.init(as_tree(params)))
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,135 @@
+"""Which axis of each array is cut across which devices, as pure functions."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from quadriga.train.core.tree_paths import matching, short_name
+from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import ParallelismSpec
+
+TOLERABLE_PADDING = 1 / 16
+
+
+class Grid(NamedTuple):
+    """The devices as three axes. The first two take different microbatches."""
+
+    copies: int
+    shards: int
+    """How many devices share one copy under fsdp, and else 1."""
+    tensor: int
+
+    @property
+    def width(self) -> int:
+        """How many microbatches run at once."""
+        return self.copies * self.shards
+
+
+def grid_for(parallelism: ParallelismSpec, devices: int, devices_per_host: int) -> Grid:
+    tensor = parallelism.tensor
+    if devices % tensor:
+        raise InputError(f"parallelism.tensor {tensor} does not divide {devices} devices.")
+    width = devices // tensor
+    if parallelism.strategy != "fsdp":
+        return Grid(width, 1, tensor)
+    shards = math.gcd(width, max(devices_per_host // tensor, 1))
+    return (
+        Grid(width // shards, shards, tensor) if parallelism.within_host else Grid(1, width, tensor)
+    )
+
+
+@dataclass(frozen=True)
+class Split:
+    """An array's shape and its cuts. On the devices, a cut axis ends in zeros until it divides."""
+
+    shape: tuple[int, ...]
+    fsdp_axis: int | None = None
+    tensor_axis: int | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.fsdp_axis is None and self.tensor_axis is None
+
+    def parts(self, grid: Grid) -> tuple[int, ...]:
+        cuts = {self.fsdp_axis: grid.shards, self.tensor_axis: grid.tensor}
+        return tuple(cuts.get(axis, 1) for axis in range(len(self.shape)))
+
+    def block_shape(self, grid: Grid) -> tuple[int, ...]:
+        """What one device holds."""
+        return tuple(-(-size // n) for size, n in zip(self.shape, self.parts(grid), strict=True))
+
+    def padded_shape(self, grid: Grid) -> tuple[int, ...]:
+        return tuple(s * n for s, n in zip(self.block_shape(grid), self.parts(grid), strict=True))
+
+
+def resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Adds or drops zeros at the end of each axis."""
+    if array.shape == shape:
+        return array
+    if all(new <= old for new, old in zip(shape, array.shape, strict=True)):
+        return array[tuple(map(slice, shape))]
+    return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+
+def split_of(shape: tuple[int, ...], grid: Grid, tensor_axis: int | None = None) -> Split:
+    """fsdp takes the first axis that divides well, but spares that of a stack of layers."""
+
+    def cost(axis: int) -> tuple[float, bool, float]:
+        padding = -shape[axis] % grid.shards / shape[axis]
+        return max(padding, TOLERABLE_PADDING), axis == 0 and len(shape) > 2, padding
+
+    axes = [axis for axis, size in enumerate(shape) if size > 1 and axis != tensor_axis]
+    is_worth_cutting = grid.shards > 1 and math.prod(shape) >= grid.shards and axes
+    return Split(shape, min(axes, key=cost) if is_worth_cutting else None, tensor_axis)
+
+
+def model_splits(
+    leaves: Mapping[str, Any], grid: Grid, tensor_axes: Mapping[str, int], changing: Collection[str]
+) -> dict[str, Split]:
+    """State that the loss changes, such as running statistics, stays whole."""
+    return {
+        name: Split(leaf.shape)
+        if name in changing
+        else split_of(leaf.shape, grid, tensor_axes.get(name) if grid.tensor > 1 else None)
+        for name, leaf in leaves.items()
+    }
+
+
+def optimizer_split(
+    name: str, shape: tuple[int, ...], model: Mapping[str, Split], grid: Grid
+) -> Split:
+    """An array whose path ends in a parameter's, such as its momentum, is cut as that is."""
+    words = name.split("/")
+    for start in range(len(words)):
+        ending = "/".join(words[start:])
+        split = model.get(ending) or model.get(f"params/{ending}")
+        if split and split.shape == shape:
+            return split
+    return split_of(shape, grid)
+
+
+def tensor_axes(
+    rules: Mapping[str, int], annotated: Mapping[str, int], leaves: Mapping[str, Any]
+) -> dict[str, int]:
+    """Rules override annotations. With neither, every matrix is cut by its columns."""
+    if not rules and not annotated:
+        return {name: leaf.ndim - 1 for name, leaf in leaves.items() if leaf.ndim >= 2}
+    ruled: dict[str, int] = {}
+    for pattern, axis in sorted(rules.items()):
+        for name in matching(pattern, leaves, "parallelism.tensor_rules"):
+            axes = leaves[name].ndim
+            if not -axes <= axis < axes:
+                raise InputError(
+                    f"parallelism.tensor_rules cuts axis {axis} of {short_name(name)}, which has "
+                    f"the shape {list(leaves[name].shape)}. Narrow the pattern {pattern!r}."
+                )
+            if ruled.setdefault(name, axis % axes) != axis % axes:
+                raise InputError(
+                    f"parallelism.tensor_rules gives {short_name(name)} two different axes. "
+                    f"Narrow the pattern {pattern!r}."
+                )
+    return {**annotated, **ruled}

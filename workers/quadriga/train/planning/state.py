@@ -1,0 +1,105 @@
+"""What a step reads and writes, and how it lies on the devices."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from quadriga.train.core.norms import is_complex, is_real
+from quadriga.train.core.tree_paths import named_leaves
+from quadriga.train.models.layout import Leaves, is_key
+from quadriga.train.planning.gradient_stats import Monitor, new_monitor
+from quadriga.train.planning.plan import Plan
+from quadriga.train.planning.sharding_rules import Grid, Split, optimizer_split, resized
+
+T = TypeVar("T")
+
+
+class TrainState(NamedTuple):
+    step: jax.Array
+    """Steps done, which is also the position in the data."""
+    model: Leaves
+    optimizer: Any
+    ema: Leaves
+    monitor: Monitor
+
+    @property
+    def eval_model(self) -> Leaves:
+        """With the averaged weights, in the model's own types: the average may be wider."""
+        dtypes = {name: self.model[name].dtype for name in self.ema}
+        return self.model | {name: mean.astype(dtypes[name]) for name, mean in self.ema.items()}
+
+
+def initial_state(plan: Plan, leaves: Leaves) -> TrainState:
+    params = widened(plan.params(leaves))
+    return TrainState(
+        step=jnp.int32(0),
+        model=leaves if plan.spec.precision == "float32" else leaves | params,
+        optimizer=plan.update_rule.optimizer(params, 1.0).init(params),
+        ema=params if plan.spec.ema is not None else {},
+        monitor=new_monitor(),
+    )
+
+
+def widened(leaves: Leaves) -> Leaves:
+    """In float32 at least, as sums and optimizer state must be."""
+    return {n: x.astype(jnp.promote_types(x.dtype, jnp.float32)) for n, x in leaves.items()}
+
+
+def state_splits(plan: Plan, shapes: TrainState) -> TrainState:
+    """A Split for each leaf. Only the model, its average and the optimizer's state are cut."""
+    uncut = jax.tree.map(lambda leaf: Split(leaf.shape), shapes)
+    optimizer = [
+        Split(leaf.shape)
+        if is_key(leaf)
+        else optimizer_split(name, leaf.shape, plan.update_rule.splits, plan.grid)
+        for name, leaf in named_leaves(shapes.optimizer, "optimizer").items()
+    ]
+    splits: TrainState = uncut._replace(
+        model=plan.splits,
+        optimizer=jax.tree.unflatten(jax.tree.structure(shapes.optimizer), optimizer),
+        ema={name: plan.splits[name] for name in shapes.ema},
+    )
+    return splits
+
+
+def padded(tree: T, splits: Any, grid: Grid) -> T:
+    result: T = jax.tree.map(lambda x, split: resized(x, split.padded_shape(grid)), tree, splits)
+    return result
+
+
+def unpadded(tree: T, splits: Any) -> T:
+    result: T = jax.tree.map(lambda x, split: resized(x, split.shape), tree, splits)
+    return result
+
+
+def by_part_and_name(state: TrainState) -> dict[str, dict[str, Any]]:
+    return {part: named_leaves(tree, part) for part, tree in state._asdict().items()}
+
+
+def plain(leaf: jax.Array) -> jax.Array:
+    """A random key as its data."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def differences(
+    found: Mapping[str, Any], wanted: Mapping[str, Any], *, casts_floats: bool = False
+) -> str:
+    """Names the arrays that differ in shape or type, or that one side lacks."""
+
+    def describe(leaf: Any) -> str:
+        return "absent" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
+
+    def fits(was: Any, now: Any) -> bool:
+        if casts_floats and any(kind(was) and kind(now) for kind in (is_real, is_complex)):
+            return bool(tuple(was.shape) == now.shape)
+        return describe(was) == describe(now)
+
+    lines = [
+        f"{name} was {describe(found.get(name))} and is now {describe(wanted.get(name))}"
+        for name in sorted(found.keys() | wanted.keys())
+        if not fits(found.get(name), wanted.get(name))
+    ]
+    more = [f"and {len(lines) - 8} more"] if len(lines) > 8 else []
+    return "; ".join(lines[:8] + more)

@@ -1,0 +1,1 @@
+"""The observers of a run, and the records that they are handed."""

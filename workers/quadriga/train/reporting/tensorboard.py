@@ -1,0 +1,84 @@
+"""Writes the history as TensorBoard event files. Trouble with the storage never stops training."""
+
+import contextlib
+import itertools
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from quadriga.train.core.storage import Folder
+from quadriga.train.reporting.history import Record
+
+FLUSH_EVERY_SECONDS = 2.0
+UPLOAD_EVERY_SECONDS = 120.0
+
+
+class TensorBoardWriter:
+    def __init__(self, folder: Folder, attempt: int, restored_step: int) -> None:
+        self._folder, self._attempt = folder, attempt
+        self._scratch = None if folder.is_local else tempfile.TemporaryDirectory()
+        self._file: Any = None
+        self._file_numbers = itertools.count()
+        self._unwritten: list[Record] = []
+        self._written_step = restored_step
+        self._flushed_at = self._uploaded_at = 0.0
+
+    def write(self, record: Record) -> None:
+        self._unwritten.append(record)
+        if record.time - self._flushed_at >= FLUSH_EVERY_SECONDS:
+            self._flushed_at = record.time
+            self._flush()
+        if record.time - self._uploaded_at >= UPLOAD_EVERY_SECONDS:
+            self._uploaded_at = record.time
+            self._upload()
+
+    def close(self) -> None:
+        self._flush()
+        self._close_file()
+        self._upload()
+        if self._scratch:
+            self._scratch.cleanup()
+
+    def _flush(self) -> None:
+        from tensorboardX.proto.event_pb2 import Event  # Slow to import, and most jobs do without.
+
+        try:
+            file = self._file or self._open_file()
+            for step, at, values in self._unwritten:
+                scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+                event = Event(wall_time=at, step=step, summary={"value": scalars})
+                file.write(event.SerializeToString())
+            file.flush()
+        except OSError:
+            self._close_file()  # It may end in half a record. The next flush begins another.
+            return
+        if self._unwritten:
+            self._written_step, self._unwritten = self._unwritten[-1].step, []
+
+    def _open_file(self) -> Any:
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.record_writer import RecordWriter
+
+        now, number = time.time(), next(self._file_numbers)
+        name = f"events.out.tfevents.{int(now)}.attempt-{self._attempt:06d}-{number:06d}"
+        folder = Folder.at(self._scratch.name) if self._scratch else self._folder
+        folder.write(name, b"\0")  # Fails on a full disk, and then leaves no file behind.
+        self._file = RecordWriter(str(Path(folder.url, name)))
+        # A session's start hides what earlier files hold from its step on.
+        start = Event(wall_time=now, step=self._written_step + 1)
+        start.session_log.status = SessionLog.START
+        for event in (Event(wall_time=now, file_version="brain.Event:2"), start):
+            self._file.write(event.SerializeToString())
+        return self._file
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):
+                file.close()
+
+    def _upload(self) -> None:
+        if self._scratch:
+            with contextlib.suppress(OSError):  # The next upload carries the same files.
+                self._folder.upload(Path(self._scratch.name))

@@ -1,0 +1,186 @@
+"""`fit`: the service's training loop in this process."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from quadriga.train.checkpoints.claims import claimed_attempts
+from quadriga.train.checkpoints.format import read_manifest
+from quadriga.train.checkpoints.index import committed_ids
+from quadriga.train.checkpoints.store import checkpoint_ids
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.keys import init_key
+from quadriga.train.core.storage import Folder
+from quadriga.train.core.task import Task
+from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.reporter import Reporter
+from quadriga.train.run.attempt import Attempt, run_attempt
+from quadriga.v1 import trainer_pb2
+from quadriga.wire import metric_names as names
+from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import JobSpec, most_devices_that_divide, parse_spec
+
+PRINT_EVERY_SECONDS = 2.0
+
+
+@dataclass
+class FitResult:
+    model: Any = field(default=None, repr=False)
+    """The trained model, as the kind of object that `init` returns; an NNX one in eval mode."""
+    history: list[dict[str, float]] = field(default_factory=list, repr=False)
+    """One dict per step, as `quadriga metrics --json` writes them."""
+    events: list[str] = field(default_factory=list)
+    checkpoint: str | None = None
+    """The newest checkpoint's path."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The newest value of each metric."""
+        return {name: value for line in self.history for name, value in line.items()}
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps whose update was not applied."""
+        return sum(bool(line.get(names.SKIPPED)) for line in self.history)
+
+
+def fit(
+    task: Task,
+    *,
+    checkpoints: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **job_keys: Any,
+) -> FitResult:
+    """Trains `task` on this process's devices. `job_keys` are the keys of a job file.
+
+    With `checkpoints`, a folder or bucket URL, it saves there and continues from there. A folder
+    that holds other training is refused.
+    An interrupt ends it early with the result so far; a second one raises as usual.
+    """
+    if not isinstance(task, Task):
+        raise InputError(f"fit takes a Task, not a {type(task).__name__}: write fit(build(), ...).")
+    location = Folder.at(checkpoints) if checkpoints is not None else None
+    attempt = _next_attempt(location)
+    spec = _spec(job_keys, location)
+    listener = _Listener(spec.steps, quiet)
+    with _StopOnInterrupt() as stop:
+        trainer, _ = run_attempt(
+            task,
+            spec,
+            attempt,
+            Gang(_devices(spec)),
+            Reporter(listener, True),
+            stop,
+        )
+    listener.print_summary()
+    leaves = trainer.model()
+    listener.result.model = trainer.plan.layout.assemble(leaves, init_key(spec.seed), train=False)
+    return listener.result
+
+
+def _next_attempt(location: Folder | None) -> Attempt:
+    if location is None:
+        return Attempt(1, None)
+    committed = committed_ids(location, location.names())
+    earlier = [*claimed_attempts(location), *(id_.attempt for id_ in committed)]
+    number = max(earlier, default=0) + 1
+    return Attempt(number, location, reported=max(committed, default=None), is_fit=True)
+
+
+def _spec(job_keys: dict[str, Any], location: Folder | None) -> JobSpec:
+    for key in ("task", "args", "env", "secrets", "files"):
+        if job_keys.get(key):
+            raise InputError(f"fit runs the task that it is given, here, so it takes no {key!r}.")
+    if job_keys.get("tensorboard") and not location:
+        raise InputError("tensorboard needs checkpoints=FOLDER, beside which it writes.")
+    keys: dict[str, Any] = job_keys | {"task": "quadriga.train:fit"}
+    spec = parse_spec(keys)
+    if location and (first := _schedule_steps_so_far(location)):
+        optimizer = {"schedule_steps": first} | (keys.get("optimizer") or {})
+        spec = parse_spec(keys | {"optimizer": optimizer})
+    return spec
+
+
+def _schedule_steps_so_far(location: Folder) -> int | None:
+    for id_ in sorted(checkpoint_ids(location), reverse=True):
+        with contextlib.suppress(OSError, InputError):  # The attempt reports what is wrong.
+            return int(read_manifest(location / id_.name).job["optimizer"]["schedule_steps"])
+    return None
+
+
+def _devices(spec: JobSpec) -> list[Any]:
+    found: list[Any] = jax.local_devices(backend=spec.resources.platform)
+    if not spec.resources.is_sized:
+        return found[: most_devices_that_divide(spec, len(found))]
+    if len(found) < spec.resources.fewest:
+        raise InputError(
+            f"The job needs {spec.resources.fewest} devices, and JAX has {len(found)}. For more "
+            "CPU devices, call jax.config.update('jax_num_cpu_devices', N) before using JAX."
+        )
+    return found[: min(spec.resources.most, len(found) - len(found) % spec.parallelism.tensor)]
+
+
+class _Listener:
+    def __init__(self, steps: int, quiet: bool) -> None:
+        self.result = FitResult()
+        self._steps, self._quiet = steps, quiet
+        self._printed_at, self._printed_lines = 0.0, 0
+
+    def __call__(self, event: trainer_pb2.TrainerEvent) -> None:
+        if event.HasField("job_event"):
+            self.result.events.append(event.job_event.message)
+            self._print(event.job_event.message)
+        newest = event.saved.checkpoint.path or event.started.checkpoint.path
+        self.result.checkpoint = newest or self.result.checkpoint
+        for step in event.progress.steps:
+            values = dict(sorted(step.values.items()))
+            self.result.history.append(Record(step.step, step.time, values).as_dict())
+        if time.monotonic() - self._printed_at >= PRINT_EVERY_SECONDS:
+            self.print_progress()
+
+    def print_progress(self) -> None:
+        history = self.result.history
+        if len(history) > self._printed_lines:
+            self._printed_at, self._printed_lines = time.monotonic(), len(history)
+            line = history[-1]
+            shown = (names.LOSS, names.PERPLEXITY, names.GRAD_NORM, names.EVAL_LOSS)
+            values = "  ".join(f"{name} {line[name]:.4g}" for name in shown if name in line)
+            self._print(f"step {line[names.STEP]}/{self._steps}  {values}")
+
+    def print_summary(self) -> None:
+        self.print_progress()
+        if skipped := self.result.skipped_steps:
+            self._print(f"{skipped:,} of {len(self.result.history):,} steps were skipped.")
+
+    def _print(self, text: str) -> None:
+        if not self._quiet:
+            print(text, file=sys.stderr, flush=True)
+
+
+class _StopOnInterrupt(contextlib.AbstractContextManager["_StopOnInterrupt"]):
+    def __init__(self) -> None:
+        self._is_set = False
+        self._previous: Any = None
+
+    def arm(self) -> None:
+        if self._previous is None and threading.current_thread() is threading.main_thread():
+            self._previous = signal.signal(signal.SIGINT, self._set)
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def _set(self, *_: object) -> None:
+        if self._is_set:
+            raise KeyboardInterrupt
+        self._is_set = True
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGINT, self._previous)

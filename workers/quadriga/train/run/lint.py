@@ -1,0 +1,234 @@
+"""The checks of a job's first start: what would give a wrong result, and what is seldom meant."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quadriga.train.analysis.loss_growth import loss_growth
+from quadriga.train.core.binding import parameter_names
+from quadriga.train.core.errors import TaskError, definition_of, explained, last_line_of
+from quadriga.train.core.metrics import Mean
+from quadriga.train.core.norms import is_inexact
+from quadriga.train.core.tree_paths import is_under
+from quadriga.train.models.layout import Leaves
+from quadriga.train.parallel.footprint import require_room
+from quadriga.train.planning.objective import Batch, examples_in, is_plain
+from quadriga.train.planning.plan import Plan, model_for_data
+from quadriga.train.planning.tracing import leaves_read, trace_loss
+from quadriga.train.step.evaluation import metrics_of
+from quadriga.wire.errors import suggest
+from quadriga.wire.jobs.spec import OptimizerSpec
+
+
+def check_evaluation(plan: Plan, leaves: Leaves) -> list[str]:
+    """Traces evaluation now, so that it cannot fail hours later. Returns its metrics' names."""
+    reader = plan.eval_reader
+    if reader is None:
+        return []
+    with explained():
+        batch = reader.microbatch(1, 0, model_for_data(plan.layout, leaves))
+        missing = sorted(plan.sample.keys() - batch.keys())
+        if missing and "batch" not in parameter_names(plan.task.loss):
+            raise TaskError(
+                f"{plan.task.defined_at}: eval_data lacks the field {missing[0]!r}, which the "
+                "loss takes. Give it the fields of train_data."
+            )
+        trace = trace_loss(
+            plan.task, plan.objective, leaves, batch, plan.slots.devices, train=False
+        )
+        _check_remainder(plan, leaves, batch, reader.source.size or 0)
+    metric_names, best = list(metrics_of(trace.result)), plan.spec.checkpoint.best
+    if best and best not in metric_names:
+        raise TaskError(f"checkpoint.best is {best!r}. {suggest(best, metric_names)}")
+    return metric_names
+
+
+def _check_remainder(plan: Plan, leaves: Leaves, batch: Batch, examples: int) -> None:
+    """The loss has been traced on `batch`, so an error here comes from the number of rows."""
+    left_over = examples % examples_in(batch)
+    if left_over and plan.loss_growth.has_fixed_size and plan.loss_growth.power == 0:
+        raise TaskError(
+            f"{last_line_of(plan.task.loss)}: the loss divides by a fixed number of examples, but "
+            "the last batch of eval_data is shorter. Return a .mean(), or divide by the length of "
+            "a field."
+        )
+    if not left_over or plan.has_collectives:
+        return
+    rows = {name: column[:left_over] for name, column in batch.items()}
+    try:
+        trace_loss(plan.task, plan.objective, leaves, rows, 1, train=False)
+    except Exception as error:
+        raise TaskError(
+            f"{definition_of(plan.task.loss)}: the loss fails on the last {left_over} examples of "
+            f"eval_data, which are not padded to {examples_in(batch)}: {error}\nTake the number of "
+            f"examples from the batch's shape, or set eval_size={examples - left_over}."
+        ) from None
+
+
+def find_warnings(plan: Plan, leaves: Leaves, *, has_values: bool = True) -> list[str]:
+    """Raises TaskError for what is sure to be wrong. Without `has_values` it uses only shapes."""
+    if plan.loss_growth.is_sum:
+        raise _sum_error(plan)
+    _check_python_numbers(plan)
+    with explained():
+        _check_statistics(plan, leaves)
+        _check_after_update(plan, leaves)
+    found = [_no_gradient(plan), _integers(plan, leaves), _unused_keys(plan)]
+    found.append(plan.update_rule.guess_warning(plan.trained))
+    if has_values:
+        found.append(_not_mean(plan, leaves))
+    return [warning for warning in found if warning]
+
+
+def _sum_error(plan: Plan) -> TaskError:
+    return TaskError(
+        f"{last_line_of(plan.task.loss)}: the loss is a sum over its examples, or has a term that "
+        "is, and not a mean. The result would depend on how the batch is cut among the devices. "
+        "Return a .mean(), or Mean(values, weight=mask) for a masked one. The loss sees one "
+        "microbatch, so dividing by batch_size makes no mean. For the scale of a sum, multiply "
+        "the mean by batch_size."
+    )
+
+
+def _check_python_numbers(plan: Plan) -> None:
+    if names := sorted(plan.objective.lost_changes):
+        raise TaskError(
+            f"{last_line_of(plan.task.loss)}: the loss returns a new value for {_listed(names)}, "
+            "but a Python number cannot change from step to step. Make it an array in init, such "
+            "as jnp.int32(0)."
+        )
+
+
+def _check_statistics(plan: Plan, leaves: Leaves) -> None:
+    """Refuses state that evaluation reads, while training neither reads it nor keeps it current."""
+    layout, changed = plan.layout, plan.trace.result.changed
+    suspects = plan.frozen.intersection(changed) - layout.overwritten
+    if not plan.task.after_update:
+        trained = [layout.keys[name] for name in plan.trained]
+        suspects |= {
+            name
+            for name, layer in layout.statistics.items()
+            if name not in changed and any(is_under(keys, layer) for keys in trained)
+        }
+    axis_env = [(plan.axis_name, plan.slots.devices)]
+    read = functools.partial(leaves_read, plan.objective, leaves, plan.sample, axis_env)
+    if not suspects or not (unread := suspects - read(train=True)):
+        return
+    if not (at_odds := unread & read(train=False)):
+        return
+    if frozen := sorted(at_odds & plan.frozen):
+        raise TaskError(
+            f"{last_line_of(plan.task.loss)}: freeze holds {_listed(frozen)}, which evaluation "
+            "uses but training does not, so the two would normalize differently. Make that layer "
+            "use its running statistics in training too, or freeze only its parameters."
+        )
+    raise TaskError(
+        f"{last_line_of(plan.task.loss)}: evaluation uses {_listed(sorted(at_odds))}, which are "
+        "never updated. Return the new state third: (loss, aux, new_state)."
+    )
+
+
+def _check_after_update(plan: Plan, leaves: Leaves) -> None:
+    if (after_update := plan.task.after_update) is None:
+        return
+
+    def call(leaves: Leaves, step: jax.Array) -> None:
+        returned = after_update(plan.layout.assemble(leaves, jax.random.key(0), train=True), step)
+        if jax.tree.leaves(returned) and not plan.layout.leaves(returned):
+            raise TaskError(
+                f"{last_line_of(after_update)}: what after_update returns matches no part of the "
+                "model, so it would change nothing. Return the whole model, as it was given."
+            )
+
+    jax.make_jaxpr(call, axis_env=[(plan.axis_name, plan.slots.devices)])(leaves, np.int32(1))
+
+
+def _no_gradient(plan: Plan) -> str | None:
+    accounted_for = {*plan.trained, *plan.frozen, *plan.trace.result.changed}
+    names = [name for name in plan.layout.parameters if name not in accounted_for]
+    if not names:
+        return None
+    return (
+        f"{last_line_of(plan.task.loss)}: no gradient reaches {_listed(names)}, so they are not "
+        "trained. Use them in the loss, or list them under `freeze` if that is meant."
+    )
+
+
+def _integers(plan: Plan, leaves: Leaves) -> str | None:
+    if plan.layout.is_nnx or plan.layout.is_linen:
+        return None
+    layout = plan.layout
+    accounted_for = {*plan.frozen, *plan.trace.result.changed}
+    accounted_for |= {*layout.in_equinox_modules, *layout.statistics}
+    names = [name for name, leaf in leaves.items() if not is_inexact(leaf)]
+    names += [name for name, leaf in layout.python_objects.items() if type(leaf) is int]
+    names = [name for name in names if name not in accounted_for]
+    if not names:
+        return None
+    return (
+        f"{last_line_of(plan.task.init)}: integer leaves are not trained: {_listed(names)}. "
+        "To train them, make them floating point: 0.0 for 0."
+    )
+
+
+def _unused_keys(plan: Plan) -> str | None:
+    given = dataclasses.replace(plan.spec.optimizer, clip_norm=None, schedule_steps=None)
+    if plan.task.optimizer is None or given == OptimizerSpec():
+        return None
+    return "The task has its own optimizer, so of the job's `optimizer` only clip_norm applies."
+
+
+def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
+    """Tries the loss on a batch, where reading its program did not settle the matter."""
+    is_scalar = is_plain(plan.trace.result.loss) or plan.objective.seeks_denominator
+    if not is_scalar or plan.has_collectives or plan.loss_growth.is_mean:
+        return None
+    batch = plan.sample
+    # BatchNorm mixes examples only in training, and this spares such a model a compilation.
+    if loss_growth(plan.objective, leaves, batch, [], plan.spec.batch_size, train=False).is_mean:
+        return None
+    if examples_in(batch) == 1:
+        batch = {name: np.concatenate([rows, rows]) for name, rows in batch.items()}
+    try:
+        compiled = jax.jit(functools.partial(_probe, plan)).lower(leaves, batch).compile()
+        require_room(compiled, jax.local_devices())
+        whole, halves, other_key, repeated = jax.device_get(compiled(leaves, batch))
+    except Exception:  # A loss that fits only its own batch size cannot be tested this way.
+        return None
+    # Two repeats would not do: a contrastive loss may go from log 2 to log 4.
+    adds_up = repeated[0] != 0 and np.allclose(repeated / repeated[0], [1, 2, 3], rtol=1e-3)
+    if adds_up and plan.loss_growth.power is None:
+        raise _sum_error(plan)
+    # With randomness in the loss only a gross difference, such as a sum's, means anything.
+    is_narrow = any(leaf.dtype.itemsize < 4 for leaf in leaves.values())
+    coarse = whole != other_key or is_narrow or plan.spec.precision != "float32"
+    if not abs(whole - halves) > (0.3 if coarse else 1e-3) * max(abs(whole), abs(halves)) + 1e-6:
+        return None
+    return (
+        f"{last_line_of(plan.task.loss)}: the loss is not a mean over its examples: a batch gives "
+        f"{whole:.6g}, but its two halves average {halves:.6g}. The result would depend on the "
+        "microbatch size. Return a .mean(), or Mean(values, weight=mask) for a masked one."
+    )
+
+
+def _probe(plan: Plan, leaves: Leaves, batch: Batch) -> tuple[jax.Array, ...]:
+    """The loss of the batch, of its halves, under another key, and of a half 1, 2 and 3 times."""
+
+    def loss(*parts: np.ndarray, seed: int = 0) -> Mean:
+        rows = {name: column[np.concatenate(parts)] for name, column in batch.items()}
+        result = plan.objective(leaves, rows, jax.random.key(seed), jnp.int32(1), train=False)
+        return result.loss
+
+    first, second = np.arange(examples_in(batch) // 2 * 2).reshape(2, -1)
+    repeated = [loss(*[first] * times) for times in (1, 2, 3)]
+    means = loss(first, second), repeated[0].merge(loss(second)), loss(first, second, seed=1)
+    return *(mean.compute() for mean in means), jnp.stack([mean.compute() for mean in repeated])
+
+
+def _listed(names: Sequence[str], at_most: int = 6) -> str:
+    more = f" and {len(names) - at_most} more" if len(names) > at_most else ""
+    return ", ".join(names[:at_most]) + more

@@ -1,0 +1,132 @@
+"""The trainer process: `python -m quadriga.train.run.process FD`, which an agent's launcher runs.
+
+It imports everything, and only then waits for its Launch, so a spare one starts at once.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import re
+import signal
+import socket
+import sys
+from pathlib import Path
+from types import FrameType
+
+import jax
+
+from quadriga.train.checkpoints.claims import StaleAttemptError
+from quadriga.train.checkpoints.policy import CheckpointId
+from quadriga.train.checkpoints.store import StorageError
+from quadriga.train.core.errors import user_traceback
+from quadriga.train.core.gang import Gang
+from quadriga.train.core.storage import Folder
+from quadriga.train.reporting.device_memory import MemoryGauge
+from quadriga.train.reporting.reporter import Reporter
+from quadriga.train.run import compile_cache
+from quadriga.train.run.attempt import Attempt, run_attempt
+from quadriga.train.run.listings import report_listings
+from quadriga.train.run.profiler import Profiler
+from quadriga.train.run.runtime import DeviceError, open_devices
+from quadriga.train.run.task_loader import load_task
+from quadriga.v1 import job_pb2, trainer_pb2
+from quadriga.wire.jobs.spec_message import spec_from_message
+from quadriga.wire.transport.framing import frame, read_frame
+
+_PEER_TROUBLE = re.compile(r"gloo|nccl|coordination service|UNAVAILABLE|DEADLINE_EXCEEDED", re.I)
+
+
+class StopOnSigterm:
+    """Until it is armed SIGTERM just ends the process, which also works during compilation."""
+
+    def __init__(self) -> None:
+        self._is_armed = self._is_set = False
+
+    def arm(self) -> None:
+        if not self._is_armed:
+            self._is_armed = True
+            signal.signal(signal.SIGTERM, self._set)
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def _set(self, _number: int, _frame: FrameType | None) -> None:
+        self._is_set = True
+
+
+def outcome_of(error: BaseException, gang_size: int) -> trainer_pb2.Exited:
+    if isinstance(error, StorageError):
+        return trainer_pb2.Exited(outcome=job_pb2.OUTCOME_STORAGE_FAULT, detail=str(error))
+    if isinstance(error, DeviceError):
+        return trainer_pb2.Exited(outcome=job_pb2.OUTCOME_HOST_FAULT, detail=str(error))
+    if isinstance(error, StaleAttemptError):
+        return trainer_pb2.Exited(outcome=job_pb2.OUTCOME_STOPPED, detail=str(error))
+    from_runtime = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+    if gang_size > 1 and from_runtime and _PEER_TROUBLE.search(str(error)):
+        return trainer_pb2.Exited(outcome=job_pb2.OUTCOME_PEER_LOST, detail=str(error))
+    return trainer_pb2.Exited(outcome=job_pb2.OUTCOME_FAILED, detail=user_traceback(error))
+
+
+def train(launch: trainer_pb2.Launch, reporter: Reporter) -> trainer_pb2.Exited:
+    assignment = launch.assignment
+    os.environ.update(launch.env)
+    os.chdir(launch.working_directory)
+    report_listings(Path(launch.working_directory), reporter.listed)
+    spec = spec_from_message(assignment.spec)
+    compile_cache.write_atomically(launch.compile_cache)
+    gang = Gang(open_devices(launch, deterministic=spec.deterministic))
+    attempt = Attempt(
+        number=assignment.attempt,
+        location=Folder.at(assignment.checkpoint_location),
+        history_step=assignment.history_step,
+        reported=CheckpointId.parse(assignment.checkpoint.path.rpartition("/")[2]),
+    )
+    _, finished = run_attempt(load_task(spec), spec, attempt, gang, reporter, StopOnSigterm())
+    outcome = job_pb2.OUTCOME_SUCCEEDED if finished else job_pb2.OUTCOME_STOPPED
+    return trainer_pb2.Exited(outcome=outcome)
+
+
+def main() -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    link = socket.socket(fileno=int(sys.argv[1]))
+    link.set_inheritable(False)
+    gc.freeze()  # Collections need not walk all that was imported, again and again.
+    inbox = link.makefile("rb")
+    launch = read_frame(inbox, trainer_pb2.Launch)
+    if launch is None:
+        os._exit(0)
+
+    memory = MemoryGauge()
+
+    def emit(event: trainer_pb2.TrainerEvent) -> None:
+        if event.HasField("progress"):
+            event.progress.device_memory.extend(memory.read_if_due())
+        link.sendall(frame(event))
+
+    reporter = Reporter(emit, is_leader=launch.assignment.rank == 0)
+    profiler = Profiler(launch.assignment.rank, lambda: reporter.newest_step, reporter.profiled)
+    profiler.serve(iter(lambda: read_frame(inbox, trainer_pb2.ProfileRequest), None))
+    ended_together = False
+    try:
+        exited = train(launch, reporter)
+        profiler.finish()
+        ended_together = True
+    except BaseException as error:  # The job's own sys.exit() too.
+        exited = outcome_of(error, launch.assignment.gang_size)
+        print(exited.detail, file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    event = trainer_pb2.TrainerEvent(exited=exited)
+    event.time.GetCurrentTime()
+    with contextlib.suppress(OSError, RuntimeError):
+        emit(event)
+        if ended_together:
+            jax.distributed.shutdown()
+    # A normal exit would wait for threads that may be stuck in the job's data or a collective.
+    os._exit(0 if ended_together else 1)
+
+
+if __name__ == "__main__":
+    main()

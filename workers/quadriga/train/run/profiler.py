@@ -1,0 +1,84 @@
+"""Traces a running trainer on request, from a thread beside the loop."""
+
+import contextlib
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import jax
+
+from quadriga.train.core.storage import Folder, files_in
+from quadriga.train.run.loop import STEPS_IN_FLIGHT
+from quadriga.v1.trainer_pb2 import Profiled, ProfileRequest
+
+LONGEST_TRACE_SECONDS = 300.0
+LAST_UPLOAD_SECONDS = 30.0
+_POLL_SECONDS = 0.002
+
+
+class Profiler:
+    def __init__(
+        self, rank: int, newest_step: Callable[[], int | None], report: Callable[[Profiled], None]
+    ) -> None:
+        """`newest_step` gives None until this attempt has completed one."""
+        self._rank, self._newest_step, self._report = rank, newest_step, report
+        self._is_ending = threading.Event()
+        self._busy = threading.Lock()
+
+    def serve(self, requests: Iterable[ProfileRequest]) -> None:
+        threading.Thread(target=self._serve, args=[requests], name="profile", daemon=True).start()
+
+    def finish(self) -> None:
+        """Cuts short the trace under way, and lets it be stored."""
+        self._is_ending.set()
+        self._busy.acquire(timeout=LAST_UPLOAD_SECONDS)
+
+    def _serve(self, requests: Iterable[ProfileRequest]) -> None:
+        for request in requests:
+            # Not before a step: tracing would open the devices ahead of their set-up.
+            if not self._wait_until(lambda: self._newest_step() is not None):
+                return
+            with self._busy:
+                result = Profiled(number=request.number)
+                try:
+                    self._capture(request.steps, _below_job_folder(request.path))
+                except Exception as error:  # Whatever it is, training goes on.
+                    result.error = str(error) or repr(error)
+                with contextlib.suppress(OSError):
+                    self._report(result)
+
+    def _capture(self, steps: int, target: Folder) -> None:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # It slows the loop, and follows only this thread.
+        with tempfile.TemporaryDirectory() as scratch:
+            with jax.profiler.trace(scratch, create_perfetto_trace=True, profiler_options=options):
+                # The trace begins in the middle of a step, and steps are counted late.
+                last = (self._newest_step() or 0) + steps + 1 + STEPS_IN_FLIGHT
+                deadline = time.monotonic() + LONGEST_TRACE_SECONDS
+                self._wait_until(
+                    lambda: (self._newest_step() or 0) >= last or time.monotonic() >= deadline
+                )
+            self._store(Path(scratch), target)
+
+    def _store(self, scratch: Path, target: Folder) -> None:
+        """By rank: JAX's names have the time, which differs between hosts, and the host's name."""
+        name = f"rank-{self._rank:05d}"
+        for file in files_in(scratch).values():
+            if file.name.endswith(".xplane.pb"):  # Where XProf looks.
+                (target / "plugins/profile/trace").write(f"{name}.xplane.pb", file.read_bytes())
+            elif file.name == "perfetto_trace.json.gz":
+                target.write(f"{name}.perfetto.json.gz", file.read_bytes())
+
+    def _wait_until(self, condition: Callable[[], bool]) -> bool:
+        while not condition():
+            if self._is_ending.wait(_POLL_SECONDS):
+                return False
+        return True
+
+
+def _below_job_folder(path: str) -> Folder:
+    """`path` is JOB/profiles/N. Reached from JOB, a write fails if that folder's mount is away."""
+    job_folder, profiles, number = path.rsplit("/", 2)
+    return Folder.at(job_folder) / profiles / number

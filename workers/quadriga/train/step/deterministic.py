@@ -1,0 +1,96 @@
+"""Sums microbatches in one binary tree, whatever the devices: the same bits on any number.
+
+The tree pairs microbatches 0 and 1, 2 and 3, and so on, then pairs the pairs. A device holds
+one whole branch of it (see `Slots.rounds`), and the top is added up across devices.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from quadriga.train.core.norms import is_complex
+from quadriga.train.data.microbatches import Slots
+from quadriga.train.step.accumulate import Contribution, Tally, empty_like
+
+T = TypeVar("T")
+
+
+def sum_in_fixed_tree(
+    contribution: Contribution, rounds: jax.Array, slots: Slots, axis_name: str
+) -> Tally:
+    """The tally of all devices' microbatches, on each device. Its `grads` are the sum."""
+    contribution = jax.jit(contribution)
+    empty = empty_like(jax.eval_shape(contribution, jnp.int32(0)))
+    zeros, unravel = ravel_pytree(_as_pairs((empty.grads, empty.sums)))
+
+    # Like a binary counter, the stack holds one finished branch for each set bit of the round.
+    def add_round(index: jax.Array, carried: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        stack, peaks = carried
+        tally = contribution(index)
+        height = jax.lax.population_count(index)
+        stack = _write_row(stack, height, jax.tree.leaves(_as_pairs((tally.grads, tally.sums))))
+        is_last = index == rounds - 1
+        stack = _fold(stack, height, jnp.where(is_last, 1, jax.lax.population_count(index + 1)))
+        return stack, jax.tree.map(jnp.maximum, peaks, tally.peaks)
+
+    stack = jnp.zeros((slots.rounds.bit_length(), zeros.size), zeros.dtype)
+    stack, peaks = jax.lax.fori_loop(jnp.int32(0), rounds, add_round, (stack, empty.peaks))
+    total = unravel(_sum_across(stack[0], slots.devices, axis_name))
+    grads, sums = jax.tree.map(_from_pair, (empty.grads, empty.sums), total)
+    return Tally(grads, sums, jax.lax.pmax(peaks, axis_name))
+
+
+def in_isolation(function: Callable[[], T], one: jax.Array) -> T:
+    """Runs `function` as a program of its own, so that nothing around it is fused into it.
+
+    What surrounds it depends on the number of devices, and fusion changes the rounding.
+    `one` is 1, but unknown to the compiler.
+    """
+    function = jax.jit(function)
+    shapes = jax.eval_shape(function)
+    result: T = jax.lax.cond(one > 0, function, lambda: jax.tree.map(jnp.zeros_like, shapes))
+    return result
+
+
+def _as_pairs(tree: Any) -> Any:
+    """Complex leaves as two real ones, or one of them would make the whole stack complex."""
+    return jax.tree.map(lambda leaf: (leaf.real, leaf.imag) if is_complex(leaf) else leaf, tree)
+
+
+def _from_pair(like: jax.Array, found: Any) -> Any:
+    return jax.lax.complex(*found) if is_complex(like) else found
+
+
+def _write_row(stack: jax.Array, row: jax.Array, leaves: list[jax.Array]) -> jax.Array:
+    """Leaf by leaf, since joining them first would be one more copy."""
+    start = 0
+    for leaf in leaves:
+        part = leaf.reshape(1, -1).astype(stack.dtype)
+        stack = jax.lax.dynamic_update_slice(stack, part, (row, jnp.int32(start)))
+        start += leaf.size
+    return stack
+
+
+def _fold(stack: jax.Array, top: jax.Array, branches_left: jax.Array) -> jax.Array:
+    def join(count: jax.Array, stack: jax.Array) -> jax.Array:
+        below = top - count - 1
+        return stack.at[below].set(stack[below] + stack[below + 1])
+
+    folded: jax.Array = jax.lax.fori_loop(jnp.int32(0), top + 1 - branches_left, join, stack)
+    return folded
+
+
+def _sum_across(branch: jax.Array, devices: int, axis_name: str) -> jax.Array:
+    """Each device adds up one slice of every branch, so the traffic is an all-reduce's."""
+    if devices == 1:
+        return branch
+    slices = jnp.pad(branch, (0, -branch.size % devices)).reshape(devices, -1)
+    level = list(jax.lax.all_to_all(slices, axis_name, 0, 0))
+    while len(level) > 1:
+        pairs = [left + right for left, right in zip(level[::2], level[1::2], strict=False)]
+        level = pairs + level[2 * len(pairs) :]
+    whole: jax.Array = jax.lax.all_gather(level[0], axis_name, tiled=True)
+    return whole[: branch.size]
