@@ -1,4 +1,4 @@
-# Quadriga on one host with NVIDIA GPUs, secured, with its dashboards; see docs/deploy.md.
+# Quadriga on one host with NVIDIA GPUs, secured, with its dashboards; see docs/operator/deploy.md.
 #   deploy/secure.sh
 #   docker compose -f deploy/compose.yaml up --build --detach
 # Without GPUs, add: -f deploy/compose.cpu.yaml

@@ -1,4 +1,4 @@
-# /etc/quadriga is the viewer's folder from `quadriga secure`. See docs/monitoring.md.
+# /etc/quadriga is the viewer's folder from `quadriga secure`. See docs/operator/monitoring.md.
 global:
   scrape_interval: 5s
   evaluation_interval: 15s

@@ -1,4 +1,4 @@
-"""A seeded storm of real faults against real processes. docs/failures.md describes it."""
+"""A seeded storm of real faults against real processes."""
 
 import random
 import time

@@ -1,4 +1,4 @@
-"""The steps of docs/operations.md, with real coordinators on each database."""
+"""The steps of docs/operator/operations.md, with real coordinators on each database."""
 
 import itertools
 import json

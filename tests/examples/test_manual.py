@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-MANUAL = Path(__file__).parents[2] / "docs" / "tasks.md"
+MANUAL = Path(__file__).parents[2] / "docs/researcher/tasks.md"
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A cluster set up as docs/security.md says, of real processes."""
+"""A cluster set up as docs/operator/security.md says, of real processes."""
 
 import json
 import shutil

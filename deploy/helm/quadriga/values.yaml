@@ -1,4 +1,4 @@
-# See docs/kubernetes.md. No value is a secret: secrets are named, and made outside the chart.
+# See docs/operator/kubernetes.md. No value is a secret: secrets are named, and made outside the chart.
 
 images:
   # Stands before the name of every image that the chart derives, as in registry.example.com/ml.

@@ -562,7 +562,7 @@ class StepMetrics(google.protobuf.message.Message):
     """Unix seconds at the step's end."""
     @property
     def values(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """"loss", "grad_norm", "grad_norm/<layer>", "eval/loss" and so on; see docs/metrics.md."""
+        """"loss", "grad_norm", "grad_norm/<layer>", "eval/loss" and so on; see docs/researcher/metrics.md."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class JobSpec(google.protobuf.message.Message):
-    """What to train and how. The fields are the keys of a job file (docs/job-file.md);
+    """What to train and how. The fields are the keys of a job file (docs/researcher/job-file.md);
     an unset field takes that page's default.
     """
 

@@ -1,4 +1,4 @@
-"""The names in a job's history. docs/metrics.md explains each."""
+"""The names in a job's history. docs/researcher/metrics.md explains each."""
 
 # Of one step.
 MAX_NAMES = 5_000

@@ -1,1 +1,1 @@
-"""The `quadriga` command. docs/cli.md describes it."""
+"""The `quadriga` command. docs/researcher/cli.md describes it."""

@@ -1,4 +1,4 @@
-"""The Python client. docs/client.md shows how to use it."""
+"""The Python client. docs/researcher/client.md shows how to use it."""
 
 from quadriga.client.client import Client
 from quadriga.client.errors import (

@@ -136,7 +136,11 @@ def test_the_manual_lists_the_device_series_and_promtool_accepts_them(coordinato
     agent = start_on_gpus()
     trainer = coordinator.assign(REPORT_MEMORY)
     wait_until(lambda: trainer.steps, "a step")
-    manual = (Path(__file__).parents[3] / "docs/workers.md").read_text().partition("## Metrics")[2]
+    manual = (
+        (Path(__file__).parents[3] / "docs/operator/workers.md")
+        .read_text()
+        .partition("## Metrics")[2]
+    )
     assert set(readings(agent)[0]) == set(re.findall(r"`((?:gpu|device)_\w+_\w+)`", manual))
     lint = [require("promtool"), "check", "metrics"]
     linted = subprocess.run(lint, input=page(agent), text=True, capture_output=True)

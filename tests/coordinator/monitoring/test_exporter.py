@@ -196,7 +196,7 @@ def test_the_manual_lists_exactly_the_series_that_are_served(busy_coordinator, s
     story.join("silent")
     story.lose("silent")
     served += [sample.name for sample in samples(story)]
-    manual = (Path(__file__).parents[3] / "docs/metrics.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/researcher/metrics.md").read_text()
     listed = re.findall(r"`(quadriga_\w+)", manual)
     assert set(served) == set(listed)
     names = {sample.labels.get("job_name") for sample in busy_coordinator.samples()}

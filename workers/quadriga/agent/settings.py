@@ -1,4 +1,4 @@
-"""The agent's settings. Each is an option of `quadriga worker`; see docs/workers.md."""
+"""The agent's settings. Each is an option of `quadriga worker`; see docs/operator/workers.md."""
 
 import math
 import re

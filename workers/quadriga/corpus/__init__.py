@@ -1,1 +1,1 @@
-"""From files of text to rows of tokens, without JAX. docs/data.md describes it for users."""
+"""From files of text to rows of tokens, without JAX. See docs/researcher/data.md."""

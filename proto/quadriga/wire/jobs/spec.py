@@ -1,4 +1,4 @@
-"""A job's settings, their defaults and their rules. docs/job-file.md explains each key."""
+"""A job's settings, their defaults and their rules, as in docs/researcher/job-file.md."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Tokens, and the roles that they carry. docs/security.md says what each role may do."""
+"""Tokens, and the roles that they carry. docs/operator/security.md says what each role may do."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""Who is calling, and whether they may. docs/security.md has the whole picture."""
+"""Who is calling, and whether they may. docs/operator/security.md has the whole picture."""
 
 from quadriga.coordinator.access.gate import (
     Caller,

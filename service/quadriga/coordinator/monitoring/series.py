@@ -1,4 +1,4 @@
-"""Every Prometheus series that is read from the cluster. docs/metrics.md lists them too."""
+"""Every Prometheus series that is read from the cluster, as in docs/researcher/metrics.md."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The folder that `quadriga tokenize` writes. docs/data.md gives its format."""
+"""The folder that `quadriga tokenize` writes. docs/researcher/data.md gives its format."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""The shape of a transformer. docs/language-model.md says what each setting means."""
+"""The shape of a transformer. docs/researcher/language-model.md says what each setting means."""
 
 import math
 from dataclasses import dataclass

@@ -7,7 +7,7 @@ import jax
 
 from quadriga.train.core.jaxpr import inner_programs
 
-# Dense bfloat16 FLOP/s by JAX's device_kind. docs/performance.md gives the sources.
+# Dense bfloat16 FLOP/s by JAX's device_kind. docs/researcher/performance.md gives the sources.
 PEAK_FLOPS_PER_SECOND = {
     "NVIDIA A100-SXM4-40GB": 312e12,
     "NVIDIA A100-SXM4-80GB": 312e12,

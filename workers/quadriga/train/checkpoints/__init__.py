@@ -1,1 +1,1 @@
-"""Orbax checkpoints with checksums, fencing and retention. docs/checkpoints.md has the format."""
+"""Orbax checkpoints with checksums, fencing and retention. See docs/researcher/checkpoints.md."""

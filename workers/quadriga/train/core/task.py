@@ -1,4 +1,4 @@
-"""What a researcher hands to Quadriga. docs/tasks.md is the full contract."""
+"""What a researcher hands to Quadriga. docs/researcher/tasks.md is the full contract."""
 
 import traceback
 from collections.abc import Callable, Mapping
