@@ -24,8 +24,8 @@ from benchmarks.marks import Result, report
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.lm.data import open_data
 from quadriga.train import Task
-from quadriga.train.data.loader import Reader
-from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.loader import DataLoader
+from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
 
 GPT2 = "openai-community/gpt2"
@@ -115,10 +115,10 @@ def loader(scratch: Path) -> Iterator[Result]:
     tokenize([write(scratch / "loader.jsonl", 200)], scratch / "loader", "byte")
     for rows, context in ((8, 1024), (32, 128)):
         data = open_data(scratch / "loader", context).train
-        reader = Reader(
+        reader = DataLoader(
             open_source(Task(lambda rng: 0, lambda batch: 0, data), "train_data"),
             0,
-            Slots(rows, 1, 1),
+            Microbatching(rows, 1, 1),
             True,
         )
         for path in (scratch / "loader").iterdir():

@@ -18,7 +18,7 @@ from sqlalchemy import MetaData
 from quadriga.client import Client, NotFoundError
 from quadriga.coordinator import store
 from quadriga.coordinator.store.engine import create_engine, database_url
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.v1 import job_pb2
 from quadriga.wire.bundles import archive
 from tests.support.bundles import BUNDLE
@@ -151,8 +151,8 @@ def test_an_upgrade_from_the_first_schema_keeps_everything(site, start_coordinat
         agent = PlayedAgent(coordinator, "a")
         assert list(agent.assignments) == [running.id]
         assert client.job(done.id).resume(steps=5).queue_position == 2
-        assert Reader(engine).unused_bundles(stored_before=math.inf) == []
+        assert StoreReader(engine).unused_bundles(stored_before=math.inf) == []
         client.job(done.id).cancel()
         client.delete(done.id)
-        assert Reader(engine).unused_bundles(stored_before=math.inf) == [digest]
+        assert StoreReader(engine).unused_bundles(stored_before=math.inf) == [digest]
     engine.dispose()

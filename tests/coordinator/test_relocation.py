@@ -15,7 +15,7 @@ from quadriga.coordinator.api import checkpoint_copy, checks
 from quadriga.coordinator.model.training import Checkpoint
 from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import create_engine, database_url
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.store.writer import Writer
 from quadriga.v1 import job_pb2
 from quadriga.v1.job_service_pb2 import SubmitJobRequest
@@ -33,7 +33,7 @@ NEWEST, BEST = "step-00000009-attempt-0001", "step-00000003-attempt-0001"
 def opened(home):
     engine = create_engine(database_url(None, home))
     with closing(Writer.acquire(engine)) as writer:
-        yield Reader(engine), writer
+        yield StoreReader(engine), writer
     engine.dispose()
 
 

@@ -8,13 +8,13 @@ from sqlalchemy import func, select
 from quadriga.coordinator.api import bundles, checks
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.monitoring.timings import Timings
-from quadriga.coordinator.retention import UNUSED_BUNDLE_SECONDS, Collector
+from quadriga.coordinator.retention import UNUSED_BUNDLE_SECONDS, RetentionCleaner
 from quadriga.coordinator.settings import parse_settings
 from quadriga.coordinator.state import jobs, removal
 from quadriga.coordinator.store import deletions, schema
 from quadriga.coordinator.store.batch import bundle_batches
 from quadriga.coordinator.store.engine import create_engine
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.v1 import job_pb2
 from tests.support.trainer_events import job_spec
 
@@ -28,7 +28,7 @@ async def nothing(*_):
 
 class Term:
     def __init__(self, leader, engine):
-        self.leader, self.cluster, self.reader = leader, leader.cluster, Reader(engine)
+        self.leader, self.cluster, self.reader = leader, leader.cluster, StoreReader(engine)
         self._engine = engine
 
     def submit(self, name, bundle=""):
@@ -50,7 +50,7 @@ class Term:
 
     async def collect(self, now, retention_days=None):
         await self.leader.durable()
-        await Collector(self.leader, retention_days and retention_days * DAY).collect(now)
+        await RetentionCleaner(self.leader, retention_days and retention_days * DAY).collect(now)
 
     def count(self, *tables):
         with self._engine.connect() as connection:
@@ -61,7 +61,7 @@ class Term:
 @pytest.fixture(params=["sqlite", "postgres"])
 def term(request, tmp_path, monkeypatch):
     """Runs a coroutine function that takes the Term."""
-    monkeypatch.setattr(Collector, "run", nothing)
+    monkeypatch.setattr(RetentionCleaner, "run", nothing)
     is_sqlite = request.param == "sqlite"
     settings = parse_settings(
         listen="127.0.0.1:0",

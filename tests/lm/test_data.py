@@ -22,8 +22,8 @@ from quadriga.corpus.tokens import in_memory, pieces
 from quadriga.lm import build
 from quadriga.lm.data import open_data, open_eval_data
 from quadriga.train import Task
-from quadriga.train.data.loader import Reader
-from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.loader import DataLoader
+from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
 from quadriga.wire.errors import InputError
 from tests.support.corpora import (
@@ -343,10 +343,10 @@ def test_a_trillion_tokens_are_shuffled_and_read_in_little_memory_and_few_files(
             sparse.truncate(2 * size)
 
     def reader(rows):
-        return Reader(
+        return DataLoader(
             open_source(Task(lambda rng: 0, lambda batch: 0, rows), "train_data"),
             7,
-            Slots(64, 4, 1),
+            Microbatching(64, 4, 1),
             train=True,
         )
 

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from quadriga.train import Task
-from quadriga.train.data.loader import Reader
-from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.loader import DataLoader
+from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
 
 
@@ -15,11 +15,13 @@ def reader_of(data, loss=lambda model, batch: 0, *, size=4, cuts=1, seed=0, trai
     source = open_source(Task(lambda rng: 0, loss, data), "train_data")
     if not train:
         source.size = source.size or size
-    return Reader(source, seed, Slots(size // cuts, cuts, 1), train)
+    return DataLoader(source, seed, Microbatching(size // cuts, cuts, 1), train)
 
 
 def batch_at(reader, step):
-    parts = [reader.microbatch(step, index, None) for index in range(reader.slots.microbatches)]
+    parts = [
+        reader.microbatch(step, index, None) for index in range(reader.microbatching.microbatches)
+    ]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -13,13 +13,13 @@ from quadriga.coordinator.access import Gate
 from quadriga.coordinator.leader import PING_SECONDS, Leader, UnavailableError
 from quadriga.coordinator.model.entities import Worker
 from quadriga.coordinator.monitoring.timings import Timings
-from quadriga.coordinator.retention import Collector
+from quadriga.coordinator.retention import RetentionCleaner
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.state import clocks
 from quadriga.coordinator.state.cluster import LINGER_SECONDS, Cluster
 from quadriga.coordinator.store.batch import Batch
 from quadriga.coordinator.store.engine import READER_COUNT, create_engine, describe_error, is_sqlite
-from quadriga.coordinator.store.reader import Reader, Snapshot
+from quadriga.coordinator.store.reader import Snapshot, StoreReader
 from quadriga.coordinator.store.tokens import import_first_tokens, read_tokens
 from quadriga.coordinator.store.writer import Writer
 from quadriga.wire.errors import InputError
@@ -40,7 +40,7 @@ class Election:
         self.excuse = "The coordinator is shutting down."
         self._settings, self._timings, self._announce = settings, timings, announce
         self._engine = create_engine(settings.database)
-        self._reader = Reader(self._engine)
+        self._reader = StoreReader(self._engine)
         self._writer: Writer | None = None
         self._writer_thread = ThreadPoolExecutor(1, "writer")
         self._reader_threads = ThreadPoolExecutor(READER_COUNT, "reader")
@@ -93,7 +93,7 @@ class Election:
     async def run(self, call_self: Callable[[], Awaitable[None]]) -> None:
         while True:
             if self.leader:
-                collector = Collector(self.leader, self._settings.policy.retention_seconds)
+                collector = RetentionCleaner(self.leader, self._settings.policy.retention_seconds)
                 try:
                     await self.leader.run(call_self, collector.run)
                 except* UnavailableError as group:

@@ -21,7 +21,7 @@ from quadriga.coordinator.state import clocks, passes
 from quadriga.coordinator.state.cluster import Changes, Cluster, News
 from quadriga.coordinator.store.batch import Batch, batch_of
 from quadriga.coordinator.store.engine import describe_error
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.store.writer import Writer
 
 TICK_SECONDS = 0.1
@@ -52,7 +52,7 @@ class Leader:
         cluster: Cluster,
         writer: Writer,
         writer_thread: Executor,
-        reader: Reader,
+        reader: StoreReader,
         reader_threads: Executor,
         timings: Timings,
     ) -> None:
@@ -150,7 +150,7 @@ class Leader:
         await self._await(commit)
 
     async def read(
-        self, query: Callable[Concatenate[Reader, P], T], *args: P.args, **kwargs: P.kwargs
+        self, query: Callable[Concatenate[StoreReader, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Runs one of Reader's methods off the event loop. Raises UnavailableError."""
         return await self._call(self._reader_threads, lambda: query(self._reader, *args, **kwargs))
@@ -160,7 +160,7 @@ class Leader:
         cluster = self.cluster
         found = {id_: cluster.jobs[id_] for id_ in job_ids if id_ in cluster.jobs}
         if missing := [id_ for id_ in job_ids if id_ not in found]:
-            found |= {job.id: job for job in await self.read(Reader.jobs_with_ids, missing)}
+            found |= {job.id: job for job in await self.read(StoreReader.jobs_with_ids, missing)}
         return [job for id_ in job_ids if id_ in found and (job := cluster.present(found[id_]))]
 
     def bundle_lock(self, digest: str) -> asyncio.Lock:

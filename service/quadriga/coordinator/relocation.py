@@ -22,7 +22,7 @@ from quadriga.coordinator.state.cluster import Changes
 from quadriga.coordinator.store import upgrades
 from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import is_sqlite
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.store.writer import Writer
 from quadriga.v1 import job_pb2, spec_pb2
 
@@ -38,7 +38,7 @@ def home_of(database: URL) -> Path | None:
     return file.parent if is_sqlite(database) and file.name == "quadriga.db" else None
 
 
-def settle_in(settings: Settings, reader: Reader, writer: Writer) -> None:
+def settle_in(settings: Settings, reader: StoreReader, writer: Writer) -> None:
     """All in one commit, so a coordinator that dies here leaves it to the next."""
     home = home_of(settings.database)
     if not home or not (jobs := reader.jobs_of_other_homes(str(home))):

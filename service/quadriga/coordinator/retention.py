@@ -12,7 +12,7 @@ from quadriga.coordinator.leader import Leader, UnavailableError
 from quadriga.coordinator.state import removal
 from quadriga.coordinator.store import deletions
 from quadriga.coordinator.store.batch import Batch
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 
 ROUND_SECONDS = 60.0
 # After a batch, other writes get this many times its duration before the next.
@@ -24,7 +24,7 @@ UNUSED_BUNDLE_SECONDS = 3600.0
 log = logging.getLogger(__name__)
 
 
-class Collector:
+class RetentionCleaner:
     def __init__(self, leader: Leader, retention_seconds: float | None) -> None:
         self._leader, self._retention_seconds = leader, retention_seconds
 
@@ -40,15 +40,17 @@ class Collector:
     async def collect(self, now: float) -> None:
         if self._retention_seconds is not None:
             await self._expire_jobs(now - self._retention_seconds, now)
-        while (job_number := await self._leader.read(Reader.first_remains)) is not None:
+        while (job_number := await self._leader.read(StoreReader.first_remains)) is not None:
             await self._write(deletions.some_remains(job_number))
         stored_before = now - UNUSED_BUNDLE_SECONDS
-        for digest in await self._leader.read(Reader.unused_bundles, stored_before):
+        for digest in await self._leader.read(StoreReader.unused_bundles, stored_before):
             await self._delete_bundle(digest, stored_before)
 
     async def _expire_jobs(self, ended_before: float, now: float) -> None:
         leader = self._leader
-        while job_ids := await leader.read(Reader.job_ids_to_expire, ended_before, JOBS_PER_BATCH):
+        while job_ids := await leader.read(
+            StoreReader.job_ids_to_expire, ended_before, JOBS_PER_BATCH
+        ):
             started = time.perf_counter()
             for job in await leader.find_jobs(job_ids):
                 # It may have been resumed since the query.
@@ -66,8 +68,8 @@ class Collector:
             # Only a job's record names its trial bundle, and every such job is in memory.
             if any(job.trial_bundle_digest == digest for job in leader.cluster.jobs.values()):
                 return
-            if await leader.read(Reader.unused_bundles, stored_before, digest):
-                positions = await leader.read(Reader.bundle_positions, digest)
+            if await leader.read(StoreReader.unused_bundles, stored_before, digest):
+                positions = await leader.read(StoreReader.bundle_positions, digest)
                 for batch in deletions.bundle(digest, positions):
                     await self._write(batch)
 

@@ -13,7 +13,7 @@ from quadriga.coordinator.state.cluster import Changes, Cluster
 from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.batch import Batch, batch_of, bundle_batches
 from quadriga.coordinator.store.engine import create_engine, parse_database_url
-from quadriga.coordinator.store.reader import PAGE_BYTES, Reader
+from quadriga.coordinator.store.reader import PAGE_BYTES, StoreReader
 from quadriga.coordinator.store.writer import Writer
 from quadriga.v1 import job_pb2
 from quadriga.wire.bundles.archive import CHUNK_BYTES
@@ -42,7 +42,7 @@ def writer(engine):
 
 @pytest.fixture
 def reader(engine):
-    return Reader(engine)
+    return StoreReader(engine)
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def decaying(task, **keys):
     assert plan.update_rule.guess_warning(plan.trained) is None
     assert not plan.layout.overwritten
     for name in plan.trained:
-        role, shape = plan.update_rule.roles[name], plan.splits[name].shape
+        role, shape = plan.update_rule.roles[name], plan.partitions[name].shape
         if matrix := role.hidden_matrix:
             inputs, outputs = (math.prod(shape[axis] for axis in side) for side in matrix)
             found[short_name(name)] = (math.prod(shape) // inputs // outputs, inputs, outputs)
@@ -238,7 +238,7 @@ def test_the_language_model_decays_its_kernels_and_tables(architecture, changes)
     data = {"tokens": tokens, "targets": tokens, "mask": tokens == 0}
     task = Task(lambda rng: Transformer(config, nnx.Rngs(rng)), lm_loss, data)
     expected = {}
-    for name, split in plan_of(task).splits.items():
+    for name, split in plan_of(task).partitions.items():
         if name.startswith("blocks") and name.endswith("kernel"):
             expected[name] = (1, *split.shape)[-3:]
         elif name.endswith(("embedding", "kernel")):
@@ -374,7 +374,7 @@ def test_fsdp_cuts_muons_stacks_by_layers_and_leaves_an_attention_kernel_as_it_l
         return jnp.einsum("bta,ahk->bthk", x @ p["stack"][:, 0] @ p["stack"][:, 1], p["heads"])
 
     task = task_of({"stack": (6, 2, 6), "heads": (6, 4, 4)}, attend)
-    splits = plan_of(task, devices=2, strategy="fsdp").update_rule.splits
+    splits = plan_of(task, devices=2, strategy="fsdp").update_rule.partitions
     assert (splits["stack"].fsdp_axis, splits["heads"].fsdp_axis) == (1, 1)
 
 

@@ -13,7 +13,7 @@ from quadriga.train.checkpoints.index import DAMAGE_NOTE
 from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.core.storage import Folder
-from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.history import StepRecord
 from tests.support.checkpoints import begin, placed, save
 from tests.support.s3 import running_s3
 
@@ -107,12 +107,15 @@ def test_the_leader_collects_the_other_hosts_receipts_and_clears_them_away(s3, u
     checkpoint = Folder.at(url)
     for rank in (1, 2):
         receipts.leave(checkpoint, rank, {f"file {rank}": "sum"})
-    assert receipts.Collector({1, 2}).collect(checkpoint) == {"file 1": "sum", "file 2": "sum"}
+    assert receipts.ReceiptCollector({1, 2}).collect(checkpoint) == {
+        "file 1": "sum",
+        "file 2": "sum",
+    }
     assert not any(s3.files.exists(f"{url}/receipts/{rank}") for rank in (1, 2))
 
 
 def test_the_history_beside_the_checkpoints_comes_back(url):
-    records = [Record(step, 0.0, {"loss": 1 / step}) for step in (1, 2, 3)]
+    records = [StepRecord(step, 0.0, {"loss": 1 / step}) for step in (1, 2, 3)]
     journal.append(Folder.at(url), 1, records)
     assert journal.read(Folder.at(url), range(2, 4), up_to_attempt=1) == records[1:]
 

@@ -12,7 +12,7 @@ import pytest
 
 from quadriga.train import load_params
 from quadriga.train.checkpoints import receipts
-from quadriga.train.checkpoints.receipts import Collector
+from quadriga.train.checkpoints.receipts import ReceiptCollector
 from quadriga.train.core.storage import Folder
 from tests.train.checkpoints.gang_member import VALUES
 
@@ -75,7 +75,7 @@ def test_a_host_that_cannot_even_note_its_failure_hangs_nobody_and_fails_the_las
 
 def test_parts_that_never_show_on_the_leader_fail_the_save(tmp_path, monkeypatch):
     monkeypatch.setattr(receipts, "VISIBLE_WITHIN_SECONDS", 0)
-    collector = Collector({1})
+    collector = ReceiptCollector({1})
     collector.settle(None)
     with pytest.raises(OSError, match="do not show"):
         collector.collect(Folder.at(tmp_path))

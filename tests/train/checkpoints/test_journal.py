@@ -4,7 +4,7 @@ import pytest
 
 from quadriga.train.checkpoints import journal
 from quadriga.train.core.storage import Folder
-from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.history import StepRecord
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def root(tmp_path):
 
 
 def write(root, attempt, first, last):
-    records = [Record(step, 0.5, {"attempt": attempt}) for step in range(first, last + 1)]
+    records = [StepRecord(step, 0.5, {"attempt": attempt}) for step in range(first, last + 1)]
     journal.append(root, attempt, records)
 
 
@@ -29,7 +29,7 @@ def test_where_attempts_overlap_the_later_one_counts(root):
 
 
 def test_values_come_back_exactly(root):
-    records = [Record(1, 1e9 + 0.125, {"loss": math.nan, "größe": -math.inf, "x": 0.1})]
+    records = [StepRecord(1, 1e9 + 0.125, {"loss": math.nan, "größe": -math.inf, "x": 0.1})]
     journal.append(root, 1, records)
     assert repr(journal.read(root, range(1, 2), 1)) == repr(records)
 

@@ -5,7 +5,7 @@ import pytest
 
 from quadriga.train import TaskError
 from quadriga.train.data.loader import lay_out
-from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.prefetch import read_ahead
 from tests.support.small_tasks import column, offset_task, train
 
@@ -59,9 +59,9 @@ def test_whole_numbers_may_turn_up_in_a_field_of_floats():
 
 
 @pytest.mark.parametrize("fixed_tree", [False, True])
-def test_hosts_take_equally_many_slots_and_each_microbatch_once(fixed_tree):
+def test_hosts_take_equally_many_slots_and_each_microbatch_once(deterministic):
     for microbatches in range(1, 20):
-        slots = Slots(2, microbatches, 6, fixed_tree)
-        hosts = [slots.on_devices(range(first, first + 2)) for first in (0, 2, 4)]
+        microbatching = Microbatching(2, microbatches, 6, deterministic)
+        hosts = [microbatching.on_devices(range(first, first + 2)) for first in (0, 2, 4)]
         assert len({len(host) for host in hosts}) == 1
         assert [i for host in hosts for i in host if i < microbatches] == list(range(microbatches))

@@ -176,7 +176,7 @@ def test_rules_name_axes_by_path_and_a_wrong_rule_is_refused():
     def axes(**rules):
         plan, _ = plan_for(mlp_task(), devices=2, parallelism={"tensor": 2, "tensor_rules": rules})
         return {
-            name: split.tensor_axis for name, split in plan.splits.items() if not split.is_whole
+            name: split.tensor_axis for name, split in plan.partitions.items() if not split.is_whole
         }
 
     assert axes(**{"hidden": -1, "head/kernel": 0}) == {

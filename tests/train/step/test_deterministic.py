@@ -12,8 +12,8 @@ import pytest
 from flax import nnx
 
 from quadriga.train import Max, Task, fit
-from quadriga.train.data.microbatches import Slots
-from quadriga.train.step.accumulate import Tally
+from quadriga.train.data.microbatches import Microbatching
+from quadriga.train.step.accumulate import Accumulator
 from quadriga.train.step.deterministic import sum_in_fixed_tree
 
 pytestmark = pytest.mark.usefixtures("optimized")
@@ -87,14 +87,16 @@ def test_the_sum_follows_one_tree(microbatches, devices):
     random = np.random.default_rng(microbatches)
     shape = (microbatches, 101)
     grads = (random.normal(size=shape) * 10.0 ** random.integers(-4, 4, shape)).astype(np.float32)
-    slots = Slots(1, microbatches, devices, fixed_tree=True)
+    microbatching = Microbatching(1, microbatches, devices, deterministic=True)
 
     def on_device(first):
         def contribution(round_):
-            return Tally({"w": jnp.asarray(grads)[first + round_]}, {}, {})
+            return Accumulator({"w": jnp.asarray(grads)[first + round_]}, {}, {})
 
-        rounds = jnp.clip(microbatches - first, 0, slots.rounds)
-        return sum_in_fixed_tree(contribution, rounds, slots, "data").grads["w"]
+        per_device = jnp.clip(microbatches - first, 0, microbatching.per_device)
+        return sum_in_fixed_tree(contribution, per_device, microbatching, "data").grads["w"]
 
-    sums = jax.pmap(on_device, "data")(np.arange(devices, dtype=np.int32) * slots.rounds)
+    sums = jax.pmap(on_device, "data")(
+        np.arange(devices, dtype=np.int32) * microbatching.per_device
+    )
     np.testing.assert_array_equal(sums, [pairwise(list(grads))] * devices)

@@ -6,7 +6,7 @@ import pytest
 from quadriga.train import Task, TrainingError
 from quadriga.train.run import attempt
 from quadriga.train.step import multi_step
-from quadriga.train.step.multi_step import Pace, most_steps_per_dispatch
+from quadriga.train.step.multi_step import DispatchSizer, most_steps_per_dispatch
 from quadriga.train.step.trainer import Trainer
 from tests.support import reference
 from tests.support.small_tasks import (
@@ -83,7 +83,7 @@ def test_only_a_small_model_with_data_in_arrays_on_one_host_takes_several_steps(
 
 
 def test_dispatches_grow_while_steps_are_quick_and_shrink_when_they_are_slow(monkeypatch):
-    pace, clock = Pace(most=16, stops_every=[40]), [1.0]
+    pace, clock = DispatchSizer(most=16, stops_every=[40]), [1.0]
     monkeypatch.setattr(multi_step.time, "time", lambda: clock[0])
     dispatches = pace.cut(range(1, 1000))
 

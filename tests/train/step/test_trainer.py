@@ -56,7 +56,7 @@ def test_a_step_reuses_the_buffers_of_the_state(trainer):
 
 
 def test_devices_exchange_gradients_once_and_outside_the_microbatch_loop(trainer):
-    work = trainer.spread.shard(Work(next(trainer.batches(range(1, 2))).result()))
+    work = trainer.mesh.shard(Work(next(trainer.batches(range(1, 2))).result()))
     program = trainer.compiled_step.lower(trainer.state, work).compile().as_text()
 
     inner_computations, _, entry = program.partition("\nENTRY ")

@@ -16,7 +16,7 @@ from quadriga.agent.link import Link
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, ReconcileResponse
 from quadriga.v1.trainer_pb2 import Assignment, DeviceMemory
 from quadriga.v1.worker_pb2 import WorkerInfo
-from quadriga.wire.urgency import REQUEST_BUDGET_BYTES
+from quadriga.wire.event_batching import REQUEST_BUDGET_BYTES
 
 REMEMBERED_ATTEMPTS = 1000
 KILL_PATIENCE_SECONDS = 15.0

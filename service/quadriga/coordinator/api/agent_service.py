@@ -10,7 +10,7 @@ from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.signals import wait_at_most
 from quadriga.coordinator.state import reports, workers
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.v1 import agent_service_pb2_grpc, worker_pb2
 from quadriga.v1.agent_service_pb2 import Acknowledgement, ReconcileRequest, ReconcileResponse
 from quadriga.wire.errors import InputError
@@ -85,9 +85,9 @@ async def _read_earlier_steps(leader: Leader, request: ReconcileRequest) -> repo
     for job, step in reports.rollbacks(leader.cluster, request):
         await leader.durable()
         count = min(job.spec.diagnostics_every + 1, MAX_EARLIER_STEPS)
-        earlier[job.id] = await leader.read(Reader.history_before, job.number, step, count)
+        earlier[job.id] = await leader.read(StoreReader.history_before, job.number, step, count)
         if job.training.skipped_steps:
-            earlier[job.id] += await leader.read(Reader.skipped_after, job.number, step)
+            earlier[job.id] += await leader.read(StoreReader.skipped_after, job.number, step)
     return earlier
 
 

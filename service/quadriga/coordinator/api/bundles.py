@@ -12,7 +12,7 @@ from quadriga.coordinator.api import checks
 from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.store.batch import bundle_batches
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.v1.job_service_pb2 import UploadBundleRequest
 from quadriga.wire.bundles import archive
 from quadriga.wire.errors import InputError
@@ -47,7 +47,7 @@ async def kept(leader: Leader, digest: str) -> AsyncIterator[None]:
         return
     checks.check_digest("bundle_digest", digest)
     async with leader.bundle_lock(digest):
-        if not await leader.read(Reader.bundle_chunk_count, digest):
+        if not await leader.read(StoreReader.bundle_chunk_count, digest):
             raise missing(grpc.StatusCode.FAILED_PRECONDITION, digest)
         yield
 

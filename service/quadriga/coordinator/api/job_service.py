@@ -27,7 +27,7 @@ from quadriga.coordinator.relocation import home_of
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.signals import wait_at_most
 from quadriga.coordinator.state import jobs, profiles, reads, removal, workers
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.v1 import job_pb2, job_service_pb2_grpc
 from quadriga.v1 import job_service_pb2 as pb
 from quadriga.wire.errors import InputError
@@ -60,10 +60,10 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         in_use = (job.bundle_to_run for job in leader.cluster.running.values())
         if current_caller().role is Role.WORKER and request.digest not in in_use:
             raise ForbiddenError("A worker may fetch only the bundles of running jobs.")
-        if not (count := await leader.read(Reader.bundle_chunk_count, request.digest)):
+        if not (count := await leader.read(StoreReader.bundle_chunk_count, request.digest)):
             raise bundles.missing(grpc.StatusCode.NOT_FOUND, request.digest)
         for position in range(count):
-            chunk = await leader.read(Reader.bundle_chunk, request.digest, position)
+            chunk = await leader.read(StoreReader.bundle_chunk, request.digest, position)
             yield pb.DownloadBundleResponse(chunk=chunk)
 
     async def SubmitJob(
@@ -224,7 +224,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
             newest, has_ended = job.log_sequence, job.has_ended
             await leader.durable()
             while sequence < newest and (
-                lines := await leader.read(Reader.log, job.number, sequence)
+                lines := await leader.read(StoreReader.log, job.number, sequence)
             ):
                 yield pb.StreamLogsResponse(lines=lines)
                 sequence = lines[-1].sequence
@@ -246,7 +246,9 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         newest, done = paging.read_token(request.page_token, query, first=[job.training.step, 0])
         wanted = paging.evenly_spaced(max(0, request.after_step), newest, request.max_points)
         await leader.durable()
-        steps, count = await leader.read(Reader.history, job.number, wanted[done : done + size])
+        steps, count = await leader.read(
+            StoreReader.history, job.number, wanted[done : done + size]
+        )
         response = pb.ListMetricsResponse(steps=steps)
         if done + count < len(wanted):
             response.next_page_token = paging.make_token(query, [newest, done + count])

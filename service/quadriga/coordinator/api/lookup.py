@@ -9,7 +9,7 @@ from quadriga.coordinator.api.admission import current_caller
 from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job, JobState
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 
 
 async def find_job(leader: Leader, job_id: str) -> Job:
@@ -32,7 +32,7 @@ async def find_by_request(leader: Leader, request_id: str) -> Job | None:
     """Looks in memory last, so that of two simultaneous submits the second sees the first."""
     in_memory = leader.cluster.jobs_by_request
     is_unknown = request_id and request_id not in in_memory
-    job_id = await leader.read(Reader.job_id_of_request, request_id) if is_unknown else None
+    job_id = await leader.read(StoreReader.job_id_of_request, request_id) if is_unknown else None
     stored = await leader.find_jobs([job_id]) if job_id else []
     return stored[0] if stored else in_memory.get(request_id)
 
@@ -42,7 +42,7 @@ async def newest_jobs(
 ) -> tuple[list[Job], bool]:
     """Up to `count` jobs, and whether there are more. If there are, it gives at least one."""
     while True:
-        job_ids = await leader.read(Reader.newest_job_ids, before_number, states, count + 1)
+        job_ids = await leader.read(StoreReader.newest_job_ids, before_number, states, count + 1)
         found = await leader.find_jobs(job_ids[:count])
         if found or not job_ids:
             return found, len(job_ids) > count

@@ -1,7 +1,7 @@
 """How long an agent's call is held, which is what bounds the rate of calls."""
 
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
-from quadriga.wire.urgency import REQUEST_BUDGET_BYTES, is_urgent
+from quadriga.wire.event_batching import REQUEST_BUDGET_BYTES, is_urgent
 
 HEARTBEAT_SECONDS = 5.0
 HEARTBEATS_PER_TIMEOUT = 4

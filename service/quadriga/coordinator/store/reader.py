@@ -27,7 +27,7 @@ class Snapshot(NamedTuple):
     last_turn: int
 
 
-class Reader:
+class StoreReader:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 

@@ -3,11 +3,11 @@
 import hashlib
 
 from quadriga.coordinator.model.entities import Job
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.v1.job_service_pb2 import SubmitJobRequest
 
 
-def complete(job: Job, reader: Reader) -> None:
+def complete(job: Job, reader: StoreReader) -> None:
     training = job.training
     if training.skipped_steps and len(job.attempts) > 1 and not job.expired:
         kept = len(reader.skipped_after(job.number, 0))

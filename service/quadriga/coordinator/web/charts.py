@@ -6,7 +6,7 @@ from typing import Any
 
 from quadriga.coordinator.api.lookup import find_job
 from quadriga.coordinator.leader import Leader
-from quadriga.coordinator.store.reader import Reader
+from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.web import query
 from quadriga.coordinator.web.curve import Curve
 from quadriga.coordinator.web.history import Extent, Thinned, curve_names, extent_of
@@ -76,7 +76,7 @@ class _History:
         return summary.thin(self.extent, self.read, self._steps, most_spans)
 
     def read(self, steps: Sequence[int]) -> list[StepMetrics]:
-        return self._site.on_loop(self._leader.read(Reader.history_at, self._number, steps))
+        return self._site.on_loop(self._leader.read(StoreReader.history_at, self._number, steps))
 
 
 async def _survey(leader: Leader, job_id: str) -> tuple[int, Extent, int]:

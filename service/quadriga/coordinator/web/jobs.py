@@ -8,7 +8,7 @@ from quadriga.coordinator.api import views
 from quadriga.coordinator.api.lookup import find_job
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job, job_state_name
-from quadriga.coordinator.store.reader import LOG_PAGE_LINES, Reader
+from quadriga.coordinator.store.reader import LOG_PAGE_LINES, StoreReader
 from quadriga.coordinator.web import query
 from quadriga.coordinator.web.replies import json_response, number, plain
 from quadriga.coordinator.web.site import Site
@@ -35,10 +35,12 @@ def listing(site: Site, request: Request) -> Response:
         job_ids = _matching(site.on_loop(_queue(leader)), words)
         total = len(job_ids)
     elif words:
-        job_ids = _matching(site.on_loop(leader.read(Reader.newest_specs, states)), words)
+        job_ids = _matching(site.on_loop(leader.read(StoreReader.newest_specs, states)), words)
         total = len(job_ids)
     else:
-        job_ids = site.on_loop(leader.read(Reader.newest_job_ids, None, states, start + PAGE_SIZE))
+        job_ids = site.on_loop(
+            leader.read(StoreReader.newest_job_ids, None, states, start + PAGE_SIZE)
+        )
         total = counts[state] if state else sum(counts.values())
     page = site.on_loop(_views(leader, job_ids[start : start + PAGE_SIZE]))
     rows = [_row(view) for view in page]
@@ -64,7 +66,7 @@ def log(site: Site, request: Request) -> Response:
         newest = job.log_sequence
         after = query.whole_number(request, "after", max(0, newest - LOG_PAGE_LINES))
         await leader.durable()
-        return await leader.read(Reader.log, job.number, after), newest
+        return await leader.read(StoreReader.log, job.number, after), newest
 
     lines, newest = site.on_loop(look(site.election.require_leader()))
     return json_response({"lines": [plain(line) for line in lines], "newest_sequence": newest})

@@ -8,7 +8,7 @@ from quadriga.agent.events.logs import LineSplitter, RateLimit, Scrubber
 from quadriga.agent.events.outbox import Outbox
 from quadriga.v1.job_pb2 import LogLine
 from quadriga.v1.trainer_pb2 import TrainerEvent
-from quadriga.wire.urgency import is_urgent
+from quadriga.wire.event_batching import is_urgent
 
 # Log lines wait this long for company, so that a chatty trainer causes few calls.
 LOG_BATCH_SECONDS = 0.2

@@ -11,13 +11,13 @@ import zlib
 from collections.abc import Sequence
 
 from quadriga.train.core.storage import Folder
-from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.history import StepRecord
 
 KEPT_SEGMENTS = 256
 _FOLDER = "history"
 
 
-def append(root: Folder, attempt: int, records: Sequence[Record]) -> None:
+def append(root: Folder, attempt: int, records: Sequence[StepRecord]) -> None:
     if not records:
         return
     name = f"attempt-{attempt:06d}-steps-{records[0].step:010d}-{records[-1].step:010d}.json.gz"
@@ -31,10 +31,10 @@ def trim(root: Folder) -> None:
         folder.remove(old)
 
 
-def read(root: Folder, steps: range, up_to_attempt: int) -> list[Record]:
+def read(root: Folder, steps: range, up_to_attempt: int) -> list[StepRecord]:
     """What is kept of `steps`. Where attempts overlap, the later one counts."""
     folder = root / _FOLDER
-    records: dict[int, Record] = {}
+    records: dict[int, StepRecord] = {}
     for name in sorted(folder.names(missing_ok=_FOLDER not in root.names(missing_ok=False))):
         match = re.fullmatch(r"attempt-(\d+)-steps-(\d+)-(\d+)\.json\.gz", name)
         if not match:
@@ -45,5 +45,5 @@ def read(root: Folder, steps: range, up_to_attempt: int) -> list[Record]:
                 rows = json.loads(gzip.decompress(folder.read(name)))
             except (gzip.BadGzipFile, EOFError, zlib.error, json.JSONDecodeError):
                 continue  # A gap in the history is no reason not to train.
-            records |= {row[0]: Record(*row) for row in rows if row[0] in steps}
+            records |= {row[0]: StepRecord(*row) for row in rows if row[0] in steps}
     return [records[step] for step in sorted(records)]

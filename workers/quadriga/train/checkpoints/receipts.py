@@ -27,7 +27,7 @@ def leave_failure(checkpoint: Folder, rank: int, error: OSError) -> None:
         (checkpoint / _FOLDER).write(str(rank), json.dumps({"error": str(error)}).encode())
 
 
-class Collector:
+class ReceiptCollector:
     """Waits for the receipts of one checkpoint."""
 
     def __init__(self, ranks: Collection[int]) -> None:

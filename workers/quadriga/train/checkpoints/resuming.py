@@ -9,7 +9,7 @@ from quadriga.train.checkpoints.format import read_manifest
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.reading import Contents
-from quadriga.train.checkpoints.store import CheckpointStore, StorageError, Stored
+from quadriga.train.checkpoints.store import CheckpointStore, StorageError, StoredCheckpoint
 from quadriga.train.core.arrays import SavedState
 from quadriga.train.core.errors import TrainingError
 from quadriga.train.core.gang import Gang
@@ -28,7 +28,7 @@ OnDamage = Callable[[int, str], None]
 
 
 class Restored(NamedTuple):
-    stored: Stored
+    stored: StoredCheckpoint
     state: SavedState
 
 
@@ -95,13 +95,13 @@ def newest_sound(
     return restored
 
 
-def _proposal(store: CheckpointStore, gang: Gang) -> Stored | None:
+def _proposal(store: CheckpointStore, gang: Gang) -> StoredCheckpoint | None:
     own = store.candidate() if gang.is_leader else None
     id_ = CheckpointId(*gang.gather(*(own.id if own else (0, 0)))[0])
     if gang.is_leader or not id_.step:
         return own
     folder = store.root / id_.name
-    return Stored(id_, folder, read_manifest(folder))
+    return StoredCheckpoint(id_, folder, read_manifest(folder))
 
 
 def _why_not_afresh(store: CheckpointStore) -> str:

@@ -12,13 +12,13 @@ from quadriga.train.checkpoints.cost import SaveCost
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.parts import Checksums
 from quadriga.train.checkpoints.policy import save_interval_seconds
-from quadriga.train.checkpoints.receipts import Collector
+from quadriga.train.checkpoints.receipts import ReceiptCollector
 from quadriga.train.checkpoints.snapshot import Copier, Snapshot
 from quadriga.train.checkpoints.store import CheckpointStore, StorageError
 from quadriga.train.core.arrays import PlacedState
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.storage import Folder
-from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.history import StepRecord
 from quadriga.train.reporting.reporter import Reporter
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names
@@ -56,12 +56,12 @@ class Saver:
         self._copier = Copier(gang.rank)
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="save")
         self._writing: Future[None] | None = None
-        self._collector: Collector | None = None
+        self._collector: ReceiptCollector | None = None
         """Set while the save under way has parts from several hosts."""
         self._is_busy = False
         self._failure = ""
         self._may_write = threading.Event()
-        self._unsaved: list[Record] = []
+        self._unsaved: list[StepRecord] = []
         self._saved_step = self._tried_step = manifest.step
         self._began = self._last_start = time.monotonic()
         size_bytes = sum(p.array.nbytes for named in state.values() for p in named.values())
@@ -69,7 +69,7 @@ class Saver:
         self._cost = SaveCost(_ASSUMED_FIXED_SECONDS + own_seconds)
         self._stepping_since: float | None = None
 
-    def note(self, record: Record) -> None:
+    def note(self, record: StepRecord) -> None:
         """Adds a step to the history that the next save keeps."""
         if not self._may_write.is_set():
             self._may_write.set()
@@ -98,7 +98,7 @@ class Saver:
         self._wait()
         snapshot = self._copier.snapshot(state)
         self._tried_step, others = step, snapshot.other_writers
-        self._collector = Collector(others) if others else None
+        self._collector = ReceiptCollector(others) if others else None
         # The devices are idle, and Orbax would hold the interpreter while the loop refills them.
         self._may_write.clear()
         self._pool.submit(self._may_write.wait, _HEAD_START_SECONDS)
@@ -149,7 +149,7 @@ class Saver:
         """The leader's word, on every rank."""
         return self._gang.gather(self._saved_step)[0][0] >= step
 
-    def _append_history(self, records: list[Record]) -> None:
+    def _append_history(self, records: list[StepRecord]) -> None:
         self._store.claim.check()
         journal.append(self._store.root, self._store.attempt, records)
         self._store.claim.check()
@@ -176,7 +176,11 @@ class Saver:
             return error
 
     def _lead(
-        self, snapshot: Snapshot, manifest: Manifest, records: list[Record], pause_seconds: float
+        self,
+        snapshot: Snapshot,
+        manifest: Manifest,
+        records: list[StepRecord],
+        pause_seconds: float,
     ) -> None:
         began = time.monotonic()
         try:

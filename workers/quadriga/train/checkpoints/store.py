@@ -29,7 +29,7 @@ class StorageError(RuntimeError):
     """A checkpoint that had to be written or read could not be."""
 
 
-class Stored(NamedTuple):
+class StoredCheckpoint(NamedTuple):
     id: CheckpointId
     folder: Folder
     manifest: Manifest
@@ -47,7 +47,7 @@ class CheckpointStore:
         """Those with a damage note."""
         self.removed: set[CheckpointId] = set()
         """Those that were whole, and whose folder somebody has taken away."""
-        self._whole: dict[CheckpointId, Stored] = {}
+        self._whole: dict[CheckpointId, StoredCheckpoint] = {}
         self._committed: set[CheckpointId] = set()
         """Those that once were whole, and that retention has not given up."""
         self._unreadable: set[CheckpointId] = set()
@@ -67,7 +67,7 @@ class CheckpointStore:
         if self._unreadable and indexed and self._spec.best:  # It may be the best.
             raise UnreadableCheckpointError(self.root / max(self._unreadable).name, MANIFEST)
 
-    def candidate(self) -> Stored | None:
+    def candidate(self) -> StoredCheckpoint | None:
         """The newest that is not known to be damaged. Raises if that one cannot be read."""
         usable = self._whole.keys() | self._unreadable
         if usable and max(usable) not in self._whole:
@@ -89,7 +89,7 @@ class CheckpointStore:
 
     def save(
         self, snapshot: Snapshot, manifest: Manifest, await_others: Callable[[Folder], Checksums]
-    ) -> Stored:
+    ) -> StoredCheckpoint:
         """Writes the leader's parts, and commits once the other hosts have contributed theirs."""
         id_ = CheckpointId(self.attempt, manifest.step)
         folder = self.root / id_.name
@@ -103,7 +103,7 @@ class CheckpointStore:
         except (OSError, StaleAttemptError):
             self.discard(manifest.step)
             raise
-        self._whole[id_] = Stored(id_, folder, manifest)
+        self._whole[id_] = StoredCheckpoint(id_, folder, manifest)
         return self._whole[id_]
 
     def contribute(self, snapshot: Snapshot, step: int, rank: int) -> None:
@@ -140,7 +140,7 @@ class CheckpointStore:
         self._remove(name for name, id_ in older.items() if id_ not in spared)
 
     @property
-    def best(self) -> Stored | None:
+    def best(self) -> StoredCheckpoint | None:
         best = best_of(self._evaluations(), self._spec)
         return self._whole[best] if best else None
 
@@ -161,7 +161,9 @@ class CheckpointStore:
                 self.set_aside.add(id_)
             elif MANIFEST in files:
                 try:
-                    self._whole[id_] = Stored(id_, folder, checkpoint_format.read_manifest(folder))
+                    self._whole[id_] = StoredCheckpoint(
+                        id_, folder, checkpoint_format.read_manifest(folder)
+                    )
                 except DamagedCheckpointError as error:
                     self.found_damage(id_, str(error))
             elif id_ in self._committed:

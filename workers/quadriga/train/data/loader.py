@@ -11,7 +11,7 @@ import numpy as np
 
 from quadriga.train.core.errors import TaskError
 from quadriga.train.core.keys import Stream, microbatch_key, stream_key
-from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.prefetch import read_ahead, read_users_code_ahead
 from quadriga.train.data.seeding import Positions
 from quadriga.train.data.shuffle import Indices
@@ -24,12 +24,12 @@ ModelAt = Callable[[jax.Array], Any]
 
 
 @dataclass(frozen=True)
-class Reader:
+class DataLoader:
     """Reads microbatches by their index in a step, or in the evaluation set."""
 
     source: Source
     seed: int
-    slots: Slots
+    microbatching: Microbatching
     train: bool
 
     @property
@@ -38,7 +38,7 @@ class Reader:
 
     def indices(self, step: int, index: int) -> Indices:
         """The examples of one microbatch."""
-        size, start = self.slots.microbatch_size, self._positions(step, index).first
+        size, start = self.microbatching.microbatch_size, self._positions(step, index).first
         if self.train:
             return self.source.training_indices(self.seed, start, size)
         return np.arange(start, min(start + size, self.source.size or 0))
@@ -69,39 +69,52 @@ class Reader:
         self, devices: range, like: HostBatch, step: int, model_at: ModelAt | None = None
     ) -> HostBatch:
         """What these devices take of a step, laid out as the microbatch `like` is."""
-        slots = self.slots
-        own = [index for index in slots.on_devices(devices) if index < slots.microbatches]
+        microbatching = self.microbatching
+        own = [
+            index
+            for index in microbatching.on_devices(devices)
+            if index < microbatching.microbatches
+        ]
         rows = [self.microbatch(step, index, model_at) for index in own]
-        return lay_out(rows, like, len(devices), slots.rounds, f"step {step}")
+        return lay_out(rows, like, len(devices), microbatching.per_device, f"step {step}")
 
     def whole_steps(self, steps: range, rows: int) -> HostBatch:
         """As [device, step, round, example, ...], with `rows` steps and zeros where none is."""
-        slots = self.slots
-        start, count = (steps.start - 1) * slots.batch_size, len(steps) * slots.batch_size
+        microbatching = self.microbatching
+        start, count = (
+            (steps.start - 1) * microbatching.batch_size,
+            len(steps) * microbatching.batch_size,
+        )
         indices = self.source.training_indices(self.seed, start, count)
         batch = self.source.read(indices, self._positions(steps.start, 0), {})
 
         def laid_out(column: np.ndarray) -> np.ndarray:
-            microbatch = (slots.microbatch_size, *column.shape[1:])
-            table = np.zeros((rows, slots.devices * slots.rounds, *microbatch), column.dtype)
-            table[: len(steps), : slots.microbatches] = column.reshape(len(steps), -1, *microbatch)
-            return table.reshape(rows, slots.devices, slots.rounds, *microbatch).swapaxes(0, 1)
+            microbatch = (microbatching.microbatch_size, *column.shape[1:])
+            table = np.zeros(
+                (rows, microbatching.devices * microbatching.per_device, *microbatch), column.dtype
+            )
+            table[: len(steps), : microbatching.microbatches] = column.reshape(
+                len(steps), -1, *microbatch
+            )
+            return table.reshape(
+                rows, microbatching.devices, microbatching.per_device, *microbatch
+            ).swapaxes(0, 1)
 
         return {name: laid_out(column) for name, column in batch.items()}
 
     def _positions(self, step: int, index: int) -> Positions:
-        before = (step - 1) * self.slots.batch_size if self.train else 0
+        before = (step - 1) * self.microbatching.batch_size if self.train else 0
         stream = Stream.TRAIN_DATA if self.train else Stream.EVAL_DATA
-        return Positions(self.seed, stream, before + index * self.slots.microbatch_size)
+        return Positions(self.seed, stream, before + index * self.microbatching.microbatch_size)
 
 
 def lay_out(
-    microbatches: Sequence[HostBatch], like: HostBatch, devices: int, rounds: int, what: str
+    microbatches: Sequence[HostBatch], like: HostBatch, devices: int, per_device: int, what: str
 ) -> HostBatch:
     """Stacks microbatches as [device, round, example, ...], with zeros in the spare slots."""
     laid_out = {}
     for name, first in like.items():
-        slots = np.zeros((devices * rounds, *first.shape), first.dtype)
+        microbatching = np.zeros((devices * per_device, *first.shape), first.dtype)
         for slot, microbatch in enumerate(microbatches):
             found = microbatch.get(name)
             if not _fits(found, first):
@@ -110,8 +123,8 @@ def lay_out(
                     f"{_describe(first)} at first. The step is compiled for one shape and type: "
                     "pad to a fixed length and add a mask."
                 )
-            slots[slot] = found
-        laid_out[name] = slots.reshape(devices, rounds, *first.shape)
+            microbatching[slot] = found
+        laid_out[name] = microbatching.reshape(devices, per_device, *first.shape)
     return laid_out
 
 

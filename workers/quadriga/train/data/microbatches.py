@@ -6,21 +6,21 @@ from quadriga.wire.jobs.spec import accumulation_rounds
 
 
 @dataclass(frozen=True)
-class Slots:
+class Microbatching:
     """Each device takes `rounds` consecutive microbatches. The slots past the last are spare."""
 
     microbatch_size: int
     microbatches: int
     devices: int
-    fixed_tree: bool = False
+    deterministic: bool = False
 
     @property
-    def rounds(self) -> int:
-        return accumulation_rounds(self.microbatches, self.devices, self.fixed_tree)
+    def per_device(self) -> int:
+        return accumulation_rounds(self.microbatches, self.devices, self.deterministic)
 
     @property
-    def has_spare(self) -> bool:
-        return self.rounds * self.devices > self.microbatches
+    def has_padding(self) -> bool:
+        return self.per_device * self.devices > self.microbatches
 
     @property
     def batch_size(self) -> int:
@@ -28,4 +28,4 @@ class Slots:
 
     def on_devices(self, devices: range) -> range:
         """The slots of consecutive devices."""
-        return range(devices.start * self.rounds, devices.stop * self.rounds)
+        return range(devices.start * self.per_device, devices.stop * self.per_device)

@@ -17,7 +17,7 @@ from jax.extend import core
 
 from quadriga.train.core.jaxpr import at_source_of, bind, contains
 from quadriga.train.models.layout import Leaves
-from quadriga.train.planning.sharding_rules import Split, resized
+from quadriga.train.planning.sharding_rules import Partition, resized
 
 T = TypeVar("T")
 
@@ -44,8 +44,8 @@ class _Shard:
 
 
 @dataclass(frozen=True)
-class Gatherer:
-    splits: Mapping[str, Split]
+class WeightGatherer:
+    partitions: Mapping[str, Partition]
     axis_name: str
     counts: Any = True
     """Whether this device's gradient enters the sum. A spare slot's does not."""
@@ -54,11 +54,13 @@ class Gatherer:
 
     def __call__(self, function: Callable[[Leaves], T], shards: Leaves) -> T:
         """`function` of the whole leaves."""
-        if all(split.fsdp_axis is None for split in self.splits.values()):
+        if all(split.fsdp_axis is None for split in self.partitions.values()):
             return function(shards)
-        whole = {n: jax.ShapeDtypeStruct(self.splits[n].shape, x.dtype) for n, x in shards.items()}
+        whole = {
+            n: jax.ShapeDtypeStruct(self.partitions[n].shape, x.dtype) for n, x in shards.items()
+        }
         program, shapes = jax.make_jaxpr(function, return_shape=True)(whole)
-        inputs = [_as_input(shards[name], self.splits[name]) for name in sorted(shards)]
+        inputs = [_as_input(shards[name], self.partitions[name]) for name in sorted(shards)]
         result: T = jax.tree.unflatten(jax.tree.structure(shapes), self._results(program, inputs))
         return result
 
@@ -190,7 +192,7 @@ _gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0,))
 _gather.defvjp(lambda route, x, counts: (_all_gather(route, x, counts), counts), _reduce_scatter)
 
 
-def _as_input(local: jax.Array, split: Split) -> Any:
+def _as_input(local: jax.Array, split: Partition) -> Any:
     axis = split.fsdp_axis
     return local if axis is None else _Shard(local, axis, split.shape[axis], local.dtype)
 

@@ -11,11 +11,11 @@ from quadriga.train.core.arrays import Placed, PlacedState, SavedState, Sliceabl
 from quadriga.train.core.errors import TaskError, definition_of, explained
 from quadriga.train.core.gang import Gang
 from quadriga.train.models.layout import Leaves, is_key
-from quadriga.train.parallel.mesh import Spread
+from quadriga.train.parallel.mesh import DeviceMesh
 from quadriga.train.planning.carry_over import with_muon_sides, with_skipped_steps
 from quadriga.train.planning.init import InitialModel
 from quadriga.train.planning.plan import Plan
-from quadriga.train.planning.sharding_rules import Split, split_of
+from quadriga.train.planning.sharding_rules import Partition, partition_of
 from quadriga.train.planning.state import (
     TrainState,
     by_part_and_name,
@@ -23,31 +23,31 @@ from quadriga.train.planning.state import (
     initial_state,
     padded,
     plain,
-    state_splits,
+    state_partitions,
     unpadded,
 )
 
 
 class Placement:
-    def __init__(self, plan: Plan, spread: Spread, leaves: Leaves) -> None:
-        self._plan, self._spread = plan, spread
+    def __init__(self, plan: Plan, mesh: DeviceMesh, leaves: Leaves) -> None:
+        self._plan, self._mesh = plan, mesh
         with explained():
             self.shapes: TrainState = jax.eval_shape(functools.partial(initial_state, plan), leaves)
-        self.splits = state_splits(plan, self.shapes)
-        self.shardings: TrainState = jax.tree.map(spread.sharding, self.splits)
-        self._splits_by_name = by_part_and_name(self.splits)
+        self.partitions = state_partitions(plan, self.shapes)
+        self.shardings: TrainState = jax.tree.map(mesh.sharding, self.partitions)
+        self._splits_by_name = by_part_and_name(self.partitions)
         self._gather = jax.jit(
-            lambda leaves: unpadded(leaves, plan.splits), out_shardings=spread.replicated
+            lambda leaves: unpadded(leaves, plan.partitions), out_shardings=mesh.replicated
         )
 
     def abstract_state(self) -> TrainState:
         """Enough to compile a step."""
 
-        def abstract(like: Any, split: Split, sharding: Any) -> Any:
-            shape = split.padded_shape(self._plan.grid)
+        def abstract(like: Any, split: Partition, sharding: Any) -> Any:
+            shape = split.padded_shape(self._plan.dims)
             return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)
 
-        state: TrainState = jax.tree.map(abstract, self.shapes, self.splits, self.shardings)
+        state: TrainState = jax.tree.map(abstract, self.shapes, self.partitions, self.shardings)
         return state
 
     def initialise(self, initial: InitialModel, gang: Gang) -> TrainState:
@@ -59,16 +59,18 @@ class Placement:
             )
         # The leader's, in case init draws on randomness other than its key.
         inputs = gang.leaders([np.asarray(array) for array in initial.inputs])
-        splits = [split_of(array.shape, self._plan.grid) for array in inputs]
-        placed = [self._spread.place(x, s, x.dtype) for x, s in zip(inputs, splits, strict=True)]
-        return self._complete(lambda placed: initial.make(unpadded(placed, splits)), placed)
+        partitions = [partition_of(array.shape, self._plan.dims) for array in inputs]
+        placed = [self._mesh.place(x, s, x.dtype) for x, s in zip(inputs, partitions, strict=True)]
+        return self._complete(lambda placed: initial.make(unpadded(placed, partitions)), placed)
 
     def start_from(self, weights: Weights, origin: str) -> TrainState:
-        wanted, splits = self.shapes.model, self._plan.splits
+        wanted, partitions = self.shapes.model, self._plan.partitions
         weights = self._plan.layout.arrays_among(weights, origin)
         require_fit(weights, wanted, origin)
-        placed = {n: self._spread.place(weights[n], splits[n], x.dtype) for n, x in wanted.items()}
-        return self._complete(lambda placed: unpadded(placed, splits), placed)
+        placed = {
+            n: self._mesh.place(weights[n], partitions[n], x.dtype) for n, x in wanted.items()
+        }
+        return self._complete(lambda placed: unpadded(placed, partitions), placed)
 
     def restore(self, saved: SavedState, origin: str, *, casts_floats: bool) -> TrainState:
         """Refuses anything but a match, naming the leaves."""
@@ -82,13 +84,15 @@ class Placement:
                 f"{origin} was written for another model or optimizer: {mismatch}. "
                 "Undo the change, or start a new job."
             )
-        splits = _flat(self._splits_by_name)
-        leaves = [self._restore(found[name], like, splits[name]) for name, like in wanted.items()]
+        partitions = _flat(self._splits_by_name)
+        leaves = [
+            self._restore(found[name], like, partitions[name]) for name, like in wanted.items()
+        ]
         state: TrainState = jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
         return state
 
     def arrays(self, state: TrainState) -> PlacedState:
-        def placed(array: jax.Array, split: Split) -> Placed:
+        def placed(array: jax.Array, split: Partition) -> Placed:
             return Placed(data := plain(array), data.shape if split.is_whole else split.shape)
 
         return {
@@ -100,10 +104,10 @@ class Placement:
         """The whole model on every device. In a gang, every host must ask."""
         return self._gather(leaves) if self._plan.spec.parallelism.is_sharded else leaves
 
-    def _restore(self, array: Sliceable, like: Any, split: Split) -> jax.Array:
+    def _restore(self, array: Sliceable, like: Any, split: Partition) -> jax.Array:
         if not is_key(like):
-            return self._spread.place(array, split, like.dtype)
-        data = self._spread.place(array, Split(tuple(array.shape)), array.dtype)
+            return self._mesh.place(array, split, like.dtype)
+        data = self._mesh.place(array, Partition(tuple(array.shape)), array.dtype)
         key: jax.Array = jax.random.wrap_key_data(data, dtype=like.dtype)
         return key
 
@@ -113,10 +117,10 @@ class Placement:
             strong: TrainState = jax.tree.map(
                 lambda x, like: jax.numpy.asarray(x, like.dtype), state, self.shapes
             )
-            return padded(strong, self.splits, self._plan.grid)
+            return padded(strong, self.partitions, self._plan.dims)
 
         with explained():
-            make = self._spread.jit(make_state, donate=False, out_shardings=self.shardings)
+            make = self._mesh.jit(make_state, donate=False, out_shardings=self.shardings)
             state: TrainState = make(inputs)
         return state
 

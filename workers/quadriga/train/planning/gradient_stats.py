@@ -11,7 +11,7 @@ NOISE_DECAY = 0.99
 SPIKE_WINDOW = 20
 
 
-class Monitor(NamedTuple):
+class GradientStats(NamedTuple):
     noise: ArrayLike
     """Moving averages of the gradient's variance per example and its true squared norm."""
     recent: ArrayLike
@@ -21,9 +21,9 @@ class Monitor(NamedTuple):
     """How many of the steps so far changed nothing."""
 
 
-def new_monitor() -> Monitor:
+def initial_gradient_stats() -> GradientStats:
     recent = np.full((2, SPIKE_WINDOW), np.nan, np.float32)
-    return Monitor(np.zeros(2, np.float32), recent, np.int32(0), np.int32(0))
+    return GradientStats(np.zeros(2, np.float32), recent, np.int32(0), np.int32(0))
 
 
 def noise_sample(

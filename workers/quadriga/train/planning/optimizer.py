@@ -13,7 +13,7 @@ from quadriga.train.analysis.weight_uses import Matrix, find_uses
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import short_name
 from quadriga.train.models.layout import Leaves, ModelLayout
-from quadriga.train.planning.sharding_rules import Split
+from quadriga.train.planning.sharding_rules import Partition
 from quadriga.train.planning.tracing import Trace
 from quadriga.wire.jobs.spec import JobSpec, OptimizerSpec
 
@@ -29,13 +29,13 @@ class UpdateRule:
     spec: JobSpec
     layout: ModelLayout
     trace: Trace
-    model_splits: dict[str, Split]
+    model_partitions: dict[str, Partition]
 
     @functools.cached_property
     def roles(self) -> dict[str, Role]:
         """Of each parameter that is not frozen."""
-        uses = find_uses(self.trace.program, self.trace.differentiated, len(self.model_splits))
-        return {name: role_of(name, self.model_splits[name].shape, uses[name]) for name in uses}
+        uses = find_uses(self.trace.program, self.trace.differentiated, len(self.model_partitions))
+        return {name: role_of(name, self.model_partitions[name].shape, uses[name]) for name in uses}
 
     @property
     def is_muon(self) -> bool:
@@ -67,16 +67,16 @@ class UpdateRule:
         )
 
     @functools.cached_property
-    def splits(self) -> dict[str, Split]:
+    def partitions(self) -> dict[str, Partition]:
         """Muon needs whole matrices, so it takes a stack of them by layers, and gathers none."""
 
-        def by_layers(name: str, split: Split) -> Split:
+        def by_layers(name: str, split: Partition) -> Partition:
             is_cut = split.fsdp_axis is not None and name in self.trace.differentiated
             matrix = self.muon_matrix(name) if is_cut else None
             stack = matrix.stack_axes(split.shape) if matrix else ()
-            return Split(split.shape, stack[0]) if stack else split
+            return Partition(split.shape, stack[0]) if stack else split
 
-        return {name: by_layers(name, split) for name, split in self.model_splits.items()}
+        return {name: by_layers(name, split) for name, split in self.model_partitions.items()}
 
     def optimizer(self, params: Leaves, rate_factor: Any) -> optax.GradientTransformation:
         if self.task.optimizer is not None:

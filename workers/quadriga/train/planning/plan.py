@@ -13,14 +13,20 @@ from quadriga.train.core.errors import TaskError, definition_of, explained, last
 from quadriga.train.core.norms import is_inexact
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import group_by_layer, matching, natural_order
-from quadriga.train.data.loader import ModelAt, Reader
-from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.loader import DataLoader, ModelAt
+from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import HostBatch, Source, open_source
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.planning.init import InitialModel, computed_model, traced_model
 from quadriga.train.planning.objective import Objective, is_plain
 from quadriga.train.planning.optimizer import UpdateRule
-from quadriga.train.planning.sharding_rules import Grid, Split, grid_for, model_splits, tensor_axes
+from quadriga.train.planning.sharding_rules import (
+    ParallelDims,
+    Partition,
+    model_partitions,
+    parallel_dims,
+    tensor_axes,
+)
 from quadriga.train.planning.tracing import KeptTracerError, Trace, parameters_written, trace_loss
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec
@@ -35,9 +41,9 @@ class Plan:
     spec: JobSpec
     layout: ModelLayout
     objective: Objective
-    slots: Slots
-    grid: Grid
-    splits: dict[str, Split]
+    microbatching: Microbatching
+    dims: ParallelDims
+    partitions: dict[str, Partition]
     """How each leaf of the model lies on the devices."""
     train_source: Source
     eval_source: Source | None
@@ -60,18 +66,18 @@ class Plan:
     @property
     def data_axes(self) -> tuple[str, ...]:
         """The mesh axes along which devices take different microbatches."""
-        has_copies = self.is_fsdp and self.grid.copies > 1
+        has_copies = self.is_fsdp and self.dims.copies > 1
         return (HOSTS_AXIS, self.axis_name) if has_copies else (self.axis_name,)
 
     @functools.cached_property
     def update_rule(self) -> UpdateRule:
-        return UpdateRule(self.task, self.spec, self.layout, self.trace, self.splits)
+        return UpdateRule(self.task, self.spec, self.layout, self.trace, self.partitions)
 
     @property
     def flops_per_step(self) -> float:
         if self.task.flops_per_example:
-            return self.task.flops_per_example * self.slots.batch_size
-        return self.trace.flops * self.slots.microbatches
+            return self.task.flops_per_example * self.microbatching.batch_size
+        return self.trace.flops * self.microbatching.microbatches
 
     @property
     def has_collectives(self) -> bool:
@@ -83,18 +89,18 @@ class Plan:
 
     @property
     def measures_noise(self) -> bool:
-        samples = self.slots.rounds if self.is_fsdp else self.slots.microbatches
+        samples = self.microbatching.per_device if self.is_fsdp else self.microbatching.microbatches
         return samples > 1 and not self.has_collectives and self.spec.diagnostics_every > 0
 
     @property
-    def train_reader(self) -> Reader:
-        return Reader(self.train_source, self.spec.seed, self.slots, train=True)
+    def train_loader(self) -> DataLoader:
+        return DataLoader(self.train_source, self.spec.seed, self.microbatching, train=True)
 
     @property
-    def eval_reader(self) -> Reader | None:
+    def eval_loader(self) -> DataLoader | None:
         if self.eval_source is None:
             return None
-        return Reader(self.eval_source, self.spec.seed, self.slots, train=False)
+        return DataLoader(self.eval_source, self.spec.seed, self.microbatching, train=False)
 
     def params(self, leaves: Leaves) -> Leaves:
         return {name: leaves[name] for name in self.trained}
@@ -117,8 +123,8 @@ def make_plan(
     `saved_names` are the model's leaves in the checkpoint that the job goes on from.
     """
     own = own_devices or range(devices)
-    grid = grid_for(spec.parallelism, devices, len(own))
-    plan_for = functools.partial(_plan, task, spec, grid, microbatch_size, own.start // grid.tensor)
+    dims = parallel_dims(spec.parallelism, devices, len(own))
+    plan_for = functools.partial(_plan, task, spec, dims, microbatch_size, own.start // dims.tensor)
     with explained():
         is_enough = not needs_values or spec.parallelism.is_sharded or task.weights
         if is_enough and not _data_takes_model(task, spec):
@@ -133,46 +139,48 @@ def make_plan(
 def _plan(
     task: Task,
     spec: JobSpec,
-    grid: Grid,
+    dims: ParallelDims,
     microbatch_size: int | None,
     first_slot: int,
     initial: InitialModel,
 ) -> Plan:
-    leaves, width = initial.leaves, grid.width
+    leaves, width = initial.leaves, dims.width
     frozen = frozen_leaves(spec, initial.layout)
     layout = initial.layout.with_frozen(frozen)
     candidates = [name for name in layout.parameters if name not in frozen]
     _check_parameters(task, layout, leaves, candidates)
     source = open_source(task, "train_data")
 
-    def try_size(size: int, layout: ModelLayout) -> tuple[Slots, HostBatch, Objective, Trace]:
-        slots = Slots(size, spec.batch_size // size, width, spec.deterministic)
-        own_first = min(first_slot * slots.rounds, slots.microbatches - 1)
-        reader = Reader(source, spec.seed, slots, train=True)
+    def try_size(
+        size: int, layout: ModelLayout
+    ) -> tuple[Microbatching, HostBatch, Objective, Trace]:
+        microbatching = Microbatching(size, spec.batch_size // size, width, spec.deterministic)
+        own_first = min(first_slot * microbatching.per_device, microbatching.microbatches - 1)
+        reader = DataLoader(source, spec.seed, microbatching, train=True)
         sample = reader.microbatch(1, own_first, model_for_data(layout, leaves))
         objective = Objective(task.loss, layout, source.fields, spec.precision)
         trace = trace_loss(
             task, objective, leaves, sample, width, train=True, differentiate=candidates
         )
-        return slots, sample, objective, trace
+        return microbatching, sample, objective, trace
 
     size = spec.microbatch_size or microbatch_size or default_microbatch_size(spec, width)
-    slots, sample, objective, trace = try_size(size, layout)
+    microbatching, sample, objective, trace = try_size(size, layout)
     # Only a trace tells which parts train, and so which of them leave evaluation mode.
     training = layout.with_modes_for(_trained(layout, candidates, trace))
     if training.kept_flags != layout.kept_flags:
         # A model that cannot run in training mode, as for want of a key, was not meant to.
         with contextlib.suppress(*([] if layout.comes_from_fit else [ValueError, RuntimeError])):
-            slots, sample, objective, trace = try_size(size, training)
+            microbatching, sample, objective, trace = try_size(size, training)
             layout = training
     if trace.axis_name:
         _check_collectives(task, spec, width)
-        if slots.microbatches != width:
-            slots, sample, objective, trace = try_size(spec.batch_size // width, layout)
+        if microbatching.microbatches != width:
+            microbatching, sample, objective, trace = try_size(spec.batch_size // width, layout)
     axis_env = [(trace.axis_name, width)] if trace.axis_name else []
     if written := parameters_written(objective, leaves, sample, axis_env):
         layout = layout.with_overwritten(written)
-        slots, sample, objective, trace = try_size(slots.microbatch_size, layout)
+        microbatching, sample, objective, trace = try_size(microbatching.microbatch_size, layout)
     growth = UNKNOWN
     if is_plain(trace.result.loss):
         growth = loss_growth(objective, leaves, sample, axis_env, spec.batch_size, train=True)
@@ -192,15 +200,15 @@ def _plan(
             "from the model that it is given, and not under stop_gradient or argmax."
         )
     rules = spec.parallelism.tensor_rules
-    axes = tensor_axes(rules, layout.annotated_axes, leaves) if grid.tensor > 1 else {}
+    axes = tensor_axes(rules, layout.annotated_axes, leaves) if dims.tensor > 1 else {}
     return Plan(
         task=task,
         spec=spec,
         layout=layout,
         objective=objective,
-        slots=slots,
-        grid=grid,
-        splits=model_splits(leaves, grid, axes, trace.result.changed),
+        microbatching=microbatching,
+        dims=dims,
+        partitions=model_partitions(leaves, dims, axes, trace.result.changed),
         train_source=source,
         eval_source=_eval_source(task, spec),
         sample=sample,

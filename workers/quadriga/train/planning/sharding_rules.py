@@ -15,7 +15,7 @@ from quadriga.wire.jobs.spec import ParallelismSpec
 TOLERABLE_PADDING = 1 / 16
 
 
-class Grid(NamedTuple):
+class ParallelDims(NamedTuple):
     """The devices as three axes. The first two take different microbatches."""
 
     copies: int
@@ -29,21 +29,25 @@ class Grid(NamedTuple):
         return self.copies * self.shards
 
 
-def grid_for(parallelism: ParallelismSpec, devices: int, devices_per_host: int) -> Grid:
+def parallel_dims(
+    parallelism: ParallelismSpec, devices: int, devices_per_host: int
+) -> ParallelDims:
     tensor = parallelism.tensor
     if devices % tensor:
         raise InputError(f"parallelism.tensor {tensor} does not divide {devices} devices.")
     width = devices // tensor
     if parallelism.strategy != "fsdp":
-        return Grid(width, 1, tensor)
+        return ParallelDims(width, 1, tensor)
     shards = math.gcd(width, max(devices_per_host // tensor, 1))
     return (
-        Grid(width // shards, shards, tensor) if parallelism.within_host else Grid(1, width, tensor)
+        ParallelDims(width // shards, shards, tensor)
+        if parallelism.within_host
+        else ParallelDims(1, width, tensor)
     )
 
 
 @dataclass(frozen=True)
-class Split:
+class Partition:
     """An array's shape and its cuts. On the devices, a cut axis ends in zeros until it divides."""
 
     shape: tuple[int, ...]
@@ -54,16 +58,16 @@ class Split:
     def is_whole(self) -> bool:
         return self.fsdp_axis is None and self.tensor_axis is None
 
-    def parts(self, grid: Grid) -> tuple[int, ...]:
-        cuts = {self.fsdp_axis: grid.shards, self.tensor_axis: grid.tensor}
+    def parts(self, dims: ParallelDims) -> tuple[int, ...]:
+        cuts = {self.fsdp_axis: dims.shards, self.tensor_axis: dims.tensor}
         return tuple(cuts.get(axis, 1) for axis in range(len(self.shape)))
 
-    def block_shape(self, grid: Grid) -> tuple[int, ...]:
+    def block_shape(self, dims: ParallelDims) -> tuple[int, ...]:
         """What one device holds."""
-        return tuple(-(-size // n) for size, n in zip(self.shape, self.parts(grid), strict=True))
+        return tuple(-(-size // n) for size, n in zip(self.shape, self.parts(dims), strict=True))
 
-    def padded_shape(self, grid: Grid) -> tuple[int, ...]:
-        return tuple(s * n for s, n in zip(self.block_shape(grid), self.parts(grid), strict=True))
+    def padded_shape(self, dims: ParallelDims) -> tuple[int, ...]:
+        return tuple(s * n for s, n in zip(self.block_shape(dims), self.parts(dims), strict=True))
 
 
 def resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -75,33 +79,38 @@ def resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
 
 
-def split_of(shape: tuple[int, ...], grid: Grid, tensor_axis: int | None = None) -> Split:
+def partition_of(
+    shape: tuple[int, ...], dims: ParallelDims, tensor_axis: int | None = None
+) -> Partition:
     """fsdp takes the first axis that divides well, but spares that of a stack of layers."""
 
     def cost(axis: int) -> tuple[float, bool, float]:
-        padding = -shape[axis] % grid.shards / shape[axis]
+        padding = -shape[axis] % dims.shards / shape[axis]
         return max(padding, TOLERABLE_PADDING), axis == 0 and len(shape) > 2, padding
 
     axes = [axis for axis, size in enumerate(shape) if size > 1 and axis != tensor_axis]
-    is_worth_cutting = grid.shards > 1 and math.prod(shape) >= grid.shards and axes
-    return Split(shape, min(axes, key=cost) if is_worth_cutting else None, tensor_axis)
+    is_worth_cutting = dims.shards > 1 and math.prod(shape) >= dims.shards and axes
+    return Partition(shape, min(axes, key=cost) if is_worth_cutting else None, tensor_axis)
 
 
-def model_splits(
-    leaves: Mapping[str, Any], grid: Grid, tensor_axes: Mapping[str, int], changing: Collection[str]
-) -> dict[str, Split]:
+def model_partitions(
+    leaves: Mapping[str, Any],
+    dims: ParallelDims,
+    tensor_axes: Mapping[str, int],
+    changing: Collection[str],
+) -> dict[str, Partition]:
     """State that the loss changes, such as running statistics, stays whole."""
     return {
-        name: Split(leaf.shape)
+        name: Partition(leaf.shape)
         if name in changing
-        else split_of(leaf.shape, grid, tensor_axes.get(name) if grid.tensor > 1 else None)
+        else partition_of(leaf.shape, dims, tensor_axes.get(name) if dims.tensor > 1 else None)
         for name, leaf in leaves.items()
     }
 
 
-def optimizer_split(
-    name: str, shape: tuple[int, ...], model: Mapping[str, Split], grid: Grid
-) -> Split:
+def optimizer_partition(
+    name: str, shape: tuple[int, ...], model: Mapping[str, Partition], dims: ParallelDims
+) -> Partition:
     """An array whose path ends in a parameter's, such as its momentum, is cut as that is."""
     words = name.split("/")
     for start in range(len(words)):
@@ -109,7 +118,7 @@ def optimizer_split(
         split = model.get(ending) or model.get(f"params/{ending}")
         if split and split.shape == shape:
             return split
-    return split_of(shape, grid)
+    return partition_of(shape, dims)
 
 
 def tensor_axes(

@@ -9,9 +9,14 @@ import jax.numpy as jnp
 from quadriga.train.core.norms import is_complex, is_real
 from quadriga.train.core.tree_paths import named_leaves
 from quadriga.train.models.layout import Leaves, is_key
-from quadriga.train.planning.gradient_stats import Monitor, new_monitor
+from quadriga.train.planning.gradient_stats import GradientStats, initial_gradient_stats
 from quadriga.train.planning.plan import Plan
-from quadriga.train.planning.sharding_rules import Grid, Split, optimizer_split, resized
+from quadriga.train.planning.sharding_rules import (
+    ParallelDims,
+    Partition,
+    optimizer_partition,
+    resized,
+)
 
 T = TypeVar("T")
 
@@ -22,7 +27,7 @@ class TrainState(NamedTuple):
     model: Leaves
     optimizer: Any
     ema: Leaves
-    monitor: Monitor
+    monitor: GradientStats
 
     @property
     def eval_model(self) -> Leaves:
@@ -38,7 +43,7 @@ def initial_state(plan: Plan, leaves: Leaves) -> TrainState:
         model=leaves if plan.spec.precision == "float32" else leaves | params,
         optimizer=plan.update_rule.optimizer(params, 1.0).init(params),
         ema=params if plan.spec.ema is not None else {},
-        monitor=new_monitor(),
+        monitor=initial_gradient_stats(),
     )
 
 
@@ -47,30 +52,32 @@ def widened(leaves: Leaves) -> Leaves:
     return {n: x.astype(jnp.promote_types(x.dtype, jnp.float32)) for n, x in leaves.items()}
 
 
-def state_splits(plan: Plan, shapes: TrainState) -> TrainState:
+def state_partitions(plan: Plan, shapes: TrainState) -> TrainState:
     """A Split for each leaf. Only the model, its average and the optimizer's state are cut."""
-    uncut = jax.tree.map(lambda leaf: Split(leaf.shape), shapes)
+    uncut = jax.tree.map(lambda leaf: Partition(leaf.shape), shapes)
     optimizer = [
-        Split(leaf.shape)
+        Partition(leaf.shape)
         if is_key(leaf)
-        else optimizer_split(name, leaf.shape, plan.update_rule.splits, plan.grid)
+        else optimizer_partition(name, leaf.shape, plan.update_rule.partitions, plan.dims)
         for name, leaf in named_leaves(shapes.optimizer, "optimizer").items()
     ]
-    splits: TrainState = uncut._replace(
-        model=plan.splits,
+    partitions: TrainState = uncut._replace(
+        model=plan.partitions,
         optimizer=jax.tree.unflatten(jax.tree.structure(shapes.optimizer), optimizer),
-        ema={name: plan.splits[name] for name in shapes.ema},
+        ema={name: plan.partitions[name] for name in shapes.ema},
     )
-    return splits
+    return partitions
 
 
-def padded(tree: T, splits: Any, grid: Grid) -> T:
-    result: T = jax.tree.map(lambda x, split: resized(x, split.padded_shape(grid)), tree, splits)
+def padded(tree: T, partitions: Any, dims: ParallelDims) -> T:
+    result: T = jax.tree.map(
+        lambda x, split: resized(x, split.padded_shape(dims)), tree, partitions
+    )
     return result
 
 
-def unpadded(tree: T, splits: Any) -> T:
-    result: T = jax.tree.map(lambda x, split: resized(x, split.shape), tree, splits)
+def unpadded(tree: T, partitions: Any) -> T:
+    result: T = jax.tree.map(lambda x, split: resized(x, split.shape), tree, partitions)
     return result
 
 

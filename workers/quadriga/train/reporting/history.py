@@ -12,7 +12,7 @@ _OCCASIONAL = (names.PARAM_NORM, names.UPDATE_RATIO)
 _SIGNALS = frozenset(Signal)
 
 
-class Record(NamedTuple):
+class StepRecord(NamedTuple):
     step: int
     time: float
     values: dict[str, float]

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from quadriga.train.checkpoints.store import Stored
-from quadriga.train.reporting.history import Record
+from quadriga.train.checkpoints.store import StoredCheckpoint
+from quadriga.train.reporting.history import StepRecord
 from quadriga.v1 import job_pb2, trainer_pb2
 
 REPORT_SECONDS = 0.25
@@ -22,7 +22,7 @@ class Reporter:
     def __init__(self, emit: Callable[[trainer_pb2.TrainerEvent], None], is_leader: bool) -> None:
         self._emit, self._is_leader = emit, is_leader
         self._lock = threading.RLock()  # The saver's thread reports too.
-        self._records: list[Record] = []
+        self._records: list[StepRecord] = []
         self._step = 0
         self._phase = trainer_pb2.PHASE_PREPARING
         self._use: str | None = None
@@ -35,7 +35,10 @@ class Reporter:
         """None until this attempt has completed one."""
 
     def started(
-        self, setup: job_pb2.TrainingSetup, restored: Stored | None, best: Stored | None
+        self,
+        setup: job_pb2.TrainingSetup,
+        restored: StoredCheckpoint | None,
+        best: StoredCheckpoint | None,
     ) -> None:
         self._step = restored.id.step if restored else 0
         self.switch_to("compile")
@@ -49,7 +52,7 @@ class Reporter:
                 )
             )
 
-    def add(self, records: Sequence[Record]) -> None:
+    def add(self, records: Sequence[StepRecord]) -> None:
         with self._lock:
             self._records += records if self._is_leader else []
 
@@ -106,7 +109,9 @@ class Reporter:
             event.time.GetCurrentTime()
             self._send(job_event=event)
 
-    def saved(self, stored: Stored, best: Stored | None, duration_seconds: float) -> None:
+    def saved(
+        self, stored: StoredCheckpoint, best: StoredCheckpoint | None, duration_seconds: float
+    ) -> None:
         self._send(
             saved=trainer_pb2.Saved(
                 checkpoint=_checkpoint(stored),
@@ -128,7 +133,7 @@ class Reporter:
             self._spent["steps"] -= seconds
             self._spent["checkpoint"] += seconds
 
-    def _send_progress(self, records: Sequence[Record]) -> None:
+    def _send_progress(self, records: Sequence[StepRecord]) -> None:
         progress = trainer_pb2.Progress(
             step=self._step,
             phase=self._phase,
@@ -147,7 +152,7 @@ class Reporter:
             self._emit(event)
 
 
-def _checkpoint(stored: Stored | None) -> job_pb2.Checkpoint | None:
+def _checkpoint(stored: StoredCheckpoint | None) -> job_pb2.Checkpoint | None:
     if stored is None:
         return None
     checkpoint = job_pb2.Checkpoint(step=stored.id.step, path=stored.folder.url)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quadriga.train.core.storage import Folder
-from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.history import StepRecord
 
 FLUSH_EVERY_SECONDS = 2.0
 UPLOAD_EVERY_SECONDS = 120.0
@@ -20,11 +20,11 @@ class TensorBoardWriter:
         self._scratch = None if folder.is_local else tempfile.TemporaryDirectory()
         self._file: Any = None
         self._file_numbers = itertools.count()
-        self._unwritten: list[Record] = []
+        self._unwritten: list[StepRecord] = []
         self._written_step = restored_step
         self._flushed_at = self._uploaded_at = 0.0
 
-    def write(self, record: Record) -> None:
+    def write(self, record: StepRecord) -> None:
         self._unwritten.append(record)
         if record.time - self._flushed_at >= FLUSH_EVERY_SECONDS:
             self._flushed_at = record.time

@@ -23,14 +23,14 @@ from quadriga.train.checkpoints.parts import DamagedCheckpointError, UnreadableC
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.resuming import Restored, claim_together, newest_sound
 from quadriga.train.checkpoints.saver import Saver
-from quadriga.train.checkpoints.store import CheckpointStore, StorageError, Stored
+from quadriga.train.checkpoints.store import CheckpointStore, StorageError, StoredCheckpoint
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.storage import Folder
 from quadriga.train.core.task import Task
 from quadriga.train.parallel.mesh import local_positions
 from quadriga.train.planning.init import InitialModel
 from quadriga.train.planning.plan import Plan, make_plan
-from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.history import StepRecord
 from quadriga.train.reporting.reporter import Reporter
 from quadriga.train.reporting.tensorboard import TensorBoardWriter
 from quadriga.train.run import lint, oom_advice
@@ -94,7 +94,7 @@ def _run(
     setup = _setup(plan, gang)
     most_steps = most_steps_per_dispatch(plan, gang.devices[0].platform, gang.size)
     trainer = Trainer(plan, initial, gang.devices, most_steps)
-    unsent: list[Record] = []
+    unsent: list[StepRecord] = []
     if store and stored and saved:
         with _reading(store.root):
             trainer.load(saved, stored.folder.url, stored.manifest.job["precision"])
@@ -151,7 +151,7 @@ def _reading(folder: Folder) -> Iterator[None]:
         raise StorageError(f"The checkpoints in {folder.url} cannot be used: {error}") from error
 
 
-def _warnings(plan: Plan, initial: InitialModel, stored: Stored | None) -> list[str]:
+def _warnings(plan: Plan, initial: InitialModel, stored: StoredCheckpoint | None) -> list[str]:
     if stored is None:
         lint.check_evaluation(plan, initial.leaves)
         has_values = initial.has_values and not plan.spec.parallelism.is_sharded
@@ -172,16 +172,16 @@ def _setup(plan: Plan, gang: Gang) -> job_pb2.TrainingSetup:
     tokens = plan.task.tokens_per_example
     peak = flops.PEAK_FLOPS_PER_SECOND.get(gang.devices[0].device_kind)
     return job_pb2.TrainingSetup(
-        microbatch_size=plan.slots.microbatch_size,
-        trained_parameters=sum(math.prod(plan.splits[name].shape) for name in plan.trained),
-        tokens_per_step=tokens * plan.slots.batch_size if tokens else None,
+        microbatch_size=plan.microbatching.microbatch_size,
+        trained_parameters=sum(math.prod(plan.partitions[name].shape) for name in plan.trained),
+        tokens_per_step=tokens * plan.microbatching.batch_size if tokens else None,
         flops_per_step=plan.flops_per_step or None,
         peak_flops_per_second=peak * len(gang.devices) if peak else None,
         has_collectives=plan.has_collectives,
     )
 
 
-def _unsent_history(store: CheckpointStore, attempt: Attempt, step: int) -> list[Record]:
+def _unsent_history(store: CheckpointStore, attempt: Attempt, step: int) -> list[StepRecord]:
     steps = range(min(attempt.history_step + 1, step), step + 1)
     records = journal.read(store.root, steps, attempt.number - 1)
     store.claim.check()  # An empty mount point reads as an empty history.
@@ -189,8 +189,12 @@ def _unsent_history(store: CheckpointStore, attempt: Attempt, step: int) -> list
 
 
 def _resend_history(
-    trainer: Trainer, attempt: Attempt, stored: Stored, records: list[Record], reporter: Reporter
-) -> Record | None:
+    trainer: Trainer,
+    attempt: Attempt,
+    stored: StoredCheckpoint,
+    records: list[StepRecord],
+    reporter: Reporter,
+) -> StepRecord | None:
     """Returns the restored step's record instead of sending it, if its evaluation is owed."""
     step = stored.id.step
     unevaluated = None

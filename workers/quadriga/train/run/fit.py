@@ -19,7 +19,7 @@ from quadriga.train.core.gang import Gang
 from quadriga.train.core.keys import init_key
 from quadriga.train.core.storage import Folder
 from quadriga.train.core.task import Task
-from quadriga.train.reporting.history import Record
+from quadriga.train.reporting.history import StepRecord
 from quadriga.train.reporting.reporter import Reporter
 from quadriga.train.run.attempt import Attempt, run_attempt
 from quadriga.v1 import trainer_pb2
@@ -141,7 +141,7 @@ class _Listener:
         self.result.checkpoint = newest or self.result.checkpoint
         for step in event.progress.steps:
             values = dict(sorted(step.values.items()))
-            self.result.history.append(Record(step.step, step.time, values).as_dict())
+            self.result.history.append(StepRecord(step.step, step.time, values).as_dict())
         if time.monotonic() - self._printed_at >= PRINT_EVERY_SECONDS:
             self.print_progress()
 

@@ -26,7 +26,7 @@ from quadriga.wire.jobs.spec import OptimizerSpec
 
 def check_evaluation(plan: Plan, leaves: Leaves) -> list[str]:
     """Traces evaluation now, so that it cannot fail hours later. Returns its metrics' names."""
-    reader = plan.eval_reader
+    reader = plan.eval_loader
     if reader is None:
         return []
     with explained():
@@ -38,7 +38,7 @@ def check_evaluation(plan: Plan, leaves: Leaves) -> list[str]:
                 "loss takes. Give it the fields of train_data."
             )
         trace = trace_loss(
-            plan.task, plan.objective, leaves, batch, plan.slots.devices, train=False
+            plan.task, plan.objective, leaves, batch, plan.microbatching.devices, train=False
         )
         _check_remainder(plan, leaves, batch, reader.source.size or 0)
     metric_names, best = list(metrics_of(trace.result)), plan.spec.checkpoint.best
@@ -114,7 +114,7 @@ def _check_statistics(plan: Plan, leaves: Leaves) -> None:
             for name, layer in layout.statistics.items()
             if name not in changed and any(is_under(keys, layer) for keys in trained)
         }
-    axis_env = [(plan.axis_name, plan.slots.devices)]
+    axis_env = [(plan.axis_name, plan.microbatching.devices)]
     read = functools.partial(leaves_read, plan.objective, leaves, plan.sample, axis_env)
     if not suspects or not (unread := suspects - read(train=True)):
         return
@@ -144,7 +144,9 @@ def _check_after_update(plan: Plan, leaves: Leaves) -> None:
                 "model, so it would change nothing. Return the whole model, as it was given."
             )
 
-    jax.make_jaxpr(call, axis_env=[(plan.axis_name, plan.slots.devices)])(leaves, np.int32(1))
+    jax.make_jaxpr(call, axis_env=[(plan.axis_name, plan.microbatching.devices)])(
+        leaves, np.int32(1)
+    )
 
 
 def _no_gradient(plan: Plan) -> str | None:

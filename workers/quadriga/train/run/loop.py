@@ -12,11 +12,16 @@ from quadriga.train.checkpoints.saver import Saver
 from quadriga.train.core.errors import TrainingError
 from quadriga.train.core.gang import Gang, probe_seconds
 from quadriga.train.data.sources import HostBatch
-from quadriga.train.reporting.history import Record, events_of, history_values, what_is_non_finite
+from quadriga.train.reporting.history import (
+    StepRecord,
+    events_of,
+    history_values,
+    what_is_non_finite,
+)
 from quadriga.train.reporting.reporter import Reporter
 from quadriga.train.step.evaluation import Metrics, combine
-from quadriga.train.step.multi_step import Pace
-from quadriga.train.step.step_metrics import Readings, Signal
+from quadriga.train.step.multi_step import DispatchSizer
+from quadriga.train.step.step_metrics import PackedMetrics, Signal
 from quadriga.train.step.trainer import Trainer
 from quadriga.v1 import trainer_pb2
 from quadriga.wire import metric_names as names
@@ -39,7 +44,7 @@ class StopRequest(Protocol):
 
 class _InFlight(NamedTuple):
     steps: range
-    readings: Readings
+    readings: PackedMetrics
     dispatched_at: float
     data_wait_seconds: float
 
@@ -52,14 +57,14 @@ class Loop:
         reporter: Reporter,
         saver: Saver | None,
         stop: StopRequest,
-        on_record: Callable[[Record], None],
+        on_record: Callable[[StepRecord], None],
     ) -> None:
         self._trainer, self._gang, self._reporter = trainer, gang, reporter
         self._saver, self._stop, self._on_record = saver, stop, on_record
         self._spec = trainer.plan.spec
         self._in_flight: deque[_InFlight] = deque()
         stops = [every for every in (self._spec.eval_every, self._spec.checkpoint.every) if every]
-        self._pace = Pace(trainer.most_steps, stops)
+        self._pace = DispatchSizer(trainer.most_steps, stops)
         self._step = 0
         self._evaluation: dict[str, float] = {}
         self._has_evaluated = False
@@ -68,7 +73,7 @@ class Loop:
         self._save_requested = False
         self._probed_at = time.monotonic()
 
-    def run(self, restored_step: int, unevaluated: Record | None) -> bool:
+    def run(self, restored_step: int, unevaluated: StepRecord | None) -> bool:
         """Returns whether every step ran. Either way, the last one is saved.
 
         `unevaluated` is the restored step's record, if a stop cut its evaluation short.
@@ -118,7 +123,7 @@ class Loop:
         self, batches: "Iterator[concurrent.futures.Future[HostBatch]]"
     ) -> tuple[HostBatch | None, float]:
         """The batch and how long the devices waited for it. None if asked to stop meanwhile."""
-        batch = None if self._trainer.plan.train_reader.needs_model else next(batches)
+        batch = None if self._trainer.plan.train_loader.needs_model else next(batches)
         if batch and batch.done() and not batch.exception():
             return batch.result(), 0.0
         self._collect()
@@ -135,7 +140,7 @@ class Loop:
         while len(self._in_flight) > leave:
             self._publish(self._fetch())
 
-    def _fetch(self) -> Record:
+    def _fetch(self) -> StepRecord:
         """Waits for the oldest dispatch in flight. Publishes all of its steps but the last."""
         steps, pending, dispatched_at, waited_seconds = self._in_flight.popleft()
         rows = pending.fetch_steps(len(steps))
@@ -148,10 +153,10 @@ class Loop:
 
     def _record(
         self, step: int, readings: dict[str, float], ended_at: float, waited_seconds: float
-    ) -> Record:
+    ) -> StepRecord:
         every = self._spec.diagnostics_every
         values = history_values(readings, has_diagnostics=bool(every) and step % every == 0)
-        record = Record(step, ended_at, values | {names.DATA_WAIT_SECONDS: waited_seconds})
+        record = StepRecord(step, ended_at, values | {names.DATA_WAIT_SECONDS: waited_seconds})
         for event in events_of(step, readings):
             self._reporter.event(event.kind, step, event.message)
         for signal in (Signal.STOP, Signal.SAVE):
@@ -168,14 +173,14 @@ class Loop:
             )
         return record
 
-    def _publish(self, record: Record) -> None:
+    def _publish(self, record: StepRecord) -> None:
         if self._saver:
             self._saver.note(record)
         self._on_record(record)
         self._reporter.add([record])
         self._reporter.advance(record.step)
 
-    def _evaluate(self, record: Record) -> bool:
+    def _evaluate(self, record: StepRecord) -> bool:
         """Publishes the step with its evaluation, unless a stop cuts that short."""
         results: list[Metrics] = []
         with self._saving_on_error(record), self._reporter.spending_on("evaluation"):
@@ -190,7 +195,7 @@ class Loop:
         return True
 
     @contextlib.contextmanager
-    def _saving_on_error(self, unevaluated: Record | None = None) -> Iterator[None]:
+    def _saving_on_error(self, unevaluated: StepRecord | None = None) -> Iterator[None]:
         """Keeps the steps before an error in the data or the evaluation.
 
         Not in a gang, whose other hosts may be waiting in a collective.
@@ -208,7 +213,7 @@ class Loop:
                     self._saver.finish(self._trainer.arrays(), self._step, self._evaluation)
             raise
 
-    def _evaluate_restored(self, record: Record) -> bool:
+    def _evaluate_restored(self, record: StepRecord) -> bool:
         is_evaluated = self._evaluate(record)
         if is_evaluated and self._spec.checkpoint.best:
             self._save()  # The restored checkpoint has no score to be kept for.

@@ -100,8 +100,8 @@ def _levers(spec: JobSpec, width: int) -> Iterator[tuple[JobSpec, list[str]]]:
     if spec.parallelism.strategy != "fsdp" or spec.parallelism.within_host:
         parallelism = dataclasses.replace(spec.parallelism, strategy="fsdp", within_host=False)
         if width > 1:
-            spread = "within_host: false" if spec.parallelism.within_host else "strategy: fsdp"
-            settings = [f"parallelism.{spread}", *["deterministic: false"] * spec.deterministic]
+            mesh = "within_host: false" if spec.parallelism.within_host else "strategy: fsdp"
+            settings = [f"parallelism.{mesh}", *["deterministic: false"] * spec.deterministic]
             spec = dataclasses.replace(spec, parallelism=parallelism, deterministic=False)
             yield spec, settings
     if spec.precision == "float32":

@@ -10,7 +10,7 @@ import numpy as np
 from quadriga.train.core.metrics import Metric
 
 
-class Tally(NamedTuple):
+class Accumulator(NamedTuple):
     grads: dict[str, jax.Array]
     """Sums in float32, like `sums`, but averaged across devices by `pmean`."""
     sums: dict[str, Any]
@@ -22,7 +22,7 @@ class Tally(NamedTuple):
         return {**self.sums["aux"], **self.peaks["aux"]}
 
 
-Contribution = Callable[[jax.Array], Tally]
+Contribution = Callable[[jax.Array], Accumulator]
 """Maps a round to the tally of this device's microbatch in it."""
 
 
@@ -32,32 +32,32 @@ def split_aux(aux: dict[str, Metric]) -> tuple[dict[str, Metric], dict[str, Metr
     return sums, {name: metric for name, metric in aux.items() if name not in sums}
 
 
-def merge(a: Tally, b: Tally) -> Tally:
+def merge(a: Accumulator, b: Accumulator) -> Accumulator:
     grads, sums = jax.tree.map(jnp.add, (a.grads, a.sums), (b.grads, b.sums))
-    return Tally(grads, sums, jax.tree.map(jnp.maximum, a.peaks, b.peaks))
+    return Accumulator(grads, sums, jax.tree.map(jnp.maximum, a.peaks, b.peaks))
 
 
-def empty_like(tally: Tally) -> Tally:
+def empty_like(tally: Accumulator) -> Accumulator:
     """The tally of no microbatch."""
     grads, sums = jax.tree.map(jnp.zeros_like, (tally.grads, tally.sums))
-    return Tally(grads, sums, jax.tree.map(_lowest, tally.peaks))
+    return Accumulator(grads, sums, jax.tree.map(_lowest, tally.peaks))
 
 
-def accumulate(contribution: Contribution, rounds: int | jax.Array) -> Tally:
+def accumulate(contribution: Contribution, per_device: int | jax.Array) -> Accumulator:
     """Adds up this device's microbatches, one after another."""
-    if isinstance(rounds, int) and rounds == 1:
+    if isinstance(per_device, int) and per_device == 1:
         return contribution(jnp.int32(0))
     contribution = jax.jit(contribution)  # So that asking for its shape does not trace it twice.
     empty = empty_like(jax.eval_shape(contribution, jnp.int32(0)))
-    total: Tally = jax.lax.fori_loop(
-        jnp.int32(0), jnp.int32(rounds), lambda i, total: merge(total, contribution(i)), empty
+    total: Accumulator = jax.lax.fori_loop(
+        jnp.int32(0), jnp.int32(per_device), lambda i, total: merge(total, contribution(i)), empty
     )
     return total
 
 
-def merge_across(axis_name: str, local: Tally) -> Tally:
+def merge_across(axis_name: str, local: Accumulator) -> Accumulator:
     """The tally of all devices, on each of them. Its `grads` are the mean device's."""
-    return Tally(
+    return Accumulator(
         jax.lax.pmean(local.grads, axis_name),
         jax.lax.psum(local.sums, axis_name),
         jax.lax.pmax(local.peaks, axis_name),

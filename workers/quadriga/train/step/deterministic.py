@@ -1,7 +1,7 @@
 """Sums microbatches in one binary tree, whatever the devices: the same bits on any number.
 
 The tree pairs microbatches 0 and 1, 2 and 3, and so on, then pairs the pairs. A device holds
-one whole branch of it (see `Slots.rounds`), and the top is added up across devices.
+one whole branch of it (see `Microbatching.per_device`), and the top is added up across devices.
 """
 
 from collections.abc import Callable
@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from quadriga.train.core.norms import is_complex
-from quadriga.train.data.microbatches import Slots
-from quadriga.train.step.accumulate import Contribution, Tally, empty_like
+from quadriga.train.data.microbatches import Microbatching
+from quadriga.train.step.accumulate import Accumulator, Contribution, empty_like
 
 T = TypeVar("T")
 
 
 def sum_in_fixed_tree(
-    contribution: Contribution, rounds: jax.Array, slots: Slots, axis_name: str
-) -> Tally:
+    contribution: Contribution, per_device: jax.Array, microbatching: Microbatching, axis_name: str
+) -> Accumulator:
     """The tally of all devices' microbatches, on each device. Its `grads` are the sum."""
     contribution = jax.jit(contribution)
     empty = empty_like(jax.eval_shape(contribution, jnp.int32(0)))
@@ -32,15 +32,15 @@ def sum_in_fixed_tree(
         tally = contribution(index)
         height = jax.lax.population_count(index)
         stack = _write_row(stack, height, jax.tree.leaves(_as_pairs((tally.grads, tally.sums))))
-        is_last = index == rounds - 1
+        is_last = index == per_device - 1
         stack = _fold(stack, height, jnp.where(is_last, 1, jax.lax.population_count(index + 1)))
         return stack, jax.tree.map(jnp.maximum, peaks, tally.peaks)
 
-    stack = jnp.zeros((slots.rounds.bit_length(), zeros.size), zeros.dtype)
-    stack, peaks = jax.lax.fori_loop(jnp.int32(0), rounds, add_round, (stack, empty.peaks))
-    total = unravel(_sum_across(stack[0], slots.devices, axis_name))
+    stack = jnp.zeros((microbatching.per_device.bit_length(), zeros.size), zeros.dtype)
+    stack, peaks = jax.lax.fori_loop(jnp.int32(0), per_device, add_round, (stack, empty.peaks))
+    total = unravel(_sum_across(stack[0], microbatching.devices, axis_name))
     grads, sums = jax.tree.map(_from_pair, (empty.grads, empty.sums), total)
-    return Tally(grads, sums, jax.lax.pmax(peaks, axis_name))
+    return Accumulator(grads, sums, jax.lax.pmax(peaks, axis_name))
 
 
 def in_isolation(function: Callable[[], T], one: jax.Array) -> T:

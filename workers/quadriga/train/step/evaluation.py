@@ -12,11 +12,11 @@ import numpy as np
 
 from quadriga.train.core.keys import Stream, microbatch_key, stream_key
 from quadriga.train.core.metrics import Metric
-from quadriga.train.data.loader import ModelAt, Reader, lay_out
+from quadriga.train.data.loader import DataLoader, ModelAt, lay_out
 from quadriga.train.data.sources import HostBatch
 from quadriga.train.models.layout import Leaves
-from quadriga.train.parallel.fsdp import Gatherer
-from quadriga.train.parallel.mesh import Spread
+from quadriga.train.parallel.fsdp import WeightGatherer
+from quadriga.train.parallel.mesh import DeviceMesh
 from quadriga.train.planning.objective import Batch, LossResult
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.tracing import as_only_device
@@ -43,13 +43,13 @@ def pieces(examples: int, microbatch_size: int, devices: int, *, collectives: bo
 
 
 class Evaluator:
-    def __init__(self, plan: Plan, reader: Reader, spread: Spread) -> None:
-        self._plan, self._reader, self._spread = plan, reader, spread
-        slots = plan.slots
+    def __init__(self, plan: Plan, reader: DataLoader, mesh: DeviceMesh) -> None:
+        self._plan, self._reader, self._mesh = plan, reader, mesh
+        microbatching = plan.microbatching
         self._pieces = pieces(
             reader.source.size or 0,
-            slots.microbatch_size,
-            slots.devices,
+            microbatching.microbatch_size,
+            microbatching.devices,
             collectives=plan.has_collectives,
         )
         self._calls = {alone: self._compile(alone) for alone in (False, True)}
@@ -57,14 +57,14 @@ class Evaluator:
     def _compile(self, alone: bool) -> Any:
         body = functools.partial(_evaluate, self._plan, alone)
         if self._plan.spec.parallelism.is_sharded:
-            return self._spread.jit(self._spread.over_shards(body), donate=False)
-        return self._spread.compile(body, donate=False)
+            return self._mesh.jit(self._mesh.over_shards(body), donate=False)
+        return self._mesh.compile(body, donate=False)
 
     def run(
         self, leaves: Leaves, step: int, model_at: ModelAt, wants_stop: Callable[[], bool]
     ) -> Iterator[tuple[list[Metrics], bool]]:
         """Yields each call's metrics, by microbatch, and whether any host asked to stop."""
-        reader, devices = self._reader, self._spread.local_slots
+        reader, devices = self._reader, self._mesh.data_ranks
         read = functools.partial(
             _rows_of, reader, devices, step, model_at if reader.needs_model else None
         )
@@ -74,7 +74,7 @@ class Evaluator:
             for piece, rows in zip(self._pieces, reads, strict=True):
                 offsets = [0 if piece.is_remainder else device for device in devices]
                 facts = [(step, piece.microbatches.start + i, wants_stop()) for i in offsets]
-                work = self._spread.shard((rows.result(), np.array(facts, np.int32)))
+                work = self._mesh.shard((rows.result(), np.array(facts, np.int32)))
                 running = piece, self._calls[piece.is_remainder](leaves, work)
                 if previous:
                     yield _fetch(*previous)
@@ -84,7 +84,7 @@ class Evaluator:
 
 
 def _rows_of(
-    reader: Reader, devices: range, step: int, model_at: ModelAt | None, piece: Piece
+    reader: DataLoader, devices: range, step: int, model_at: ModelAt | None, piece: Piece
 ) -> HostBatch:
     if piece.is_remainder:
         parts = [reader.microbatch(step, index, model_at) for index in piece.microbatches]
@@ -122,8 +122,8 @@ class _Table:
 
 
 def _evaluate(plan: Plan, alone: bool, leaves: Leaves, work: tuple[Batch, jax.Array]) -> _Table:
-    rounds, (step, index, stop) = work
-    batch = jax.tree.map(lambda x: x[0], rounds)
+    per_device, (step, index, stop) = work
+    batch = jax.tree.map(lambda x: x[0], per_device)
     key = microbatch_key(stream_key(plan.spec.seed, Stream.EVAL_LOSS), 0, index)
 
     def measure(whole: Leaves) -> Metrics:
@@ -133,7 +133,7 @@ def _evaluate(plan: Plan, alone: bool, leaves: Leaves, work: tuple[Batch, jax.Ar
             batch,
         )
 
-    metrics = Gatherer(plan.splits, plan.axis_name, frees=False)(measure, leaves)
+    metrics = WeightGatherer(plan.partitions, plan.axis_name, frees=False)(measure, leaves)
     parts, structure = jax.tree.flatten(metrics)
     row = jnp.array([*parts, stop], jnp.float32)
     return _Table(jax.lax.all_gather(row, plan.data_axes), structure)

@@ -14,7 +14,7 @@ from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.objective import Batch, LossResult
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.state import widened
-from quadriga.train.step.accumulate import Tally, split_aux
+from quadriga.train.step.accumulate import Accumulator, split_aux
 
 
 def microbatch_gradient(
@@ -24,7 +24,7 @@ def microbatch_gradient(
     step: jax.Array,
     index: jax.Array,
     on_whole: Callable[[Callable[[Leaves], LossResult], Leaves], LossResult] = operator.call,
-) -> Tally:
+) -> Accumulator:
     """Its `grads` are those of the weighted sum of losses, over the microbatch size.
 
     The size is a constant that keeps half-precision gradients in range. The weights are
@@ -35,7 +35,7 @@ def microbatch_gradient(
     def loss_of(params: Leaves) -> tuple[jax.Array, LossResult]:
         objective = functools.partial(plan.objective, batch=batch, key=key, step=step, train=True)
         result = on_whole(objective, leaves | params)
-        return result.loss.total / plan.slots.microbatch_size, result
+        return result.loss.total / plan.microbatching.microbatch_size, result
 
     (_, result), grads = jax.value_and_grad(loss_of, has_aux=True)(plan.params(leaves))
     grads = widened(grads)
@@ -49,13 +49,13 @@ def microbatch_gradient(
         },
     }
     if plan.measures_noise and not plan.is_fsdp:
-        size = plan.slots.microbatch_size
+        size = plan.microbatching.microbatch_size
         sums["noise"] = noise_terms(squared_norm(grads), result.loss.weight, size)
     whole_numbers = {n: new for n, new in changed.items() if not is_inexact(leaves[n])}
-    return Tally(grads, sums, {"aux": peak_aux, "state": whole_numbers})
+    return Accumulator(grads, sums, {"aux": peak_aux, "state": whole_numbers})
 
 
-def merged_state(leaves: Leaves, total: Tally, microbatches: int) -> Leaves:
+def merged_state(leaves: Leaves, total: Accumulator, microbatches: int) -> Leaves:
     """The mutable state after a step: the mean of the microbatches', or for integers the most."""
     means = {
         name: _origin(leaves[name]) + change / microbatches

@@ -10,7 +10,7 @@ import numpy as np
 
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.state import TrainState
-from quadriga.train.step.step_metrics import Readings
+from quadriga.train.step.step_metrics import PackedMetrics
 from quadriga.train.step.train_step import Work, train_step
 
 MOST_STEPS = 256
@@ -32,19 +32,21 @@ def most_steps_per_dispatch(plan: Plan, platform: str, hosts: int) -> int:
     """
     if hosts > 1 or plan.spec.parallelism.is_sharded or not plan.train_source.is_in_arrays:
         return 1
-    numbers = sum(math.prod(plan.splits[name].shape) for name in plan.trained)
-    flops = plan.trace.flops * plan.slots.rounds + _FLOPS_PER_UPDATED_NUMBER * numbers
-    batch_bytes = plan.slots.microbatches * sum(rows.nbytes for rows in plan.sample.values())
+    numbers = sum(math.prod(plan.partitions[name].shape) for name in plan.trained)
+    flops = plan.trace.flops * plan.microbatching.per_device + _FLOPS_PER_UPDATED_NUMBER * numbers
+    batch_bytes = plan.microbatching.microbatches * sum(
+        rows.nbytes for rows in plan.sample.values()
+    )
     by_cost = _FLOPS_PER_DISPATCH.get(platform, 0) / max(flops, 1)
     most = int(min(MOST_STEPS, by_cost, MOST_BATCH_BYTES / max(batch_bytes, 1)))
     return most if most >= _FEWEST_STEPS else 1
 
 
-def several_steps(plan: Plan, state: TrainState, work: Work) -> tuple[TrainState, Readings]:
+def several_steps(plan: Plan, state: TrainState, work: Work) -> tuple[TrainState, PackedMetrics]:
     """Takes `work.steps` steps. The batch and the readings have a row for the most there can be."""
 
     @jax.jit
-    def one_step(state: TrainState, row: jax.Array) -> tuple[TrainState, Readings]:
+    def one_step(state: TrainState, row: jax.Array) -> tuple[TrainState, PackedMetrics]:
         return train_step(plan, state, Work(jax.tree.map(lambda rows: rows[row], work.batch)))
 
     def advance(
@@ -56,10 +58,10 @@ def several_steps(plan: Plan, state: TrainState, work: Work) -> tuple[TrainState
     names = jax.eval_shape(one_step, state, jnp.int32(0))[1].names
     table = jnp.zeros((len(next(iter(work.batch.values()))), len(names)), jnp.float32)
     state, table = jax.lax.fori_loop(jnp.int32(0), work.steps, advance, (state, table))
-    return state, Readings(table, names)
+    return state, PackedMetrics(table, names)
 
 
-class Pace:
+class DispatchSizer:
     """Cuts steps into dispatches, by how long the latest ones took."""
 
     def __init__(self, most: int, stops_every: list[int]) -> None:

@@ -22,17 +22,17 @@ class Signal(enum.StrEnum):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Readings:
+class PackedMetrics:
     values: jax.Array
     names: tuple[str, ...] = field(metadata={"static": True})
 
     @staticmethod
-    def of(scalars: Mapping[str, Any]) -> "Readings":
-        return Readings(jnp.stack([jnp.float32(v) for v in scalars.values()]), tuple(scalars))
+    def of(scalars: Mapping[str, Any]) -> "PackedMetrics":
+        return PackedMetrics(jnp.stack([jnp.float32(v) for v in scalars.values()]), tuple(scalars))
 
-    def __add__(self, other: "Readings") -> "Readings":
+    def __add__(self, other: "PackedMetrics") -> "PackedMetrics":
         values = jnp.concatenate([self.values, other.values], dtype=jnp.float32)
-        return Readings(values, self.names + other.names)
+        return PackedMetrics(values, self.names + other.names)
 
     def fetch(self) -> dict[str, float]:
         """Waits for the step."""

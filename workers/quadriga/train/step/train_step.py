@@ -10,11 +10,11 @@ import numpy as np
 from quadriga.train.planning.objective import Batch
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.state import TrainState
-from quadriga.train.step.accumulate import Tally, accumulate, merge_across
+from quadriga.train.step.accumulate import Accumulator, accumulate, merge_across
 from quadriga.train.step.deterministic import in_isolation, sum_in_fixed_tree
 from quadriga.train.step.gradient import microbatch_gradient
 from quadriga.train.step.plain_matmuls import with_plain_matmuls
-from quadriga.train.step.step_metrics import Readings, Signal
+from quadriga.train.step.step_metrics import PackedMetrics, Signal
 from quadriga.train.step.update import finish_step
 
 
@@ -29,37 +29,39 @@ class Work(NamedTuple):
     """How many steps to take, if the batch has a leading axis of steps."""
 
 
-def train_step(plan: Plan, state: TrainState, work: Work) -> tuple[TrainState, Readings]:
-    slots, axis = plan.slots, plan.axis_name
-    first = jax.lax.axis_index(axis) * slots.rounds
-    own_rounds = jnp.clip(slots.microbatches - first, 0, slots.rounds)
+def train_step(plan: Plan, state: TrainState, work: Work) -> tuple[TrainState, PackedMetrics]:
+    microbatching, axis = plan.microbatching, plan.axis_name
+    first = jax.lax.axis_index(axis) * microbatching.per_device
+    own_rounds = jnp.clip(microbatching.microbatches - first, 0, microbatching.per_device)
 
-    def gradient_of(round_: jax.Array) -> Callable[[], Tally]:
-        microbatch = jax.tree.map(lambda rounds: rounds[round_], work.batch)
+    def gradient_of(round_: jax.Array) -> Callable[[], Accumulator]:
+        microbatch = jax.tree.map(lambda per_device: per_device[round_], work.batch)
         step, index = state.step + 1, first + round_
         return lambda: microbatch_gradient(plan, state.model, microbatch, step, index)
 
-    if slots.fixed_tree:
+    if microbatching.deterministic:
         one = jnp.minimum(state.step + 1, 1)
 
-        def isolated_gradient(round_: jax.Array) -> Tally:
+        def isolated_gradient(round_: jax.Array) -> Accumulator:
             return in_isolation(with_plain_matmuls(gradient_of(round_)), one)
 
-        total = sum_in_fixed_tree(isolated_gradient, own_rounds, slots, axis)
+        total = sum_in_fixed_tree(isolated_gradient, own_rounds, microbatching, axis)
         new_state, readings = in_isolation(
-            lambda: finish_step(plan, state, total, slots.microbatch_size), one
+            lambda: finish_step(plan, state, total, microbatching.microbatch_size), one
         )
     else:
-        rounds = own_rounds if slots.has_spare else slots.rounds
-        local = accumulate(lambda round_: gradient_of(round_)(), rounds)
-        total = merge_across(axis, local) if slots.devices > 1 else local
-        new_state, readings = finish_step(plan, state, total, slots.microbatch_size * slots.devices)
+        per_device = own_rounds if microbatching.has_padding else microbatching.per_device
+        local = accumulate(lambda round_: gradient_of(round_)(), per_device)
+        total = merge_across(axis, local) if microbatching.devices > 1 else local
+        new_state, readings = finish_step(
+            plan, state, total, microbatching.microbatch_size * microbatching.devices
+        )
     requests = None if work.requests is None else jax.lax.pmax(work.requests, axis)
     return new_state, with_requests(readings, requests)
 
 
-def with_requests(readings: Readings, requests: Any) -> Readings:
+def with_requests(readings: PackedMetrics, requests: Any) -> PackedMetrics:
     """`requests` says whether any host wants to stop, and to save."""
     if requests is None:
         return readings
-    return readings + Readings(requests, (Signal.STOP, Signal.SAVE))
+    return readings + PackedMetrics(requests, (Signal.STOP, Signal.SAVE))

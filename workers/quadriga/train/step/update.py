@@ -15,15 +15,15 @@ from quadriga.train.planning import gradient_stats
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.schedule import rate_factor
 from quadriga.train.planning.state import TrainState, widened
-from quadriga.train.step.accumulate import Tally
+from quadriga.train.step.accumulate import Accumulator
 from quadriga.train.step.gradient import merged_state
-from quadriga.train.step.step_metrics import Readings, Signal
+from quadriga.train.step.step_metrics import PackedMetrics, Signal
 from quadriga.wire import metric_names as names
 
 
 def finish_step(
-    plan: Plan, state: TrainState, total: Tally, gradient_scale: int
-) -> tuple[TrainState, Readings]:
+    plan: Plan, state: TrainState, total: Accumulator, gradient_scale: int
+) -> tuple[TrainState, PackedMetrics]:
     """`total.grads` times `gradient_scale` is the gradient of the weighted sum of losses."""
     spec, step = plan.spec, state.step + 1
     loss, weight = total.sums["loss"].compute(), total.sums["loss"].weight
@@ -57,10 +57,10 @@ def finish_step(
         values[names.CLIPPED] = grad_norm > clip_norm
     if plan.measures_noise:
         values[names.GRAD_NOISE_SCALE] = gradient_stats.noise_scale(noise)
-    readings = Readings.of(values)
+    readings = PackedMetrics.of(values)
     if spec.diagnostics_every:
-        readings += Readings(layer_norms, _per_layer(plan, names.GRAD_NORM)) + diagnostics
-    watching = gradient_stats.Monitor(
+        readings += PackedMetrics(layer_norms, _per_layer(plan, names.GRAD_NORM)) + diagnostics
+    watching = gradient_stats.GradientStats(
         noise, recent, in_a_row, state.monitor.skipped_steps + ~applies
     )
     return updated._replace(step=step, monitor=watching), readings
@@ -70,26 +70,26 @@ def _apply_if(
     applies: jax.Array,
     plan: Plan,
     state: TrainState,
-    total: Tally,
+    total: Accumulator,
     grad_scale: jax.Array,
     factor: jax.Array,
-) -> tuple[TrainState, Readings]:
+) -> tuple[TrainState, PackedMetrics]:
     """The steps with diagnostics have a branch of their own, so the others never store updates."""
 
     @jax.jit
-    def update(state: TrainState, total: Tally) -> tuple[TrainState, Leaves]:
+    def update(state: TrainState, total: Accumulator) -> tuple[TrainState, Leaves]:
         # For a complex weight, the steepest ascent is the conjugate of what jax.grad returns.
         grads = jax.tree.map(lambda grad: jnp.conj(grad) * grad_scale, total.grads)
         updated, updates = _apply(plan, state, total, grads, factor)
         return _where(applies, updated, state), updates
 
-    def with_diagnostics() -> tuple[TrainState, Readings]:
+    def with_diagnostics() -> tuple[TrainState, PackedMetrics]:
         updated, updates = update(state, total)
         return updated, _diagnostics(plan, plan.params(updated.model), updates, applies)
 
-    def without() -> tuple[TrainState, Readings]:
+    def without() -> tuple[TrainState, PackedMetrics]:
         labels = _diagnostic_names(plan)
-        return update(state, total)[0], Readings(jnp.zeros(len(labels), jnp.float32), labels)
+        return update(state, total)[0], PackedMetrics(jnp.zeros(len(labels), jnp.float32), labels)
 
     every = plan.spec.diagnostics_every
     if not every:
@@ -99,10 +99,10 @@ def _apply_if(
 
 
 def _apply(
-    plan: Plan, state: TrainState, total: Tally, grads: Leaves, factor: jax.Array
+    plan: Plan, state: TrainState, total: Accumulator, grads: Leaves, factor: jax.Array
 ) -> tuple[TrainState, Leaves]:
     # State first, since a loss may overwrite a parameter, as NNX's WeightNorm does.
-    model = state.model | merged_state(state.model, total, plan.slots.microbatches)
+    model = state.model | merged_state(state.model, total, plan.microbatching.microbatches)
     params = {name: model[name].astype(state.model[name].dtype) for name in plan.trained}
     optimizer = plan.update_rule.optimizer(params, factor)
     # Some optimizers, such as reduce_on_plateau and polyak_sgd, watch the loss.
@@ -151,7 +151,7 @@ def _where(condition: jax.Array, new: TrainState, old: TrainState) -> TrainState
 
 
 def _noise(
-    plan: Plan, state: TrainState, total: Tally, grad_norm: jax.Array, usable: jax.Array
+    plan: Plan, state: TrainState, total: Accumulator, grad_norm: jax.Array, usable: jax.Array
 ) -> Any:
     if not plan.measures_noise:
         return state.monitor.noise
@@ -160,19 +160,19 @@ def _noise(
         **terms,
         weight=total.sums["loss"].weight,
         squared_norm=grad_norm**2,
-        batch_size=plan.slots.batch_size,
+        batch_size=plan.microbatching.batch_size,
     )
     return gradient_stats.smooth_noise(
         state.monitor.noise, sample, usable & (terms["microbatches"] > 1)
     )
 
 
-def _diagnostics(plan: Plan, params: Leaves, updates: Leaves, applied: jax.Array) -> Readings:
+def _diagnostics(plan: Plan, params: Leaves, updates: Leaves, applied: jax.Array) -> PackedMetrics:
     param_norms = jnp.sqrt(squares_by_layer(params, plan.layers))
     update_norms = jnp.sqrt(squares_by_layer(updates, plan.layers))
     ratios = jnp.where(applied & (param_norms > 0), update_norms / param_norms, 0)
     values = jnp.concatenate([jnp.linalg.norm(param_norms)[None], param_norms, ratios])
-    return Readings(values, _diagnostic_names(plan))
+    return PackedMetrics(values, _diagnostic_names(plan))
 
 
 def _diagnostic_names(plan: Plan) -> tuple[str, ...]:

@@ -19,8 +19,8 @@ from quadriga.train.core.keys import Stream, microbatch_key, stream_key
 from quadriga.train.core.metrics import Metric
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import natural_order
-from quadriga.train.data.loader import Reader, lay_out
-from quadriga.train.data.microbatches import Slots
+from quadriga.train.data.loader import DataLoader, lay_out
+from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.parallel.footprint import footprint_of, limit_bytes
@@ -34,8 +34,8 @@ from quadriga.train.planning.plan import (
     model_for_data,
     untraced_layout,
 )
-from quadriga.train.planning.sharding_rules import Split
-from quadriga.train.planning.state import TrainState, initial_state, state_splits, widened
+from quadriga.train.planning.sharding_rules import Partition
+from quadriga.train.planning.state import TrainState, initial_state, state_partitions, widened
 from quadriga.train.planning.tracing import as_only_device, with_own_axis
 from quadriga.train.run import lint, oom_advice
 from quadriga.train.run.task_loader import load_task
@@ -70,7 +70,7 @@ def check(
         step_metrics = _step_metric_names(plan, state)
     report = {
         "devices": most_devices(spec),
-        "microbatch_size": plan.slots.microbatch_size,
+        "microbatch_size": plan.microbatching.microbatch_size,
         "parameters": [_describe(plan, n, leaves[n]) for n in sorted(leaves, key=natural_order)],
         "bytes_per_device": _memory(plan, state),
         "flops_per_step": plan.flops_per_step,
@@ -129,7 +129,9 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
         layout = untraced_layout(spec, layout)
         leaves = _with_first_weights(task, spec, layout, leaves)
         source = open_source(task, "train_data")
-        reader = Reader(source, spec.seed, Slots(size, spec.batch_size // size, 1), train=True)
+        reader = DataLoader(
+            source, spec.seed, Microbatching(size, spec.batch_size // size, 1), train=True
+        )
         rows = reader.microbatch(1, 0, model_for_data(layout, leaves))
         objective = Objective(task.loss, layout, source.fields)
         key = microbatch_key(stream_key(spec.seed, Stream.TRAIN_LOSS), 1, 0)
@@ -162,9 +164,9 @@ def _is_small(task: Task, spec: JobSpec) -> bool:
 
 
 def _step_metric_names(plan: Plan, state: TrainState) -> list[str]:
-    rounds = lay_out([plan.sample], plan.sample, 1, plan.slots.rounds, "step 1")
-    work = Work({name: rows[0] for name, rows in rounds.items()})
-    axis_env = [(plan.axis_name, plan.slots.devices)]
+    per_device = lay_out([plan.sample], plan.sample, 1, plan.microbatching.per_device, "step 1")
+    work = Work({name: rows[0] for name, rows in per_device.items()})
+    axis_env = [(plan.axis_name, plan.microbatching.devices)]
     # Sharding changes no name but the noise scale's, and the plain step needs no devices.
     plain = dataclasses.replace(
         plan, spec=dataclasses.replace(plan.spec, parallelism=ParallelismSpec())
@@ -197,7 +199,7 @@ def _describe(plan: Plan, name: str, leaf: Any) -> dict[str, Any]:
         "role": role,
         "decays": is_trained and rule.decays(name),
         "muon": matrix and _as_matrices(leaf.shape, matrix),
-        "sharding": _sharding(plan, plan.splits[name]),
+        "sharding": _sharding(plan, plan.partitions[name]),
     }
 
 
@@ -206,10 +208,10 @@ def _as_matrices(shape: tuple[int, ...], matrix: Matrix) -> dict[str, int]:
     return {key: math.prod(shape[axis] for axis in group) for key, group in axes.items()}
 
 
-def _sharding(plan: Plan, split: Split) -> str:
+def _sharding(plan: Plan, split: Partition) -> str:
     cuts = (
-        ("fsdp", split.fsdp_axis, plan.grid.shards),
-        ("tensor", split.tensor_axis, plan.grid.tensor),
+        ("fsdp", split.fsdp_axis, plan.dims.shards),
+        ("tensor", split.tensor_axis, plan.dims.tensor),
     )
     words = [f"axis {axis} in {parts} ({by})" for by, axis, parts in cuts if axis is not None]
     return ", ".join(words) or "replicated"
@@ -219,18 +221,22 @@ def _memory(plan: Plan, state: TrainState) -> dict[str, int]:
     def size_of(tree: Any) -> int:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
-    def block(like: Any, split: Split) -> Any:
-        return jax.ShapeDtypeStruct(split.block_shape(plan.grid), like.dtype)
+    def block(like: Any, split: Partition) -> Any:
+        return jax.ShapeDtypeStruct(split.block_shape(plan.dims), like.dtype)
 
-    slots, whole_model = plan.slots, state.model
-    state = jax.tree.map(block, state, state_splits(plan, state))
+    microbatching, whole_model = plan.microbatching, state.model
+    state = jax.tree.map(block, state, state_partitions(plan, state))
     # A microbatch's gradient, beside a running sum or a stack of the fixed tree's branches.
-    sums = slots.rounds.bit_length() if slots.fixed_tree else int(slots.rounds > 1)
+    sums = (
+        microbatching.per_device.bit_length()
+        if microbatching.deterministic
+        else int(microbatching.per_device > 1)
+    )
     return {
         "model": size_of(state.model),
         "gradients": (1 + sums) * size_of(jax.eval_shape(widened, plan.params(state.model))),
         "optimizer": size_of((state.optimizer, state.ema)),
-        "batch": slots.rounds * size_of(plan.sample),
+        "batch": microbatching.per_device * size_of(plan.sample),
         "activations": size_of(_saved_for_backward(plan, whole_model)),
     }
 
@@ -246,7 +252,7 @@ def _saved_for_backward(plan: Plan, leaves: Leaves) -> list[Any]:
         residuals = jax.tree.leaves(jax.vjp(loss, plan.params(leaves))[1])
         return [residual for residual in residuals if id(residual) not in inputs]
 
-    axis_env = [(plan.axis_name, plan.slots.devices)]
+    axis_env = [(plan.axis_name, plan.microbatching.devices)]
     trace = jax.make_jaxpr(saved, axis_env=axis_env, return_shape=True)
     return list(trace(leaves, plan.sample, jax.random.key(0))[1])
 

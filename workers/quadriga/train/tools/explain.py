@@ -144,9 +144,9 @@ def _one_by_one(plan: Plan, leaves: Leaves, step: int) -> list[Example]:
     try:
         jax.eval_shape(measure, leaves, {n: rows[:1] for n, rows in plan.sample.items()}, 0)
     except Exception:  # The loss fits only its own batch size.
-        copies = plan.slots.microbatch_size
-    reader, examples = plan.train_reader, []
-    for microbatch in range(plan.slots.microbatches):
+        copies = plan.microbatching.microbatch_size
+    reader, examples = plan.train_loader, []
+    for microbatch in range(plan.microbatching.microbatches):
         batch = reader.microbatch(step, microbatch, model_for_data(plan.layout, leaves))
         for row, index in enumerate(reader.indices(step, microbatch).tolist()):
             rows = {name: column[[row] * copies] for name, column in batch.items()}

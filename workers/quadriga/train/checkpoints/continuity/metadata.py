@@ -13,7 +13,7 @@ from quadriga.train.checkpoints.continuity.data_identity import (
 )
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
-from quadriga.train.checkpoints.store import Stored
+from quadriga.train.checkpoints.store import StoredCheckpoint
 from quadriga.train.core.arrays import Weights
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.task import Task
@@ -31,7 +31,7 @@ def manifest_for(plan: Plan, step: int, data: Identity) -> Manifest:
         step=step,
         time=0.0,
         job=spec_to_dict(plan.spec),
-        microbatch_size=plan.slots.microbatch_size,
+        microbatch_size=plan.microbatching.microbatch_size,
         shuffle_version=SHUFFLE_VERSION,
         model_keys={name: list(path) for name, path in plan.layout.paths.items()},
         metadata=dict(plan.task.metadata),
@@ -40,7 +40,7 @@ def manifest_for(plan: Plan, step: int, data: Identity) -> Manifest:
     )
 
 
-def check_continues(spec: JobSpec, stored: Stored) -> None:
+def check_continues(spec: JobSpec, stored: StoredCheckpoint) -> None:
     manifest, url = stored.manifest, stored.folder.url
     if manifest.shuffle_version != SHUFFLE_VERSION:
         raise InputError(f"{url} follows a data order that this Quadriga lacks. Upgrade it.")
@@ -59,7 +59,7 @@ def task_to_resume(task: Task, manifest: Manifest) -> Task:
 
 
 def check_data(
-    plan: Plan, stored: Stored | None, gang: Gang, warn: Callable[[str], None]
+    plan: Plan, stored: StoredCheckpoint | None, gang: Gang, warn: Callable[[str], None]
 ) -> Identity:
     """Returns what the next checkpoints record. Only the leader looks at the data."""
     saved, metadata = (stored.manifest.data, stored.manifest.metadata) if stored else ({}, {})
@@ -88,7 +88,7 @@ def check_data(
     return identity
 
 
-def _was_allowed(stored: Stored, plan: Plan) -> bool:
+def _was_allowed(stored: StoredCheckpoint, plan: Plan) -> bool:
     """Whether this is the very data that an earlier attempt was allowed to go on with."""
     try:
         allowed = json.loads(stored.folder.read(ALLOWED_DATA))

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from quadriga.train.checkpoints.store import Stored
+from quadriga.train.checkpoints.store import StoredCheckpoint
 from quadriga.train.core.errors import explained
 from quadriga.train.core.jaxpr import inner_programs
 from quadriga.train.models.layout import Leaves
@@ -32,7 +32,7 @@ _FUNCTIONS = ("loss", "after_update", "init")
 _ADVICE = "give this training a folder of its own, with init_from if it should build on that one."
 
 
-def check_settings(spec: JobSpec, stored: Stored) -> None:
+def check_settings(spec: JobSpec, stored: StoredCheckpoint) -> None:
     """Refuses a change that `quadriga resume` could not make, if it changes the result."""
     was = _decisive(stored.manifest.job)
     for key, value in _decisive(spec_to_dict(spec)).items():
@@ -47,10 +47,10 @@ def check_settings(spec: JobSpec, stored: Stored) -> None:
 def programs_of(plan: Plan, initial: InitialModel) -> dict[str, str]:
     """Digests of the task's functions, and of what else shapes a trace."""
     leaves = initial.leaves
-    devices = plan.slots.devices if plan.has_collectives else None
+    devices = plan.microbatching.devices if plan.has_collectives else None
     programs = {
         "libraries": _digest([version(name) for name in ("jax", "flax", "optax")]),
-        "conditions": _digest([plan.slots.microbatch_size, plan.spec.precision, devices]),
+        "conditions": _digest([plan.microbatching.microbatch_size, plan.spec.precision, devices]),
         "loss": _trace_digest(plan.trace.program),
         "after_update": _after_update_digest(plan, leaves),
     }
@@ -73,7 +73,7 @@ def programs_of(plan: Plan, initial: InitialModel) -> dict[str, str]:
     return programs
 
 
-def check_programs(programs: Mapping[str, str], stored: Stored, steps: int) -> str | None:
+def check_programs(programs: Mapping[str, str], stored: StoredCheckpoint, steps: int) -> str | None:
     """Returns what the user should know. A mended loss may go on, if steps are left for it."""
     was, url = stored.manifest.programs, stored.folder.url
     has_same_libraries = was.get("libraries") == programs["libraries"]
@@ -112,7 +112,7 @@ def _after_update_digest(plan: Plan, leaves: Leaves) -> str:
     def apply(leaves: Leaves, step: jax.Array) -> None:
         after_update(plan.layout.assemble(leaves, jax.random.key(0), train=True), step)
 
-    axes = [(plan.axis_name, plan.slots.devices)]
+    axes = [(plan.axis_name, plan.microbatching.devices)]
     with explained():
         return _trace_digest(jax.make_jaxpr(apply, axis_env=axes)(leaves, np.int32(1)))
 
