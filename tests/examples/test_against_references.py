@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 
 from quadriga.train import fit, load_params
-from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from tests.support import reference
 from tests.support.reference import assert_matches, leaves_by_name, shuffled_batches
 from tests.support.stateful_reference import train_nnx
@@ -50,7 +50,7 @@ def cartpole_reference():
     policy, history = cartpole.Policy(nnx.Rngs(jax.random.key(0))), []
     gradient = jax.jit(jax.value_and_grad(cartpole.loss_fn, has_aux=True))
     for step in range(1, STEPS + 1):
-        keys = [microbatch_key(stream_key(0, Stream.TRAIN_DATA), step, i) for i in range(4)]
+        keys = [microbatch_key(stream_key(0, KeyStream.TRAIN_DATA), step, i) for i in range(4)]
         parts = [cartpole.rollouts(policy, key, np.arange(BATCH // 4)) for key in keys]
         batch = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
         (loss, log_probs), grads = gradient(policy, **batch)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from tests.support.reference import Reference, norms
 
 
@@ -24,7 +24,7 @@ def train_with_state(params, state, loss, batch_at, steps, *, microbatches, lear
         parts = []
         for index in range(microbatches):
             rows = {name: np.split(x, microbatches)[index] for name, x in batch_at(step).items()}
-            key = microbatch_key(stream_key(0, Stream.TRAIN_LOSS), step, index)
+            key = microbatch_key(stream_key(0, KeyStream.TRAIN_LOSS), step, index)
             parts.append(gradient(params, state, rows, key))
         (value, state), grads = jax.tree.map(lambda *xs: np.mean(xs, axis=0), *parts)
         params = jax.tree.map(lambda p, g: np.asarray(p) - learning_rate * g, params, grads)

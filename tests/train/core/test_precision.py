@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 from quadriga.train import Task, compute_dtype
-from quadriga.train.core.jaxpr import inner_programs
+from quadriga.train.core.jaxpr import inner_jaxprs
 from quadriga.train.core.precision import in_precision
 from tests.support import reference
 from tests.support.small_tasks import examples, mlp_params, mlp_reference_loss, mlp_task, train
@@ -16,7 +16,7 @@ def factor_types(program):
     for equation in program.eqns:
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
             found |= {var.aval.dtype.name for var in equation.invars}
-        found = found.union(*map(factor_types, inner_programs(equation)))
+        found = found.union(*map(factor_types, inner_jaxprs(equation)))
     return found
 
 

@@ -15,7 +15,7 @@ import pytest
 from flax import nnx
 
 from quadriga.train import Task, fit
-from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from tests.support.reference import assert_params_match, shuffled_batches
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,7 @@ def filled(shapes):
 
 def steps():
     for step in range(1, STEPS + 1):
-        key = microbatch_key(stream_key(0, Stream.TRAIN_LOSS), step, 0)
+        key = microbatch_key(stream_key(0, KeyStream.TRAIN_LOSS), step, 0)
         yield shuffled_batches(DATA, BATCH)(step), key
 
 

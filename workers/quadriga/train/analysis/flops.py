@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from quadriga.train.core.jaxpr import inner_programs
+from quadriga.train.core.jaxpr import inner_jaxprs
 
 # Dense bfloat16 FLOP/s by JAX's device_kind. docs/researcher/performance.md gives the sources.
 PEAK_FLOPS_PER_SECOND = {
@@ -50,5 +50,5 @@ def _flops_of(equation: Any) -> int:
         terms = kernel.size // max(kernel.shape[params["dimension_numbers"].rhs_spec[0]], 1)
         # The gradient of a strided convolution's input multiplies mostly by inserted zeros.
         return int(2 * equation.outvars[0].aval.size * terms / math.prod(params["lhs_dilation"]))
-    inner = max(map(count_flops, inner_programs(equation)), default=0)
+    inner = max(map(count_flops, inner_jaxprs(equation)), default=0)
     return int(inner * params["length"]) if equation.primitive.name == "scan" else inner

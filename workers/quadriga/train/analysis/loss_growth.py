@@ -6,8 +6,9 @@ follow the batch. A value that these rules cannot follow has no power, and prove
 """
 
 import enum
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from quadriga.train.core.jaxpr import CALLS, inner_programs, scan_carry
+from quadriga.train.core.jaxpr import CALLS, inner_jaxprs, scan_carry
 from quadriga.train.models.layout import Leaves
-from quadriga.train.planning.objective import Batch, Objective, examples_in
 
 FEWEST_EXAMPLES = 16
 """With fewer, a constant such as n - 1 would not seem to follow the batch's size n."""
@@ -49,7 +49,7 @@ class Dependence(enum.IntEnum):
     OTHER = 3
 
 
-class Growth(NamedTuple):
+class LossGrowth(NamedTuple):
     power: float | None
     dependence: Dependence
     spans_devices: bool = False
@@ -67,30 +67,30 @@ class Growth(NamedTuple):
         return self.power == 0 and self.dependence <= Dependence.LINEAR
 
 
-UNKNOWN = Growth(None, Dependence.OTHER)
+UNKNOWN = LossGrowth(None, Dependence.OTHER)
 
 
 def loss_growth(
-    objective: Objective,
+    loss: Callable[..., Any],
     leaves: Leaves,
-    sample: Batch,
+    sample: Mapping[str, Any],
     axis_env: Sequence[tuple[str, int]],
     batch_size: int,
     *,
     train: bool,
-) -> Growth:
-    """Of a plain loss. `sample` is a microbatch."""
-    size = examples_in(sample)
+) -> LossGrowth:
+    """How the scalar `loss(leaves, batch, key, step, train=...)` grows with its batch.
+
+    `sample` is one microbatch.
+    """
+    size = len(next(iter(sample.values())))
 
     def trace(examples: int) -> Any:
-        def loss(leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array) -> Any:
-            return objective.as_returned(leaves, batch, key, step, train=train)
-
         batch = {
             name: jax.ShapeDtypeStruct((examples, *rows.shape[1:]), jnp.result_type(rows))
             for name, rows in sample.items()
         }
-        return jax.make_jaxpr(loss, axis_env=axis_env)(
+        return jax.make_jaxpr(functools.partial(loss, train=train), axis_env=axis_env)(
             leaves, batch, jax.random.key(0), np.int32(1)
         )
 
@@ -99,12 +99,13 @@ def loss_growth(
         small, large = trace(examples), trace(2 * examples)
     except Exception:  # The loss fits only its own batch size.
         return UNKNOWN
-    constant = Growth(0, Dependence.NONE)
+    constant = LossGrowth(0, Dependence.NONE)
     fields = [
-        Growth(-1 if _are_shares(sample[n]) else 0, Dependence.BY_EXAMPLE) for n in sorted(sample)
+        LossGrowth(-1 if _are_shares(sample[n]) else 0, Dependence.BY_EXAMPLE)
+        for n in sorted(sample)
     ]
     inputs = [*[constant] * len(leaves), *fields, constant, constant]
-    return _Reader(sample, batch_size).outputs(small, large, inputs)[0]
+    return _GrowthRules(sample, batch_size).outputs(small, large, inputs)[0]
 
 
 def _are_shares(field: Any) -> bool:
@@ -113,18 +114,18 @@ def _are_shares(field: Any) -> bool:
     return is_float and abs(float(np.sum(field)) - 1) < 1e-4 and 0 <= field.min() <= field.max() < 1
 
 
-class _Reader:
-    def __init__(self, sample: Batch, batch_size: int) -> None:
+class _GrowthRules:
+    def __init__(self, sample: Mapping[str, Any], batch_size: int) -> None:
         # A mean may also be halved, or taken over the tokens or pixels of each example.
         shapes = [rows.shape for rows in sample.values()]
         each = {2, *(math.prod(s[1:end]) for s in shapes for end in range(1, len(s) + 1))} - {0}
         # Not for 1 and 2, as half a sum of squares is no mean.
         self._batch_sizes = {batch_size * count for count in each if batch_size > 2}
-        size = examples_in(sample)
+        size = shapes[0][0]
         # A multiple of a microbatch's size may be the batch's, which makes no mean.
         self._sizes = self._batch_sizes if size == batch_size else {size} - {1, 2}
 
-    def outputs(self, small: Any, large: Any, inputs: Sequence[Growth]) -> list[Growth]:
+    def outputs(self, small: Any, large: Any, inputs: Sequence[LossGrowth]) -> list[LossGrowth]:
         first, second = (getattr(program, "jaxpr", program) for program in (small, large))
         if _outline(first) != _outline(second):  # As with a Python loop over the examples.
             return [UNKNOWN] * len(first.outvars)
@@ -132,7 +133,7 @@ class _Reader:
         known = dict(zip(first.invars, inputs, strict=True))
         known |= zip(first.constvars, (_of_constant(*pair) for pair in constants), strict=False)
 
-        def read(var: Any, twin: Any) -> Growth:
+        def read(var: Any, twin: Any) -> LossGrowth:
             if isinstance(var, core.Literal) and isinstance(twin, core.Literal):
                 return _of_constant(var.val, twin.val)
             return UNKNOWN if isinstance(var, core.Literal) else known.get(var, UNKNOWN)
@@ -142,12 +143,10 @@ class _Reader:
             known |= zip(equation.outvars, self._results(equation, twin, operands), strict=True)
         return list(map(read, first.outvars, second.outvars))
 
-    def _results(self, equation: Any, twin: Any, operands: list[Growth]) -> list[Growth]:
+    def _results(self, equation: Any, twin: Any, operands: list[LossGrowth]) -> list[LossGrowth]:
         name = equation.primitive.name
         if name in CALLS:
-            return self.outputs(
-                next(inner_programs(equation)), next(inner_programs(twin)), operands
-            )
+            return self.outputs(next(inner_jaxprs(equation)), next(inner_jaxprs(twin)), operands)
         before = list(map(_doublings, equation.invars, twin.invars))
         spans = name in _COLLECTIVES or any(operand.spans_devices for operand in operands)
         results = []
@@ -158,12 +157,12 @@ class _Reader:
                 power, is_fixed = power - 1, True
             kinds = [operand.dependence for operand in operands]
             pools = after < max(before, default=0)
-            results.append(Growth(power, _dependence(name, kinds, pools), spans, is_fixed))
+            results.append(LossGrowth(power, _dependence(name, kinds, pools), spans, is_fixed))
         return self._with_totals(equation, twin, operands, results) if name == "scan" else results
 
     def _with_totals(
-        self, equation: Any, twin: Any, operands: list[Growth], results: list[Growth]
-    ) -> list[Growth]:
+        self, equation: Any, twin: Any, operands: list[LossGrowth], results: list[LossGrowth]
+    ) -> list[LossGrowth]:
         """A scan's `results`, with a power for each carry that only adds something in each pass."""
         carry, programs = scan_carry(equation), (equation.params["jaxpr"], twin.params["jaxpr"])
         small, large = (getattr(program, "jaxpr", program) for program in programs)
@@ -234,18 +233,18 @@ def _doublings(small: Any, large: Any) -> float:
     return math.log2(sizes[1] / sizes[0]) if all(sizes) else 0.0
 
 
-def _of_constant(small: Any, large: Any) -> Growth:
+def _of_constant(small: Any, large: Any) -> LossGrowth:
     if (small is large and np.ndim(small)) or not jnp.issubdtype(
         jnp.result_type(small), jnp.number
     ):
-        return Growth(0, Dependence.NONE) if np.shape(small) == np.shape(large) else UNKNOWN
+        return LossGrowth(0, Dependence.NONE) if np.shape(small) == np.shape(large) else UNKNOWN
     first, second = np.abs(np.asarray(small)), np.abs(np.asarray(large))
     if np.array_equal(first, second, equal_nan=first.dtype.kind == "f"):
         is_filler = not first.ndim and not 0 < first < math.inf
-        return Growth(_ZERO if is_filler else 0, Dependence.NONE)
+        return LossGrowth(_ZERO if is_filler else 0, Dependence.NONE)
     if first.ndim or not (first > 0 and second > 0):
         return UNKNOWN
-    return Growth(round(math.log2(float(second) / float(first)), 2), Dependence.NONE)
+    return LossGrowth(round(math.log2(float(second) / float(first)), 2), Dependence.NONE)
 
 
 def _power(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from quadriga.train.analysis.weight_uses import Kind, Matrix, Use
+from quadriga.train.analysis.weight_uses import MatrixAxes, UseKind, WeightUse
 
 _SCALE_OR_BIAS = re.compile(
     r"(^|[/_])(bias(es|_\w)?|scales?|gain|gamma|beta|offset|(?<!lora_)b)_?\d*$"
@@ -17,35 +17,35 @@ _TABLE = re.compile(r"embed|(^|[/_])(wte|wpe|pos(?!t))", re.IGNORECASE)
 _INPUT_OR_OUTPUT = re.compile(r"embed|(^|/)(wte|wpe|(lm_)?head)(/|$)", re.IGNORECASE)
 
 
-class Role(NamedTuple):
+class WeightRole(NamedTuple):
     can_decay: bool
-    hidden_matrix: Matrix | None = None
+    hidden_matrix: MatrixAxes | None = None
     """Its axes, if it is one that Muon would take."""
     is_guess: bool = False
     """Whether its shape and name had to decide, as its use in the loss did not."""
 
 
-SCALE_OR_BIAS = Role(can_decay=False)
-EMBEDDING = Role(can_decay=True)
+SCALE_OR_BIAS = WeightRole(can_decay=False)
+EMBEDDING = WeightRole(can_decay=True)
 
 
-def role_of(name: str, shape: tuple[int, ...], uses: Sequence[Use]) -> Role:
+def role_of(name: str, shape: tuple[int, ...], uses: Sequence[WeightUse]) -> WeightRole:
     """Its use decides. Names only tell apart what is used alike."""
 
-    def first(*kinds: Kind) -> Use | None:
+    def first(*kinds: UseKind) -> WeightUse | None:
         return next((use for use in uses if use.kind in kinds), None)
 
     if len(shape) < 2:
         return SCALE_OR_BIAS
-    if first(Kind.LOOKUP) and not first(Kind.PICKED_PRODUCT):
+    if first(UseKind.LOOKUP) and not first(UseKind.PICKED_PRODUCT):
         # Experts' biases and scales are looked up as an embedding is.
         return SCALE_OR_BIAS if _SCALE_OR_BIAS.search(name) else EMBEDDING
-    product = first(Kind.PICKED_PRODUCT, Kind.PRODUCT, Kind.OPAQUE)
+    product = first(UseKind.PICKED_PRODUCT, UseKind.PRODUCT, UseKind.OPAQUE)
     if not product and not _SCALE_OR_BIAS.search(name):  # An ensemble's scales are used alike.
-        product = first(Kind.SCALED_PRODUCT)
-    elementwise = first(Kind.ADDED, Kind.MULTIPLIED)
+        product = first(UseKind.SCALED_PRODUCT)
+    elementwise = first(UseKind.ADDED, UseKind.MULTIPLIED)
     if not (product or elementwise):  # Not sooner: a spectral norm multiplies by a bias too.
-        product = first(Kind.WEIGHT_PRODUCT)
+        product = first(UseKind.WEIGHT_PRODUCT)
     if product and product.matrix is None:
         return _guess(name, len(shape))
     if product and product.matrix:
@@ -55,18 +55,20 @@ def role_of(name: str, shape: tuple[int, ...], uses: Sequence[Use]) -> Role:
         return SCALE_OR_BIAS if is_vector else _matrix(name, product.matrix)
     if elementwise:
         # A table of positions is added as a bias is.
-        is_table = elementwise.kind is Kind.ADDED and _TABLE.search(name) and not _BIAS.search(name)
+        is_table = (
+            elementwise.kind is UseKind.ADDED and _TABLE.search(name) and not _BIAS.search(name)
+        )
         return EMBEDDING if is_table else SCALE_OR_BIAS
     return _guess(name, len(shape))
 
 
-def _matrix(name: str, axes: Matrix) -> Role:
-    return Role(True, None if _INPUT_OR_OUTPUT.search(name) else axes)
+def _matrix(name: str, axes: MatrixAxes) -> WeightRole:
+    return WeightRole(True, None if _INPUT_OR_OUTPUT.search(name) else axes)
 
 
-def _guess(name: str, rank: int) -> Role:
+def _guess(name: str, rank: int) -> WeightRole:
     """Three axes are taken for a stack of matrices, and more for a convolution's kernel."""
     inputs = (1,) if rank == 3 else tuple(range(rank - 1))
     is_matrix = not _SCALE_OR_BIAS.search(name)
-    role = _matrix(name, Matrix(inputs, (rank - 1,))) if is_matrix else SCALE_OR_BIAS
+    role = _matrix(name, MatrixAxes(inputs, (rank - 1,))) if is_matrix else SCALE_OR_BIAS
     return role._replace(is_guess=True)

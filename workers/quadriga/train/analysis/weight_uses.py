@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from quadriga.train.core.jaxpr import inner_programs, scan_carry
+from quadriga.train.core.jaxpr import inner_jaxprs, scan_carry
 
 Axes = tuple[int, ...]
 
 
-class Matrix(NamedTuple):
+class MatrixAxes(NamedTuple):
     """A weight's axes as a linear map. Any other axes count the matrices of a stack."""
 
     inputs: Axes
@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
         return tuple(axis for axis, size in enumerate(shape) if size > 1 and axis not in own)
 
 
-class Kind(enum.Enum):
+class UseKind(enum.Enum):
     PRODUCT = enum.auto()
     """It is the matrix of a product or convolution with activations."""
     PICKED_PRODUCT = enum.auto()
@@ -46,9 +46,9 @@ class Kind(enum.Enum):
     """It meets activations in an operation that is not known here, such as a Pallas kernel."""
 
 
-class Use(NamedTuple):
-    kind: Kind
-    matrix: Matrix | None = None
+class WeightUse(NamedTuple):
+    kind: UseKind
+    matrix: MatrixAxes | None = None
 
 
 class _Origin(enum.IntEnum):
@@ -57,13 +57,13 @@ class _Origin(enum.IntEnum):
     ACTIVATION = 2
 
 
-class _View(NamedTuple):
+class _WeightView(NamedTuple):
     """How a value shows a weight."""
 
     axes: tuple[Axes, ...]
     """For each axis of the value, the weight's axes in it. Axes of size 1 are not followed."""
     is_picked: bool = False
-    factor: Matrix | None = None
+    factor: MatrixAxes | None = None
     """What the weight was in a product with another weight, if the value is that product."""
     spread: Axes = ()
     """If the value is the weight times activations: the weight's axes that those did not have."""
@@ -74,7 +74,7 @@ class _View(NamedTuple):
 
 class _Value(NamedTuple):
     origin: _Origin
-    views: Mapping[str, _View]
+    views: Mapping[str, _WeightView]
 
 
 class _Factor(NamedTuple):
@@ -96,7 +96,9 @@ _KEEP_AXES = _ADDITIONS | {
 _ONE_RESULT_EACH = {"optimization_barrier", "device_put"}
 
 
-def find_uses(program: Any, weights: Sequence[str], other_leaves: int) -> dict[str, list[Use]]:
+def find_uses(
+    program: Any, weights: Sequence[str], other_leaves: int
+) -> dict[str, list[WeightUse]]:
     """The uses of each weight with two or more axes, in the order of the forward pass.
 
     `program` takes the weights, the other leaves, a batch, a key and a step. It returns the
@@ -112,13 +114,13 @@ def find_uses(program: Any, weights: Sequence[str], other_leaves: int) -> dict[s
         *[_Value(_Origin.ACTIVATION, {})] * fields,
         *[_Value(_Origin.RANDOM, {})] * 2,
     ]
-    follower = _Follower(shapes)
-    follower.run(_forward_pass(program.jaxpr, len(weights)), inputs, in_vmap=False)
-    return {name: follower.uses[name] for name in weights}
+    tracker = _WeightTracker(shapes)
+    tracker.run(_forward_pass(program.jaxpr, len(weights)), inputs, in_vmap=False)
+    return {name: tracker.uses[name] for name in weights}
 
 
 def _whole_weight(name: str, shape: Axes) -> _Value:
-    view = _View(tuple((axis,) if size > 1 else () for axis, size in enumerate(shape)))
+    view = _WeightView(tuple((axis,) if size > 1 else () for axis, size in enumerate(shape)))
     return _Value(_Origin.FIXED, {name: view} if len(shape) >= 2 else {})
 
 
@@ -133,10 +135,10 @@ def _forward_pass(jaxpr: Any, gradients: int) -> Any:
     return jaxpr.replace(eqns=equations[::-1], outvars=results)
 
 
-class _Follower:
+class _WeightTracker:
     def __init__(self, shapes: Mapping[str, Axes]) -> None:
         self._shapes = shapes
-        self.uses: dict[str, list[Use]] = defaultdict(list)
+        self.uses: dict[str, list[WeightUse]] = defaultdict(list)
 
     def run(self, program: Any, inputs: Sequence[_Value], in_vmap: bool) -> list[_Value]:
         body = getattr(program, "jaxpr", program)
@@ -171,7 +173,7 @@ class _Follower:
         views = dict(self._passed_on(equation, inputs))
         return [_Value(_origin_of(inputs), views)] * len(equation.outvars)
 
-    def _passed_on(self, equation: Any, inputs: list[_Value]) -> Iterator[tuple[str, _View]]:
+    def _passed_on(self, equation: Any, inputs: list[_Value]) -> Iterator[tuple[str, _WeightView]]:
         """The views that an operation's results inherit."""
         name = equation.primitive.name
         for index, value in enumerate(inputs):
@@ -185,8 +187,8 @@ class _Follower:
                         yield weight, self._indexed(equation, weight, view, meets_activations)
                 elif name in _KEEP_AXES:
                     if not view.factor and (meets_activations or _is_repeated(equation, view)):
-                        kind = Kind.ADDED if name in _ADDITIONS else Kind.MULTIPLIED
-                        self.uses[weight].append(Use(kind))
+                        kind = UseKind.ADDED if name in _ADDITIONS else UseKind.MULTIPLIED
+                        self.uses[weight].append(WeightUse(kind))
                     if len(view.axes) != equation.outvars[0].aval.ndim:
                         continue
                     if not meets_activations:
@@ -198,11 +200,11 @@ class _Follower:
                 elif (axes := _moved(equation, view.axes, self._shapes[weight])) is not None:
                     yield weight, view._replace(axes=axes)
                 elif meets_activations:
-                    self.uses[weight].append(Use(Kind.OPAQUE))
+                    self.uses[weight].append(WeightUse(UseKind.OPAQUE))
 
     def _after_scaling(
-        self, equation: Any, weight: str, view: _View
-    ) -> Iterator[tuple[str, _View]]:
+        self, equation: Any, weight: str, view: _WeightView
+    ) -> Iterator[tuple[str, _WeightView]]:
         """Follows a weight times activations for as long as it may still become a product."""
         name = equation.primitive.name
         if name in ("mul", "div", "convert_element_type"):
@@ -215,12 +217,14 @@ class _Follower:
         elif (axes := _moved(equation, view.axes, self._shapes[weight])) is not None:
             yield weight, view._replace(axes=axes)
 
-    def _note_scaled(self, weight: str, view: _View, factor: _Factor, shape: Axes) -> None:
+    def _note_scaled(self, weight: str, view: _WeightView, factor: _Factor, shape: Axes) -> None:
         matrix = _as_matrix(view, factor, shape, (), in_vmap=False)
         if matrix and set(matrix.outputs) <= set(view.spread) - set(matrix.inputs):
-            self.uses[weight].append(Use(Kind.SCALED_PRODUCT, matrix))
+            self.uses[weight].append(WeightUse(UseKind.SCALED_PRODUCT, matrix))
 
-    def _indexed(self, equation: Any, weight: str, view: _View, by_activations: bool) -> _View:
+    def _indexed(
+        self, equation: Any, weight: str, view: _WeightView, by_activations: bool
+    ) -> _WeightView:
         axes, is_lookup = view.axes, by_activations
         if equation.primitive.name == "gather":
             numbers = equation.params["dimension_numbers"]
@@ -232,7 +236,7 @@ class _Follower:
         axes = _unless_single(axes, equation)
         is_lookup &= set(itertools.chain(*axes)) != set(itertools.chain(*view.axes))
         if is_lookup and view.factor is None:
-            self.uses[weight].append(Use(Kind.LOOKUP))
+            self.uses[weight].append(WeightUse(UseKind.LOOKUP))
         return view._replace(axes=axes, is_picked=view.is_picked or is_lookup)
 
     def _product(
@@ -253,9 +257,11 @@ class _Follower:
                     self.uses[weight].append(_use_on_activations(view, factor, matrix))
                     origin = _Origin.ACTIVATION if matrix else origin
                 elif matrix and not view.factor and not view.is_picked:
-                    self.uses[weight].append(Use(Kind.WEIGHT_PRODUCT, matrix))
+                    self.uses[weight].append(WeightUse(UseKind.WEIGHT_PRODUCT, matrix))
                     if equation.primitive.name == "dot_general" and inputs[1 - side].views:
-                        views[weight] = _View(_in_product(equation, side, view), factor=matrix)
+                        views[weight] = _WeightView(
+                            _in_product(equation, side, view), factor=matrix
+                        )
         return _Value(origin, views)
 
     def _scan(self, equation: Any, inputs: list[_Value], in_vmap: bool) -> list[_Value]:
@@ -314,7 +320,7 @@ def _ranks(variables: Sequence[Any]) -> list[int]:
 
 def _called(equation: Any) -> Any:
     """The body of `jit`, `checkpoint`, a function with a custom gradient, and the like."""
-    for program in inner_programs(equation):
+    for program in inner_jaxprs(equation):
         body = getattr(program, "jaxpr", program)
         pairs = (body.invars, equation.invars), (body.outvars, equation.outvars)
         if all(_ranks(inner) == _ranks(outer) for inner, outer in pairs):
@@ -322,7 +328,7 @@ def _called(equation: Any) -> Any:
     return None
 
 
-def _is_repeated(equation: Any, view: _View) -> bool:
+def _is_repeated(equation: Any, view: _WeightView) -> bool:
     """Whether arithmetic spreads the weight over a larger operand, as it does a bias."""
     shape = equation.outvars[0].aval.shape
     is_arithmetic = equation.primitive.name in ("add", "sub", "mul", "div")
@@ -397,7 +403,7 @@ def _factors(equation: Any) -> list[_Factor]:
     ]
 
 
-def _in_product(equation: Any, side: int, view: _View) -> tuple[Axes, ...]:
+def _in_product(equation: Any, side: int, view: _WeightView) -> tuple[Axes, ...]:
     """A product's axes are the shared ones, then the left side's, then the right side's."""
     batch = equation.params["dimension_numbers"][1][side]
     free = [
@@ -409,8 +415,8 @@ def _in_product(equation: Any, side: int, view: _View) -> tuple[Axes, ...]:
 
 
 def _as_matrix(
-    view: _View, factor: _Factor, shape: Axes, own_shape: Axes, in_vmap: bool
-) -> Matrix | None:
+    view: _WeightView, factor: _Factor, shape: Axes, own_shape: Axes, in_vmap: bool
+) -> MatrixAxes | None:
     """None if the product takes the weight as a vector, or as a part of its other operand."""
     if not factor.summed or any(shape[a] > 1 and not view.axes[a] for a in factor.summed):
         return None
@@ -424,16 +430,16 @@ def _as_matrix(
     # vmap joins the layers of an ensemble into one product, as if they were further outputs.
     if in_vmap and inputs and len(outputs) > 1 and outputs[:1] == view.along(range(len(shape)))[:1]:
         outputs = tuple(axis for axis in outputs if axis > inputs[0]) or outputs[1:]
-    return Matrix(inputs, outputs) if inputs and outputs else None
+    return MatrixAxes(inputs, outputs) if inputs and outputs else None
 
 
-def _use_on_activations(view: _View, factor: _Factor, matrix: Matrix | None) -> Use:
+def _use_on_activations(view: _WeightView, factor: _Factor, matrix: MatrixAxes | None) -> WeightUse:
     if view.factor:  # In x @ (a @ b), it is the free axes of `a` that take the inputs.
         inputs, outputs = view.factor
         is_first = view.along(factor.summed) == outputs
-        return Use(Kind.PRODUCT, Matrix(outputs, inputs) if is_first else view.factor)
+        return WeightUse(UseKind.PRODUCT, MatrixAxes(outputs, inputs) if is_first else view.factor)
     if matrix is None:
-        return Use(Kind.MULTIPLIED)
+        return WeightUse(UseKind.MULTIPLIED)
     if set(matrix.inputs) & set(matrix.outputs):
-        return Use(Kind.OPAQUE)
-    return Use(Kind.PICKED_PRODUCT if view.is_picked else Kind.PRODUCT, matrix)
+        return WeightUse(UseKind.OPAQUE)
+    return WeightUse(UseKind.PICKED_PRODUCT if view.is_picked else UseKind.PRODUCT, matrix)

@@ -41,7 +41,7 @@ class Gang:
         by_rank = self.gather(*(zlib.crc32(_bytes_of(array).data) >> 1 for array in arrays))
         return [len(set(checksums)) > 1 for checksums in zip(*by_rank, strict=True)]
 
-    def leaders(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def broadcast_from_leader(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The leader's arrays, on every rank. Only those that differ travel."""
         pairs = zip(arrays, self.differ(arrays), strict=True)
         return [_broadcast(array) if differs else array for array, differs in pairs]

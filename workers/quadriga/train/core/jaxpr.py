@@ -27,7 +27,7 @@ def rewritten(function: Callable[[], T], rule: Rule) -> T:
     return result
 
 
-def inner_programs(equation: Any) -> Iterator[Any]:
+def inner_jaxprs(equation: Any) -> Iterator[Any]:
     """The bodies of a loop, call or branch."""
     for param in equation.params.values():
         for node in param if type(param) is tuple else (param,):
@@ -37,7 +37,7 @@ def inner_programs(equation: Any) -> Iterator[Any]:
 
 def contains(equation: Any, *primitives: str) -> bool:
     """Whether it, or anything inside it, is one of these."""
-    inner = (inner for program in inner_programs(equation) for inner in program.eqns)
+    inner = (inner for program in inner_jaxprs(equation) for inner in program.eqns)
     return equation.primitive.name in primitives or any(contains(e, *primitives) for e in inner)
 
 
@@ -67,7 +67,7 @@ def passed_through(program: Any, inputs: Sequence[T | None]) -> list[T | None]:
         name, operands = equation.primitive.name, list(map(read, equation.invars))
         if name in CALLS or name in ("scan", "while", "cond", "shard_map"):
             test = equation.params.get("cond_jaxpr")
-            ways = [passed_through(p, operands) for p in inner_programs(equation) if p is not test]
+            ways = [passed_through(p, operands) for p in inner_jaxprs(equation) if p is not test]
         elif name == "select_n":
             ways = [[case] for case in operands[1:]]
         else:

@@ -6,7 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 
-class Stream(enum.IntEnum):
+class KeyStream(enum.IntEnum):
     # Far from the small numbers that `init` and nnx.Rngs fold into the same seed.
     TRAIN_LOSS = 2**31
     TRAIN_DATA = 2**31 + 1
@@ -19,7 +19,7 @@ def init_key(seed: int) -> jax.Array:
     return jax.random.key(seed)
 
 
-def stream_key(seed: int, stream: Stream) -> jax.Array:
+def stream_key(seed: int, stream: KeyStream) -> jax.Array:
     return jax.random.fold_in(init_key(seed), int(stream))
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from quadriga.train.core.errors import TaskError
-from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.prefetch import read_ahead, read_users_code_ahead
 from quadriga.train.data.seeding import Positions
@@ -104,7 +104,7 @@ class DataLoader:
 
     def _positions(self, step: int, index: int) -> Positions:
         before = (step - 1) * self.microbatching.batch_size if self.train else 0
-        stream = Stream.TRAIN_DATA if self.train else Stream.EVAL_DATA
+        stream = KeyStream.TRAIN_DATA if self.train else KeyStream.EVAL_DATA
         return Positions(self.seed, stream, before + index * self.microbatching.microbatch_size)
 
 
@@ -129,7 +129,7 @@ def lay_out(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _data_key(seed: int, stream: Stream, step: int, index: int) -> jax.Array:
+def _data_key(seed: int, stream: KeyStream, step: int, index: int) -> jax.Array:
     return microbatch_key(stream_key(seed, stream), step, index)
 
 

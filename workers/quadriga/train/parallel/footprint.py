@@ -7,7 +7,7 @@ import jax
 import psutil
 
 
-class NoRoomError(MemoryError):
+class StepTooLargeError(MemoryError):
     """For a step. Any other MemoryError is the host's, such as one from reading the data."""
 
 
@@ -37,14 +37,14 @@ def limit_bytes(devices: Sequence[Any]) -> int:
     return int(reported or psutil.virtual_memory().total // len(local))
 
 
-def require_room(compiled: Any, devices: Sequence[Any]) -> None:
+def require_fits_in_memory(compiled: Any, devices: Sequence[Any]) -> None:
     """For CPU devices, where the kernel would kill the process without a word."""
     needed = footprint_of(compiled).total
     if needed > limit_bytes(devices):
-        raise NoRoomError(f"a step needs {needed / 1e9:,.1f} GB on each device")
+        raise StepTooLargeError(f"a step needs {needed / 1e9:,.1f} GB on each device")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, NoRoomError) or any(
+    return isinstance(error, StepTooLargeError) or any(
         sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
     )

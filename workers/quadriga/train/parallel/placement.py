@@ -51,14 +51,14 @@ class Placement:
         return state
 
     def initialise(self, initial: InitialModel, gang: Gang) -> TrainState:
-        if any(gang.differ(initial.built_in)):
+        if any(gang.differ(initial.literals)):
             raise TaskError(
                 f"{definition_of(self._plan.task.init)}: init draws a different seed or number on "
                 "each host, and under fsdp or tensor each makes its own part of the model. Draw "
                 "from the key that init is given."
             )
         # The leader's, in case init draws on randomness other than its key.
-        inputs = gang.leaders([np.asarray(array) for array in initial.inputs])
+        inputs = gang.broadcast_from_leader([np.asarray(array) for array in initial.inputs])
         partitions = [partition_of(array.shape, self._plan.dims) for array in inputs]
         placed = [self._mesh.place(x, s, x.dtype) for x, s in zip(inputs, partitions, strict=True)]
         return self._complete(lambda placed: initial.make(unpadded(placed, partitions)), placed)

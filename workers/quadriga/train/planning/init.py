@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.extend import core
 
-from quadriga.train.core.jaxpr import inner_programs
+from quadriga.train.core.jaxpr import inner_jaxprs
 from quadriga.train.core.keys import init_key
 from quadriga.train.core.task import Task
 from quadriga.train.models.layout import Leaves, ModelLayout, is_key
@@ -25,7 +25,7 @@ class InitialModel(NamedTuple):
     """The arrays that `init` brought with it, which may differ between hosts."""
     make: Callable[[Sequence[jax.Array]], Leaves]
     """Maps `inputs` to the real leaves, under jit."""
-    built_in: Sequence[np.ndarray] = ()
+    literals: Sequence[np.ndarray] = ()
     """The numbers and keys that are part of `make`, and so must be the same on every host."""
 
 
@@ -67,8 +67,8 @@ def traced_model(
 
     hollow = jax.tree.map(lambda s: np.broadcast_to(np.zeros((), s.dtype), s.shape), shapes)
     inputs, keys = [constants[place] for place in arrays], filter(is_key, constants)
-    built_in = [*_literals(program.jaxpr), *keys]
-    numbers = [np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in built_in]
+    literals = [*_literals(program.jaxpr), *keys]
+    numbers = [np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in literals]
     return InitialModel(layouts[0], hollow, False, inputs, make, numbers)
 
 
@@ -77,7 +77,7 @@ def _literals(program: Any) -> Iterator[Any]:
     used = [*body.outvars, *(var for equation in body.eqns for var in equation.invars)]
     yield from (var.val for var in used if isinstance(var, core.Literal))
     for equation in body.eqns:
-        for inner in inner_programs(equation):
+        for inner in inner_jaxprs(equation):
             yield from _literals(inner)
 
 

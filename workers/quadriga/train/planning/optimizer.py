@@ -8,13 +8,13 @@ from typing import Any
 import optax
 from optax.contrib import MuonDimensionNumbers
 
-from quadriga.train.analysis.weight_roles import Role, role_of
-from quadriga.train.analysis.weight_uses import Matrix, find_uses
+from quadriga.train.analysis.weight_roles import WeightRole, role_of
+from quadriga.train.analysis.weight_uses import MatrixAxes, find_uses
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import short_name
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.planning.sharding_rules import Partition
-from quadriga.train.planning.tracing import Trace
+from quadriga.train.planning.tracing import LossTrace
 from quadriga.wire.jobs.spec import JobSpec, OptimizerSpec
 
 MUON_MOMENTUM = 0.95
@@ -28,11 +28,11 @@ class UpdateRule:
     task: Task
     spec: JobSpec
     layout: ModelLayout
-    trace: Trace
+    trace: LossTrace
     model_partitions: dict[str, Partition]
 
     @functools.cached_property
-    def roles(self) -> dict[str, Role]:
+    def roles(self) -> dict[str, WeightRole]:
         """Of each parameter that is not frozen."""
         uses = find_uses(self.trace.program, self.trace.differentiated, len(self.model_partitions))
         return {name: role_of(name, self.model_partitions[name].shape, uses[name]) for name in uses}
@@ -41,7 +41,7 @@ class UpdateRule:
     def is_muon(self) -> bool:
         return self.task.optimizer is None and self.spec.optimizer.name == "muon"
 
-    def muon_matrix(self, name: str) -> Matrix | None:
+    def muon_matrix(self, name: str) -> MatrixAxes | None:
         """The axes of a parameter that Muon trains."""
         return self.roles[name].hidden_matrix if self.is_muon else None
 
@@ -90,7 +90,7 @@ def muon_momentum(spec: OptimizerSpec) -> float:
 
 
 def job_optimizer(
-    spec: OptimizerSpec, roles: Mapping[str, Role], rate_factor: Any
+    spec: OptimizerSpec, roles: Mapping[str, WeightRole], rate_factor: Any
 ) -> optax.GradientTransformation:
     """The optimizer at one step's rate. Its state does not depend on that rate."""
     rate = spec.learning_rate * rate_factor

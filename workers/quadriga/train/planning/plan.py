@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import jax
 
-from quadriga.train.analysis.loss_growth import UNKNOWN, Growth, loss_growth
+from quadriga.train.analysis.loss_growth import UNKNOWN, LossGrowth, loss_growth
 from quadriga.train.core.binding import parameter_names
 from quadriga.train.core.errors import TaskError, definition_of, explained, last_line_of
 from quadriga.train.core.norms import is_inexact
@@ -27,7 +27,12 @@ from quadriga.train.planning.sharding_rules import (
     parallel_dims,
     tensor_axes,
 )
-from quadriga.train.planning.tracing import KeptTracerError, Trace, parameters_written, trace_loss
+from quadriga.train.planning.tracing import (
+    KeptTracerError,
+    LossTrace,
+    parameters_written,
+    trace_loss,
+)
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec
 
@@ -49,10 +54,10 @@ class Plan:
     eval_source: Source | None
     sample: HostBatch
     """One microbatch of the first step."""
-    trace: Trace
+    trace: LossTrace
     trained: tuple[str, ...]
     frozen: frozenset[str]
-    loss_growth: Growth = UNKNOWN
+    loss_growth: LossGrowth = UNKNOWN
     """How a plain loss follows the number of examples."""
 
     @property
@@ -153,7 +158,7 @@ def _plan(
 
     def try_size(
         size: int, layout: ModelLayout
-    ) -> tuple[Microbatching, HostBatch, Objective, Trace]:
+    ) -> tuple[Microbatching, HostBatch, Objective, LossTrace]:
         microbatching = Microbatching(size, spec.batch_size // size, width, spec.deterministic)
         own_first = min(first_slot * microbatching.per_device, microbatching.microbatches - 1)
         reader = DataLoader(source, spec.seed, microbatching, train=True)
@@ -183,7 +188,9 @@ def _plan(
         microbatching, sample, objective, trace = try_size(microbatching.microbatch_size, layout)
     growth = UNKNOWN
     if is_plain(trace.result.loss):
-        growth = loss_growth(objective, leaves, sample, axis_env, spec.batch_size, train=True)
+        growth = loss_growth(
+            objective.as_returned, leaves, sample, axis_env, spec.batch_size, train=True
+        )
         if not (growth.is_mean or growth.is_sum):
             weighted = Objective(
                 task.loss, layout, source.fields, spec.precision, seeks_denominator=True
@@ -232,7 +239,7 @@ def untraced_layout(spec: JobSpec, layout: ModelLayout) -> ModelLayout:
     return layout.with_frozen(frozen).with_modes_for(set(layout.parameters) - frozen)
 
 
-def _trained(layout: ModelLayout, candidates: Iterable[str], trace: Trace) -> list[str]:
+def _trained(layout: ModelLayout, candidates: Iterable[str], trace: LossTrace) -> list[str]:
     state = trace.result.changed.keys() - layout.overwritten
     return [name for name in candidates if name in trace.reached and name not in state]
 

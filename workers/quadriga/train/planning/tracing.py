@@ -23,7 +23,7 @@ class KeptTracerError(TaskError):
     """The loss uses an array from a trace that has ended, which JAX does not always notice."""
 
 
-class Trace(NamedTuple):
+class LossTrace(NamedTuple):
     result: LossResult
     """Of shapes, not values."""
     reached: frozenset[str]
@@ -46,8 +46,8 @@ def trace_loss(
     *,
     train: bool,
     differentiate: Collection[str] = (),
-) -> Trace:
-    def trace(axis_name: str | None) -> Trace:
+) -> LossTrace:
+    def trace(axis_name: str | None) -> LossTrace:
         reached: set[str] = set()
 
         def forward(params: Leaves, leaves: Leaves, batch: Batch, key: Any, step: Any) -> Any:
@@ -69,9 +69,9 @@ def trace_loss(
             )
         has_remat = any(contains(equation, "remat2") for equation in program.eqns)
         flops, names = count_flops(program), tuple(sorted(params))
-        return Trace(result, frozenset(reached), axis_name, flops, has_remat, program, names)
+        return LossTrace(result, frozenset(reached), axis_name, flops, has_remat, program, names)
 
-    return with_own_axis(task, trace)
+    return with_loss_axis(task, trace)
 
 
 def leaves_read(
@@ -100,7 +100,7 @@ def parameters_written(
     return written & objective.replaced
 
 
-def with_own_axis(task: Task, run: Callable[[str | None], T]) -> T:
+def with_loss_axis(task: Task, run: Callable[[str | None], T]) -> T:
     """Calls `run(None)`; if the loss then asks for an axis, calls `run` with that axis's name."""
     try:
         return run(None)

@@ -15,7 +15,7 @@ from quadriga.train.core.metrics import Mean
 from quadriga.train.core.norms import is_inexact
 from quadriga.train.core.tree_paths import is_under
 from quadriga.train.models.layout import Leaves
-from quadriga.train.parallel.footprint import require_room
+from quadriga.train.parallel.footprint import require_fits_in_memory
 from quadriga.train.planning.objective import Batch, examples_in, is_plain
 from quadriga.train.planning.plan import Plan, model_for_data
 from quadriga.train.planning.tracing import leaves_read, trace_loss
@@ -191,13 +191,14 @@ def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
         return None
     batch = plan.sample
     # BatchNorm mixes examples only in training, and this spares such a model a compilation.
-    if loss_growth(plan.objective, leaves, batch, [], plan.spec.batch_size, train=False).is_mean:
+    loss = plan.objective.as_returned
+    if loss_growth(loss, leaves, batch, [], plan.spec.batch_size, train=False).is_mean:
         return None
     if examples_in(batch) == 1:
         batch = {name: np.concatenate([rows, rows]) for name, rows in batch.items()}
     try:
         compiled = jax.jit(functools.partial(_probe, plan)).lower(leaves, batch).compile()
-        require_room(compiled, jax.local_devices())
+        require_fits_in_memory(compiled, jax.local_devices())
         whole, halves, other_key, repeated = jax.device_get(compiled(leaves, batch))
     except Exception:  # A loss that fits only its own batch size cannot be tested this way.
         return None

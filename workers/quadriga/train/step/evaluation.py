@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.metrics import Metric
 from quadriga.train.data.loader import DataLoader, ModelAt, lay_out
 from quadriga.train.data.sources import HostBatch
@@ -124,7 +124,7 @@ class _Table:
 def _evaluate(plan: Plan, alone: bool, leaves: Leaves, work: tuple[Batch, jax.Array]) -> _Table:
     per_device, (step, index, stop) = work
     batch = jax.tree.map(lambda x: x[0], per_device)
-    key = microbatch_key(stream_key(plan.spec.seed, Stream.EVAL_LOSS), 0, index)
+    key = microbatch_key(stream_key(plan.spec.seed, KeyStream.EVAL_LOSS), 0, index)
 
     def measure(whole: Leaves) -> Metrics:
         return as_only_device(

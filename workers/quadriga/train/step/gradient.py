@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.norms import is_inexact, squared_norm
 from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.objective import Batch, LossResult
@@ -30,7 +30,7 @@ def microbatch_gradient(
     The size is a constant that keeps half-precision gradients in range. The weights are
     divided out once, when all microbatches are in. `on_whole` gathers leaves that are shards.
     """
-    key = microbatch_key(stream_key(plan.spec.seed, Stream.TRAIN_LOSS), step, index)
+    key = microbatch_key(stream_key(plan.spec.seed, KeyStream.TRAIN_LOSS), step, index)
 
     def loss_of(params: Leaves) -> tuple[jax.Array, LossResult]:
         objective = functools.partial(plan.objective, batch=batch, key=key, step=step, train=True)

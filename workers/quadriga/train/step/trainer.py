@@ -14,7 +14,7 @@ from quadriga.train.core.gang import Gang
 from quadriga.train.data.loader import DataLoader, ModelAt
 from quadriga.train.data.sources import HostBatch
 from quadriga.train.models.layout import Leaves
-from quadriga.train.parallel.footprint import require_room
+from quadriga.train.parallel.footprint import require_fits_in_memory
 from quadriga.train.parallel.mesh import DeviceMesh, on_one_device
 from quadriga.train.parallel.placement import Placement
 from quadriga.train.planning.init import InitialModel
@@ -124,7 +124,7 @@ class Trainer:
             if self._must_check_room:
                 self._must_check_room = False
                 compiled = self.compiled_step.lower(self.state, work).compile()
-                require_room(compiled, self.mesh.devices)
+                require_fits_in_memory(compiled, self.mesh.devices)
             results: tuple[TrainState, PackedMetrics] = self.compiled_step(self.state, work)
         self.state, readings = results
         readings.values.copy_to_host_async()

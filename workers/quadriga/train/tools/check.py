@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from quadriga.train.analysis.weight_uses import Matrix
+from quadriga.train.analysis.weight_uses import MatrixAxes
 from quadriga.train.checkpoints.continuity.metadata import first_weights
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.core.errors import explained
 from quadriga.train.core.gang import Gang
-from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.metrics import Metric
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import natural_order
@@ -36,7 +36,7 @@ from quadriga.train.planning.plan import (
 )
 from quadriga.train.planning.sharding_rules import Partition
 from quadriga.train.planning.state import TrainState, initial_state, state_partitions, widened
-from quadriga.train.planning.tracing import as_only_device, with_own_axis
+from quadriga.train.planning.tracing import as_only_device, with_loss_axis
 from quadriga.train.run import lint, oom_advice
 from quadriga.train.run.task_loader import load_task
 from quadriga.train.step.step_metrics import Signal
@@ -134,7 +134,7 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
         )
         rows = reader.microbatch(1, 0, model_for_data(layout, leaves))
         objective = Objective(task.loss, layout, source.fields)
-        key = microbatch_key(stream_key(spec.seed, Stream.TRAIN_LOSS), 1, 0)
+        key = microbatch_key(stream_key(spec.seed, KeyStream.TRAIN_LOSS), 1, 0)
 
         def measure(batch: dict[str, jax.Array]) -> dict[str, Metric]:
             result = objective(leaves, batch, key, jnp.int32(1), train=True)
@@ -142,7 +142,7 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
 
         batch = jax.tree.map(jnp.asarray, rows)
         with jax.disable_jit():
-            metrics = with_own_axis(task, lambda axis: as_only_device(axis, measure, batch))
+            metrics = with_loss_axis(task, lambda axis: as_only_device(axis, measure, batch))
     values = {name: float(metric.compute()) for name, metric in metrics.items()}
     return {"microbatch_size": size, "values": values}
 
@@ -203,7 +203,7 @@ def _describe(plan: Plan, name: str, leaf: Any) -> dict[str, Any]:
     }
 
 
-def _as_matrices(shape: tuple[int, ...], matrix: Matrix) -> dict[str, int]:
+def _as_matrices(shape: tuple[int, ...], matrix: MatrixAxes) -> dict[str, int]:
     axes = {"matrices": matrix.stack_axes(shape), **matrix._asdict()}
     return {key: math.prod(shape[axis] for axis in group) for key, group in axes.items()}
 

@@ -17,7 +17,7 @@ from quadriga.train.checkpoints.reading import Contents
 from quadriga.train.checkpoints.store import checkpoint_ids
 from quadriga.train.core.arrays import SavedState
 from quadriga.train.core.gang import Gang
-from quadriga.train.core.keys import Stream, microbatch_key, stream_key
+from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.norms import squares_by_layer
 from quadriga.train.core.storage import Folder
 from quadriga.train.core.task import Task
@@ -121,7 +121,7 @@ def _nearest_checkpoint(root: Folder, at_most: int) -> tuple[Manifest, SavedStat
 
 
 def _loss(plan: Plan, step: int, microbatch: Any, leaves: Leaves, rows: Batch) -> Any:
-    key = microbatch_key(stream_key(plan.spec.seed, Stream.TRAIN_LOSS), step, microbatch)
+    key = microbatch_key(stream_key(plan.spec.seed, KeyStream.TRAIN_LOSS), step, microbatch)
     # Batch statistics of a single example would hide what is odd about it.
     train = not plan.trace.result.changed
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quadriga.train.core.keys import Stream
+from quadriga.train.core.keys import KeyStream
 from quadriga.train.data.fields import HostBatch, device_dtype
 from quadriga.train.data.pickling import memory_map_of
 from quadriga.train.data.seeding import Positions
@@ -144,7 +144,7 @@ def _evenly_spaced(source: Source, examples: int) -> Indices:
 def _read(source: Source, indices: Indices, seed: int = 0) -> HostBatch:
     """Nothing if they cannot be read: that is no change, and is for their own step to report."""
     with contextlib.suppress(Exception):
-        return source.read(indices, Positions(seed, Stream.DATA_IDENTITY, int(indices[0])), {})
+        return source.read(indices, Positions(seed, KeyStream.DATA_IDENTITY, int(indices[0])), {})
     return {}
 
 

@@ -18,7 +18,7 @@ from jax.extend import core
 
 from quadriga.train.checkpoints.store import StoredCheckpoint
 from quadriga.train.core.errors import explained
-from quadriga.train.core.jaxpr import inner_programs
+from quadriga.train.core.jaxpr import inner_jaxprs
 from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.init import InitialModel
 from quadriga.train.planning.plan import Plan
@@ -134,7 +134,7 @@ def _operations(program: Any) -> Iterator[str]:
         yield equation.primitive.name
         yield from (f"{k}={v}" for k, v in equation.params.items() if isinstance(v, int | float))
         yield from _numbers(var.val for var in equation.invars if isinstance(var, core.Literal))
-        for inner in inner_programs(equation):
+        for inner in inner_jaxprs(equation):
             yield from _operations(inner)
     outputs = getattr(program, "jaxpr", program).outvars
     yield from _numbers(var.val for var in outputs if isinstance(var, core.Literal))
