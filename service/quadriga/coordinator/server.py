@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import logging
 import os
 import resource
@@ -10,7 +9,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -59,20 +58,21 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings, *, print_addresses: bool, exit_with_stdin: bool) -> None:
-    """Raises InputError if the coordinator cannot have its ports or its database."""
+def run(settings: Settings, on_serving: Callable[[dict[str, str]], None]) -> None:
+    """Serves until SIGTERM or SIGINT, and passes the bound addresses to `on_serving`.
+
+    Raises InputError if the coordinator cannot have its ports or its database.
+    """
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("quadriga").setLevel(logging.INFO)
-    if exit_with_stdin:
-        threading.Thread(target=_exit_with_stdin, daemon=True).start()
     _tune_process()
     if database := settings.sqlite_file:
         with _explaining_storage_errors(database):
             owner.make_database_private(database)
-    asyncio.run(_serve(settings, print_addresses))
+    asyncio.run(_serve(settings, on_serving))
 
 
-async def _serve(settings: Settings, print_addresses: bool) -> None:
+async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None]) -> None:
     collect_by_the_clock()
     timings = Timings()
     health_service = health.aio.HealthServicer()
@@ -123,8 +123,7 @@ async def _serve(settings: Settings, print_addresses: bool) -> None:
         log.info(
             "Serving gRPC on %s, the web page on %s and %smetrics", addresses["grpc"], url, url
         )
-        if print_addresses:
-            print(json.dumps(addresses), flush=True)
+        on_serving(addresses)
         try:
             with suppress(asyncio.CancelledError):
                 await leading
@@ -206,9 +205,3 @@ def _exit_within(seconds: float, status: int) -> None:
     timer = threading.Timer(seconds, os._exit, [status])
     timer.daemon = True
     timer.start()
-
-
-def _exit_with_stdin() -> None:
-    while os.read(0, 4096):
-        pass
-    os._exit(0)

@@ -1,11 +1,14 @@
 """The `coordinator` and `backup` commands."""
 
+import os
+import threading
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from quadriga.cli.local.home import Home
+from quadriga.cli.terminal.output import show_json
 from quadriga.wire.errors import InputError
 
 _DEFAULT_HOME = Path("~/.quadriga/coordinator")
@@ -106,10 +109,18 @@ def coordinator(
         stored = (settings.sqlite_file, Path(settings.checkpoint_root))
         if any(path and path.is_relative_to(own_home.path) for path in stored):
             own_home.make_private(serves_other_users=not settings.is_private)
-        run(settings, print_addresses=as_json, exit_with_stdin=exit_with_stdin)
+        if exit_with_stdin:
+            threading.Thread(target=_exit_with_stdin, daemon=True).start()
+        run(settings, on_serving=show_json if as_json else lambda _: None)
     except InputError as error:
         typer.echo(str(error), err=True)
         raise typer.Exit(2) from None
+
+
+def _exit_with_stdin() -> None:
+    while os.read(0, 4096):
+        pass
+    os._exit(0)
 
 
 def backup(
