@@ -11,9 +11,11 @@ from importlib.metadata import packages_distributions
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from starlette.routing import Route
 
 from quadriga.wire.security.server_certificate import load_server_certificate
-from quadriga.wire.transport.http_server import HttpServer, text_response
+from quadriga.wire.transport.http_app import make_app, text_response
+from quadriga.wire.transport.http_port import listen, serve_in_background
 from tests.support.cluster import QUADRIGA, dead_address
 from tests.support.site import DEPLOY, ROOT
 
@@ -91,13 +93,10 @@ def tls(tmp_path_factory):
 @pytest.mark.parametrize("has_tls", [True, False])
 @pytest.mark.parametrize("status", [HTTPStatus.OK, HTTPStatus.SERVICE_UNAVAILABLE])
 def test_the_health_check_follows_healthz_with_and_without_tls(tls, has_tls, status):
-    def answer(request):
-        return text_response(status if request.path == "/healthz" else HTTPStatus.NOT_FOUND, "")
-
-    with HttpServer("127.0.0.1", 0, answer, tls if has_tls else None) as server:
-        server.start()
-        result = script("healthcheck.py", f"127.0.0.1:{server.port}")
-        server.shutdown()
+    routes = [Route("/healthz", lambda _: text_response(status, ""))]
+    app, listener = make_app(routes, not_found="", not_loopback=None), listen("127.0.0.1", 0)
+    serve_in_background(listener, lambda: app, tls if has_tls else None)
+    result = script("healthcheck.py", f"127.0.0.1:{listener.getsockname()[1]}")
     assert result.returncode == (0 if status == HTTPStatus.OK else 1)
     assert ("answers 503" in result.stderr) == (status != HTTPStatus.OK)
 

@@ -5,10 +5,12 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from contextlib import suppress
+from typing import Protocol, TypeVar
 
 import grpc
 from grpc import StatusCode
+from grpc_status import rpc_status
 
 from quadriga.client.errors import (
     AccessError,
@@ -204,9 +206,10 @@ class Connection:
     def _note_excuse(self, address: str, error: grpc.RpcError) -> None:
         """Only a coordinator's own refusal has status details. gRPC's failures have none."""
         self._excuses.pop(address, None)
-        trailing: Any = error.trailing_metadata() or ()
-        if any(key == "grpc-status-details-bin" for key, _ in trailing):
-            self._excuses[address] = str(error.details())
+        # A status that contradicts its details, as after a proxy rewrote it, is a ValueError.
+        with suppress(ValueError):
+            if status := rpc_status.from_call(error):
+                self._excuses[address] = status.message
 
     def _excuse(self) -> str:
         return " ".join(

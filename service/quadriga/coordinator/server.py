@@ -30,15 +30,13 @@ from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.page_address import clients_reach, page_url
 from quadriga.coordinator.python_gc import collect_by_the_clock
 from quadriga.coordinator.settings import Security, Settings
-from quadriga.coordinator.web import routes
-from quadriga.coordinator.web.site import Site
 from quadriga.v1.access_service_pb2_grpc import add_AccessServiceServicer_to_server
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub, add_AgentServiceServicer_to_server
 from quadriga.v1.job_service_pb2_grpc import add_JobServiceServicer_to_server
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import NO_CREDENTIALS, Credentials
 from quadriga.wire.transport.channels import SERVER_OPTIONS, join_address, open_aio_channel
-from quadriga.wire.transport.http_server import HttpServer, address_family
+from quadriga.wire.transport.http_port import AsgiApp, listen, serve_in_background
 
 if TYPE_CHECKING:
     from quadriga.v1.agent_service_pb2_grpc import AgentServiceAsyncStub
@@ -101,37 +99,34 @@ async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None
     own_address = join_address(_LOOPBACK_OF.get(settings.listen[0], settings.listen[0]), grpc_port)
     own = Credentials(election.gate.own_token, security.ca) if security else NO_CREDENTIALS
     call_self = functools.partial(_call, own_address, own)
-    site = Site(election, timings, settings)
-    with _bind_http(site, *settings.http, security) as http_server:
-        url = page_url(settings.http[0], http_server.port, has_tls=bool(security))
-        url_for_clients = url if clients_reach(settings.http[0], settings.listen[0]) else ""
-        add_JobServiceServicer_to_server(JobService(election, settings, url_for_clients), server)
-        # Before any call is taken, so that a caller who saw the addresses finds it ready.
-        await election.try_to_lead()
-        # Only now is it certain that no other coordinator serves this SQLite database.
-        access_service = AccessService(election, _record_privacy(settings))
-        add_AccessServiceServicer_to_server(access_service, server)
-        leading = asyncio.create_task(election.run(call_self))
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
-        await server.start()
-        http_server.start()
-        addresses = {
-            "grpc": join_address(settings.listen[0], grpc_port),
-            "http": join_address(settings.http[0], http_server.port),
-        }
-        log.info(
-            "Serving gRPC on %s, the web page on %s and %smetrics", addresses["grpc"], url, url
-        )
-        on_serving(addresses)
-        try:
-            with suppress(asyncio.CancelledError):
-                await leading
-        finally:
-            _exit_within(SHUTDOWN_SECONDS, 0 if leading.cancelled() else 1)
-            # The term is over, so held calls and streams answer UNAVAILABLE by themselves.
-            await server.stop(grace=0.5)
-            http_server.shutdown()
+    listener = _listen("--http", *settings.http)
+    http_port = listener.getsockname()[1]
+    url = page_url(settings.http[0], http_port, has_tls=bool(security))
+    url_for_clients = url if clients_reach(settings.http[0], settings.listen[0]) else ""
+    add_JobServiceServicer_to_server(JobService(election, settings, url_for_clients), server)
+    # Before any call is taken, so that a caller who saw the addresses finds it ready.
+    await election.try_to_lead()
+    # Only now is it certain that no other coordinator serves this SQLite database.
+    access_service = AccessService(election, _record_privacy(settings))
+    add_AccessServiceServicer_to_server(access_service, server)
+    leading = asyncio.create_task(election.run(call_self))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
+    await server.start()
+    _serve_http(listener, election, timings, settings)
+    addresses = {
+        "grpc": join_address(settings.listen[0], grpc_port),
+        "http": join_address(settings.http[0], http_port),
+    }
+    log.info("Serving gRPC on %s, the web page on %s and %smetrics", addresses["grpc"], url, url)
+    on_serving(addresses)
+    try:
+        with suppress(asyncio.CancelledError):
+            await leading
+    finally:
+        _exit_within(SHUTDOWN_SECONDS, 0 if leading.cancelled() else 1)
+        # The term is over, so held calls and streams answer UNAVAILABLE by themselves.
+        await server.stop(grace=0.5)
 
 
 def _record_privacy(settings: Settings) -> float | None:
@@ -163,27 +158,38 @@ async def _call(address: str, credentials: Credentials) -> None:
             await stub.Reconcile(PROBE, timeout=SELF_CALL_SECONDS)
 
 
+def _serve_http(
+    listener: socket.socket, election: Election, timings: Timings, settings: Settings
+) -> None:
+    grpc_loop, security = asyncio.get_running_loop(), settings.security
+
+    def load_app() -> AsgiApp:
+        from quadriga.coordinator.web import context, routes  # They load Starlette.
+
+        return routes.coordinator_app(context.PageContext(election, timings, settings, grpc_loop))
+
+    serve_in_background(listener, load_app, security.certificate.for_http if security else None)
+
+
 def _bind_grpc(server: grpc.aio.Server, host: str, port: int, security: Security | None) -> int:
+    # Try the port first: gRPC's own error hides the reason, and comes with lines of its own log.
+    _listen("--listen", host, port).close()
     try:
-        # gRPC's own error hides the reason, and comes with lines of its own log.
-        socket.create_server((host, port), family=address_family(host)).close()
         if security:
             return server.add_secure_port(join_address(host, port), security.certificate.for_grpc)
         return server.add_insecure_port(join_address(host, port))
-    except (OSError, RuntimeError) as error:
-        raise _cannot_bind("--listen", host, port, error) from None
+    except RuntimeError as error:
+        raise _cannot_listen("--listen", host, port, str(error)) from None
 
 
-def _bind_http(site: Site, host: str, port: int, security: Security | None) -> HttpServer:
-    tls = security.certificate.for_http if security else None
+def _listen(flag: str, host: str, port: int) -> socket.socket:
     try:
-        return HttpServer(host, port, functools.partial(routes.answer, site), tls)
+        return listen(host, port)
     except OSError as error:
-        raise _cannot_bind("--http", host, port, error) from None
+        raise _cannot_listen(flag, host, port, error.strerror) from None
 
 
-def _cannot_bind(flag: str, host: str, port: int, error: Exception) -> InputError:
-    reason = str(getattr(error, "strerror", error)).partition(" (")[0]
+def _cannot_listen(flag: str, host: str, port: int, reason: str | None) -> InputError:
     return InputError(
         f"Cannot listen on {join_address(host, port)}: {reason}. If another coordinator runs "
         f"there, stop it; otherwise give another {flag}."

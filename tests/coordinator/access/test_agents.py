@@ -7,8 +7,9 @@ import shutil
 
 import psutil
 import pytest
+from starlette.exceptions import HTTPException
 
-from quadriga.agent.monitoring.viewers import CACHE_SECONDS, Viewers
+from quadriga.agent.monitoring.token_check import CACHE_SECONDS, TokenChecker
 from quadriga.agent.security import parse_security
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.tokens import new_token
@@ -75,11 +76,14 @@ def test_a_worker_leaves_loopback_only_with_credentials_or_insecure(secured):
 
 def test_a_scrapers_token_is_remembered_briefly_and_while_the_coordinator_is_away(secured):
     token, now, address = secured.new_token("scraper", "viewer"), 0, secured.address
-    viewers = Viewers(lambda: address, secured.ca, clock=lambda: now)
+    checker = TokenChecker(lambda: address, secured.ca, clock=lambda: now)
 
     async def status(token):
-        refusal = await viewers.refusal(token)
-        return refusal.status if refusal else 200
+        try:
+            await checker.require_viewer(token)
+        except HTTPException as refusal:
+            return refusal.status_code
+        return 200
 
     async def story(away):
         nonlocal now, address

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from quadriga.agent.monitoring import exporter
+from quadriga.agent.monitoring import routes as worker_routes
 from quadriga.coordinator.api import rules
 from quadriga.coordinator.web import files, routes
 from quadriga.wire.security.tokens import new_token
@@ -142,7 +142,7 @@ def test_an_rpc_without_a_rule_is_refused_even_to_an_admin(channels, served):
 
 def test_every_route_has_a_row():
     assert set(routes.ROUTES) == set(COORDINATOR_ROUTES)
-    assert set(exporter.ROUTES) == set(WORKER_ROUTES)
+    assert set(worker_routes.ROUTES) == set(WORKER_ROUTES)
 
 
 @pytest.mark.parametrize("path", RPCS)

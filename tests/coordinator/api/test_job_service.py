@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 import grpc
 import pytest
-from google.rpc import error_details_pb2, status_pb2
+from google.rpc import error_details_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_status import rpc_status
 
 from quadriga.v1 import job_pb2, worker_pb2
 from quadriga.v1 import job_service_pb2 as pb
@@ -73,9 +74,8 @@ def test_a_bad_submission_is_refused_with_a_sentence(coordinator, fields, code, 
 def test_a_refusal_carries_a_reason_for_programs(coordinator):
     with pytest.raises(grpc.RpcError) as caught:
         next(coordinator.jobs.WatchJob(pb.WatchJobRequest(id="nothing")))
-    details = dict(caught.value.trailing_metadata())["grpc-status-details-bin"]
     info = error_details_pb2.ErrorInfo()
-    status_pb2.Status.FromString(details).details[0].Unpack(info)
+    rpc_status.from_call(caught.value).details[0].Unpack(info)
     assert (caught.value.code().name, info.reason) == ("NOT_FOUND", "JOB_NOT_FOUND")
 
 

@@ -119,6 +119,7 @@ def test_jobs_are_searched_and_paged_and_the_queue_is_in_its_own_order(start_coo
         return [job["spec"]["name"] for job in api(coordinator, "jobs", **query)["jobs"]]
 
     assert (names()[0], len(names()), names(page=2)) == ("Sweep 51", 50, ["Sweep 1", "Sweep 0"])
+    assert names(page="", state="") == names()
     assert names(page=3) == names(search="%") == []
     assert names(search=f"sWEEP {jobs[7].id}") == ["Sweep 7"]
     assert names(state="cancelled") == names(state="cancelled", search="sweep") == ["Sweep 0"]
@@ -148,12 +149,14 @@ def test_a_worker_is_found_by_its_label_and_names_the_job_on_each_device(coordin
         ("/api/jobs?page=" + "9" * 30, 400, "Give a whole number"),
         ("/api/jobs?state=done", 400, "Use one of queued, running"),
         ("/static/../routes.py", 404, "Try /"),
+        ("/metrics/", 404, "Try /"),
     ],
 )
 def test_a_bad_request_is_refused_in_plain_text(coordinator, path, status, words):
     found, headers, body = get(coordinator, path)
     assert (found, headers.get_content_type()) == (status, "text/plain")
     assert headers["X-Content-Type-Options"] == "nosniff"
+    assert headers["Cache-Control"] == "no-store"
     assert words in body.decode()
 
 

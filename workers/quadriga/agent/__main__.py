@@ -23,7 +23,7 @@ from quadriga.agent.host.home import Home, open_home
 from quadriga.agent.host.rendezvous import reachable_host
 from quadriga.agent.link import Link, ReplacedError
 from quadriga.agent.monitoring.device_series import Reading
-from quadriga.agent.monitoring.exporter import Exporter, Status
+from quadriga.agent.monitoring.exporter import AgentSnapshot, start_exporter
 from quadriga.agent.processes.spawner import Spawner
 from quadriga.agent.settings import Settings, parse_settings
 from quadriga.v1.worker_pb2 import WorkerInfo
@@ -81,8 +81,8 @@ async def _serve(settings: Settings, home: Home, devices: Devices) -> None:
     agent = Agent(info, host, link, scrubber)
     read_gpus = _open_gpu_sensors() if settings.http and devices.platform == "gpu" else list
 
-    def status() -> Status:
-        return Status(
+    def snapshot() -> AgentSnapshot:
+        return AgentSnapshot(
             info=info,
             trainers=agent.local,
             is_connected=link.is_connected,
@@ -95,9 +95,9 @@ async def _serve(settings: Settings, home: Home, devices: Devices) -> None:
 
     try:
         if settings.http:
-            exporter = Exporter(*settings.http, status, settings.security, lambda: link.address)
+            port = start_exporter(*settings.http, snapshot, settings.security, lambda: link.address)
             name = await reachable_host(settings.http[0], settings.host, settings.coordinators)
-            info.http_address = join_address(name, exporter.server_port)
+            info.http_address = join_address(name, port)
         _stop_when_asked(agent, settings)
         _introduce(info, settings)
         await agent.run()

@@ -63,6 +63,12 @@ def uses_tls(address: str, credentials: Credentials) -> bool:
     return bool(credentials.token) and not is_loopback(split_address(address)[0])
 
 
+def bearer_token(authorization: str) -> str:
+    """Returns the token in an Authorization header's value, or "" if it has none."""
+    scheme, _, token = authorization.partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
 def parse_addresses(text: str) -> list[str]:
     """Splits comma-separated HOST:PORT addresses. Raises InputError."""
     addresses = [part.strip() for part in text.split(",")]

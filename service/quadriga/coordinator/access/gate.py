@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping
-from http import HTTPStatus
 from typing import NamedTuple
 
 from quadriga.coordinator.access.tokens import Token
@@ -16,11 +15,9 @@ _REVOKED = "This token has been revoked. Ask an admin for a new one."
 class DeniedError(Exception):
     """Its message is for the caller, and never holds the token."""
 
-    http_status: HTTPStatus
-
 
 class UnauthenticatedError(DeniedError):
-    http_status = HTTPStatus.UNAUTHORIZED
+    """The token is missing, unknown or revoked."""
 
 
 class UnknownTokenError(UnauthenticatedError):
@@ -28,7 +25,7 @@ class UnknownTokenError(UnauthenticatedError):
 
 
 class ForbiddenError(DeniedError):
-    http_status = HTTPStatus.FORBIDDEN
+    """The caller is known, and may not do this."""
 
 
 class Caller(NamedTuple):

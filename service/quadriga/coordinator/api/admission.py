@@ -13,6 +13,7 @@ from quadriga.coordinator.api.rules import PUBLIC, RULES
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import UnavailableError
 from quadriga.wire.errors import InputError
+from quadriga.wire.transport.channels import bearer_token
 
 # It confirms its caller by itself, since an admin who revokes their own token is owed an answer.
 _REVOKE_TOKEN = "/quadriga.v1.AccessService/RevokeToken"
@@ -60,9 +61,8 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):
         if not (roles := RULES.get(call.method)):
             raise ForbiddenError(f"{call.method} has no rule in the coordinator's api/rules.py.")
         header = str(dict(call.invocation_metadata or ()).get("authorization", ""))
-        scheme, _, token = header.partition(" ")
         try:
-            return self._gate.admit(token.strip() if scheme.lower() == "bearer" else "", *roles)
+            return self._gate.admit(bearer_token(header), *roles)
         except UnknownTokenError:
             self._election.require_leader()  # The token may be new, so send its holder there.
             raise

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
 
 import grpc
-from google.protobuf.any_pb2 import Any as AnyMessage
 from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
 
 from quadriga.coordinator.access import DeniedError, ForbiddenError, UnauthenticatedError
 from quadriga.coordinator.leader import UnavailableError
@@ -114,8 +114,6 @@ def _as_refusal(error: Exception) -> RefusalError:
 async def abort(context: Context, error: Exception) -> NoReturn:
     refusal = _as_refusal(error)
     message = str(refusal).encode(errors="replace")[:MAX_ERROR_BYTES].decode(errors="ignore")
-    info = AnyMessage()
-    info.Pack(error_details_pb2.ErrorInfo(reason=refusal.reason, domain="quadriga"))
-    status = status_pb2.Status(code=refusal.code.value[0], message=message, details=[info])
-    details = (("grpc-status-details-bin", status.SerializeToString()),)
-    await context.abort(refusal.code, message, details)
+    status = status_pb2.Status(code=refusal.code.value[0], message=message)
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=refusal.reason, domain="quadriga"))
+    await context.abort(*rpc_status.to_status(status))

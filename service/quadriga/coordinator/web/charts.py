@@ -4,17 +4,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from starlette.requests import Request
+from starlette.responses import Response
+
 from quadriga.coordinator.api.lookup import find_job
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.web import query
+from quadriga.coordinator.web.context import PageContext
 from quadriga.coordinator.web.curve import Curve
 from quadriga.coordinator.web.history import Extent, Thinned, curve_names, extent_of
-from quadriga.coordinator.web.replies import json_response, number
-from quadriga.coordinator.web.site import Site
+from quadriga.coordinator.web.to_json import json_response, number
 from quadriga.v1.job_pb2 import StepMetrics
 from quadriga.wire.metric_names import GRAD_NORM, PARAM_NORM, UPDATE_RATIO
-from quadriga.wire.transport.http_server import Request, Response
 
 MAX_POINTS = 800
 MAX_COLUMNS = 256
@@ -23,8 +25,8 @@ MAX_COLUMNS = 256
 _OVERALL = {GRAD_NORM: GRAD_NORM, PARAM_NORM: PARAM_NORM, UPDATE_RATIO: PARAM_NORM}
 
 
-def curves(site: Site, request: Request) -> Response:
-    history = _History(site, request)
+def curves(context: PageContext, request: Request) -> Response:
+    history = _History(context, request)
     thinned = history.thin(MAX_POINTS)
     found = {name: _columns(curve, thinned.stride) for name, curve in thinned.curves.items()}
     return json_response(
@@ -38,10 +40,10 @@ def curves(site: Site, request: Request) -> Response:
     )
 
 
-def layers(site: Site, request: Request) -> Response:
+def layers(context: PageContext, request: Request) -> Response:
     """Each column is one real step: of those it stands for, the one with the worst overall norm."""
     measure = query.choice(request, "measure", _OVERALL, default=GRAD_NORM)
-    history, prefix = _History(site, request), f"{measure}/"
+    history, prefix = _History(context, request), f"{measure}/"
     thinned = history.thin(MAX_COLUMNS)
     overall = thinned.curves.get(_OVERALL[measure], Curve())
     rows = history.read(overall.worst_steps(thinned.stride))
@@ -63,11 +65,11 @@ def layers(site: Site, request: Request) -> Response:
 class _History:
     """The history of the job that a request names."""
 
-    def __init__(self, site: Site, request: Request) -> None:
-        self._site, self._steps = site, query.steps(request)
-        self._job_id = request.query.get("id", "")
-        self._leader = site.election.require_leader()
-        self._number, self.extent, self.curve_count = site.on_loop(
+    def __init__(self, context: PageContext, request: Request) -> None:
+        self._site, self._steps = context, query.steps(request)
+        self._job_id = request.query_params.get("id", "")
+        self._leader = context.election.require_leader()
+        self._number, self.extent, self.curve_count = context.on_loop(
             _survey(self._leader, self._job_id)
         )
 

@@ -1,16 +1,17 @@
 """The page's own files. They are the same for everyone and say nothing about the cluster."""
 
-from http import HTTPStatus
 from pathlib import Path
 
-from quadriga.coordinator.web.site import Site
-from quadriga.wire.transport.http_server import Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
+
+from quadriga.coordinator.web.context import PageContext
 
 _FOLDER = Path(__file__).with_name("static")
 _TYPES = {
-    ".css": "text/css; charset=utf-8",
-    ".html": "text/html; charset=utf-8",
-    ".js": "text/javascript; charset=utf-8",
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
 
@@ -21,6 +22,5 @@ PATHS = {"/": _FOLDER / "index.html"} | {
 }
 
 
-def page(site: Site, request: Request) -> Response:
-    file = PATHS[request.path]
-    return Response(HTTPStatus.OK, file.read_bytes(), _TYPES[file.suffix])
+def page(file: Path, _context: PageContext, _request: Request) -> Response:
+    return Response(file.read_bytes(), media_type=_TYPES[file.suffix])

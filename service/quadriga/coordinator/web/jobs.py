@@ -4,18 +4,20 @@ import time
 from collections.abc import Sequence
 from typing import Any, Final
 
+from starlette.requests import Request
+from starlette.responses import Response
+
 from quadriga.coordinator.api import views
 from quadriga.coordinator.api.lookup import find_job
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job, job_state_name
 from quadriga.coordinator.store.reader import LOG_PAGE_LINES, StoreReader
 from quadriga.coordinator.web import query
-from quadriga.coordinator.web.replies import json_response, number, plain
-from quadriga.coordinator.web.site import Site
+from quadriga.coordinator.web.context import PageContext
+from quadriga.coordinator.web.to_json import json_response, number, plain
 from quadriga.v1 import job_pb2
 from quadriga.v1.spec_pb2 import JobSpec
 from quadriga.wire import metric_names
-from quadriga.wire.transport.http_server import Request, Response
 
 PAGE_SIZE = 50
 
@@ -23,52 +25,52 @@ _STATES = {job_state_name(state): state for state in job_pb2.JobState.values() i
 _LEFT_OUT_OF_LISTS: Final = ("spec", "metrics", "attempts", "events", "seconds_spent")
 
 
-def listing(site: Site, request: Request) -> Response:
+def listing(context: PageContext, request: Request) -> Response:
     """The queue comes in its own order, and any other list newest first."""
     state = query.choice(request, "state", _STATES, default="")
     start = (query.whole_number(request, "page", 1, least=1) - 1) * PAGE_SIZE
-    words = request.query.get("search", "").casefold().split()
-    leader = site.election.require_leader()
+    words = request.query_params.get("search", "").casefold().split()
+    leader = context.election.require_leader()
     states = [_STATES[state]] if state else []
-    counts = site.on_loop(_counts(leader))
+    counts = context.on_loop(_counts(leader))
     if state == "queued":
-        job_ids = _matching(site.on_loop(_queue(leader)), words)
+        job_ids = _matching(context.on_loop(_queue(leader)), words)
         total = len(job_ids)
     elif words:
-        job_ids = _matching(site.on_loop(leader.read(StoreReader.newest_specs, states)), words)
+        job_ids = _matching(context.on_loop(leader.read(StoreReader.newest_specs, states)), words)
         total = len(job_ids)
     else:
-        job_ids = site.on_loop(
+        job_ids = context.on_loop(
             leader.read(StoreReader.newest_job_ids, None, states, start + PAGE_SIZE)
         )
         total = counts[state] if state else sum(counts.values())
-    page = site.on_loop(_views(leader, job_ids[start : start + PAGE_SIZE]))
+    page = context.on_loop(_views(leader, job_ids[start : start + PAGE_SIZE]))
     rows = [_row(view) for view in page]
     return json_response({"jobs": rows, "total": total, "page_size": PAGE_SIZE, "counts": counts})
 
 
-def one(site: Site, request: Request) -> Response:
+def one(context: PageContext, request: Request) -> Response:
     async def look(leader: Leader) -> tuple[job_pb2.Job, dict[str, Any]]:
-        job = await find_job(leader, request.query.get("id", ""))
+        job = await find_job(leader, request.query_params.get("id", ""))
         view, more = views.job_view(leader.cluster, job, time.time()), _beyond_the_view(job)
         await leader.durable()
         return view, more
 
-    view, more = site.on_loop(look(site.election.require_leader()))
+    view, more = context.on_loop(look(context.election.require_leader()))
     return json_response(plain(view) | more | {"now": time.time()})
 
 
-def log(site: Site, request: Request) -> Response:
+def log(context: PageContext, request: Request) -> Response:
     """A page of the lines `after` a sequence number. By default, the last page."""
 
     async def look(leader: Leader) -> tuple[list[job_pb2.LogLine], int]:
-        job = await find_job(leader, request.query.get("id", ""))
+        job = await find_job(leader, request.query_params.get("id", ""))
         newest = job.log_sequence
         after = query.whole_number(request, "after", max(0, newest - LOG_PAGE_LINES))
         await leader.durable()
         return await leader.read(StoreReader.log, job.number, after), newest
 
-    lines, newest = site.on_loop(look(site.election.require_leader()))
+    lines, newest = context.on_loop(look(context.election.require_leader()))
     return json_response({"lines": [plain(line) for line in lines], "newest_sequence": newest})
 
 

@@ -1,36 +1,36 @@
 """Pages for programs: health checks and Prometheus."""
 
 import asyncio
-import json
 import time
 from http import HTTPStatus
 
 from prometheus_client import generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
 
 from quadriga.coordinator.monitoring.discovery import target_groups
 from quadriga.coordinator.monitoring.exporter import scrape
-from quadriga.coordinator.web.site import Site
-from quadriga.wire.transport.http_server import PROMETHEUS_TEXT, Request, Response, text_response
+from quadriga.coordinator.web.context import PageContext
+from quadriga.coordinator.web.to_json import json_response
+from quadriga.wire.transport.http_app import PROMETHEUS_TEXT, text_response
 
 
-def alive(site: Site, request: Request) -> Response:
-    site.on_loop(asyncio.sleep(0))
+def healthz(context: PageContext, request: Request) -> Response:
+    context.on_loop(asyncio.sleep(0))
     return text_response(HTTPStatus.OK, "ok")
 
 
-def leading(site: Site, request: Request) -> Response:
-    site.election.require_leader()
+def readyz(context: PageContext, request: Request) -> Response:
+    context.election.require_leader()
     return text_response(HTTPStatus.OK, "leading")
 
 
-def metrics(site: Site, request: Request) -> Response:
-    leader = site.election.leader
-    samples = site.on_loop(scrape(leader.cluster if leader else None, time.time()))
-    body = samples + generate_latest(site.timings.registry)
-    return Response(HTTPStatus.OK, body, PROMETHEUS_TEXT)
+def metrics(context: PageContext, request: Request) -> Response:
+    leader = context.election.leader
+    samples = context.on_loop(scrape(leader.cluster if leader else None, time.time()))
+    return Response(samples + generate_latest(context.timings.registry), media_type=PROMETHEUS_TEXT)
 
 
-def worker_targets(site: Site, request: Request) -> Response:
-    """A standby gives the leader's list. After an error, Prometheus would keep its old one."""
-    groups = target_groups(site.election.stored_workers())
-    return Response(HTTPStatus.OK, json.dumps(groups).encode(), "application/json")
+def worker_targets(context: PageContext, request: Request) -> Response:
+    """A standby answers too, from the database: after an error, Prometheus keeps a stale list."""
+    return json_response(target_groups(context.election.stored_workers()))

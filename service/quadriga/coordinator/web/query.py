@@ -1,15 +1,16 @@
-"""Reads a request's parameters. Each function raises InputError."""
+"""Reads a request's query parameters. An empty one is absent, and a bad one an InputError."""
 
 import re
 import reprlib
 from collections.abc import Collection
 
+from starlette.requests import Request
+
 from quadriga.wire.errors import InputError
-from quadriga.wire.transport.http_server import Request
 
 
 def whole_number(request: Request, name: str, default: int, least: int = 0) -> int:
-    if (text := request.query.get(name)) is None:
+    if not (text := request.query_params.get(name)):
         return default
     if not re.fullmatch(r"[0-9]{1,15}", text) or int(text) < least:
         raise InputError(f"{name} is {reprlib.repr(text)}. Give a whole number from {least}.")
@@ -17,7 +18,7 @@ def whole_number(request: Request, name: str, default: int, least: int = 0) -> i
 
 
 def choice(request: Request, name: str, choices: Collection[str], default: str) -> str:
-    if (text := request.query.get(name)) is None:
+    if not (text := request.query_params.get(name)):
         return default
     if text not in choices:
         raise InputError(f"{name} is {reprlib.repr(text)}. Use one of {', '.join(choices)}.")
@@ -25,6 +26,6 @@ def choice(request: Request, name: str, choices: Collection[str], default: str) 
 
 
 def steps(request: Request) -> range:
-    """Steps `from` to `to`, both included. By default, all."""
+    """Returns the steps `from` to `to`, both included. By default, that is all of them."""
     first = whole_number(request, "from", 1, least=1)
     return range(first, whole_number(request, "to", 10**15, least=first) + 1)

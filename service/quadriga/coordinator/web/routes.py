@@ -1,18 +1,26 @@
 """Every path of the HTTP port, and who may read it."""
 
-import gzip
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 
-from quadriga.coordinator.access import DeniedError, Role
+from starlette.exceptions import HTTPException
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from quadriga.coordinator.access import ForbiddenError, Role, UnauthenticatedError
 from quadriga.coordinator.access.owner import check_is_owner
 from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.leader import UnavailableError
 from quadriga.coordinator.web import charts, files, jobs, probes, workers
-from quadriga.coordinator.web.site import Site
+from quadriga.coordinator.web.context import PageContext
 from quadriga.wire.errors import InputError
-from quadriga.wire.transport.http_server import Request, Response, text_response
+from quadriga.wire.transport.channels import bearer_token, is_loopback
+from quadriga.wire.transport.http_app import make_app
 
 _HEADERS = {
     # Only the page's own files run, and the browser refuses to parse any text as markup.
@@ -25,59 +33,62 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
-_COMPRESS_FROM_BYTES = 2_000
+_NOT_LOOPBACK = (
+    "This coordinator has no --credentials, so it answers only as localhost or 127.0.0.1."
+)
+_ERROR_STATUSES: dict[type[Exception], HTTPStatus] = {
+    InputError: HTTPStatus.BAD_REQUEST,
+    UnauthenticatedError: HTTPStatus.UNAUTHORIZED,
+    ForbiddenError: HTTPStatus.FORBIDDEN,
+    RefusalError: HTTPStatus.NOT_FOUND,  # A read is refused only for what does not exist.
+    UnavailableError: HTTPStatus.SERVICE_UNAVAILABLE,
+}
 
 
-class Route(NamedTuple):
-    page: Callable[[Site, Request], Response]
-    # What a secured coordinator asks for. None needs no token.
+class Endpoint(NamedTuple):
+    page: Callable[[PageContext, Request], Response]
+    # The role that a secured coordinator requires. With None, it asks for no token.
     role: Role | None
     # Whether a private coordinator serves it to other users too: Prometheus runs as one.
     is_for_monitoring: bool = False
 
 
 ROUTES = {
-    "/healthz": Route(probes.alive, None, is_for_monitoring=True),
-    "/readyz": Route(probes.leading, None, is_for_monitoring=True),
-    "/metrics": Route(probes.metrics, Role.VIEWER, is_for_monitoring=True),
-    "/discovery/workers": Route(probes.worker_targets, Role.VIEWER, is_for_monitoring=True),
-    "/api/jobs": Route(jobs.listing, Role.VIEWER),
-    "/api/job": Route(jobs.one, Role.VIEWER),
-    "/api/log": Route(jobs.log, Role.VIEWER),
-    "/api/curves": Route(charts.curves, Role.VIEWER),
-    "/api/layers": Route(charts.layers, Role.VIEWER),
-    "/api/workers": Route(workers.listing, Role.VIEWER),
-    **dict.fromkeys(files.PATHS, Route(files.page, None)),
+    "/healthz": Endpoint(probes.healthz, None, is_for_monitoring=True),
+    "/readyz": Endpoint(probes.readyz, None, is_for_monitoring=True),
+    "/metrics": Endpoint(probes.metrics, Role.VIEWER, is_for_monitoring=True),
+    "/discovery/workers": Endpoint(probes.worker_targets, Role.VIEWER, is_for_monitoring=True),
+    "/api/jobs": Endpoint(jobs.listing, Role.VIEWER),
+    "/api/job": Endpoint(jobs.one, Role.VIEWER),
+    "/api/log": Endpoint(jobs.log, Role.VIEWER),
+    "/api/curves": Endpoint(charts.curves, Role.VIEWER),
+    "/api/layers": Endpoint(charts.layers, Role.VIEWER),
+    "/api/workers": Endpoint(workers.listing, Role.VIEWER),
+    **{path: Endpoint(partial(files.page, file), None) for path, file in files.PATHS.items()},
 }
 
 
-def answer(site: Site, request: Request) -> Response:
-    response = _dispatch(site, request)
-    body, headers = response.body, {**_HEADERS, **response.headers}
-    if len(body) >= _COMPRESS_FROM_BYTES and "gzip" in request.headers.get("Accept-Encoding", ""):
-        body, headers["Content-Encoding"] = gzip.compress(body, compresslevel=1), "gzip"
-    return response._replace(body=body, headers=headers)
+def coordinator_app(context: PageContext) -> ASGIApp:
+    settings = context.settings
+    app = make_app(
+        [Route(path, partial(_answer, context, endpoint)) for path, endpoint in ROUTES.items()],
+        not_found="Try /, /metrics, /healthz or /readyz.",
+        not_loopback=_NOT_LOOPBACK
+        if is_loopback(settings.http[0]) and not settings.security
+        else None,
+        headers=_HEADERS,
+    )
+    return GZipMiddleware(app, minimum_size=2_000, compresslevel=1)
 
 
-def _dispatch(site: Site, request: Request) -> Response:
-    if site.trusts_loopback and not request.names_loopback:
-        return text_response(
-            HTTPStatus.FORBIDDEN,
-            "This coordinator has no --credentials, so it answers only as localhost or 127.0.0.1.",
-        )
-    if not (route := ROUTES.get(request.path)):
-        return text_response(HTTPStatus.NOT_FOUND, "Try /, /metrics, /healthz or /readyz.")
+def _answer(context: PageContext, endpoint: Endpoint, request: Request) -> Response:
     try:
-        if site.is_private and not route.is_for_monitoring:
-            check_is_owner(request.caller, request.server)
-        if route.role:
-            site.election.gate.admit(request.token, route.role)
-        return route.page(site, request)
-    except DeniedError as error:
-        return text_response(error.http_status, str(error))
-    except InputError as error:
-        return text_response(HTTPStatus.BAD_REQUEST, str(error))
-    except RefusalError as error:  # A read is refused only for what does not exist.
-        return text_response(HTTPStatus.NOT_FOUND, str(error))
-    except UnavailableError as error:
-        return text_response(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+        if context.settings.is_private and not endpoint.is_for_monitoring:
+            check_is_owner(request.scope["client"], request.scope["server"])
+        if endpoint.role:
+            token = bearer_token(request.headers.get("Authorization", ""))
+            context.election.gate.admit(token, endpoint.role)
+        return endpoint.page(context, request)
+    except tuple(_ERROR_STATUSES) as error:
+        status = next(code for kind, code in _ERROR_STATUSES.items() if isinstance(error, kind))
+        raise HTTPException(status, str(error)) from None

@@ -5,27 +5,29 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from starlette.requests import Request
+from starlette.responses import Response
+
 from quadriga.coordinator.api import views
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Worker, worker_state_name
 from quadriga.coordinator.web import query
-from quadriga.coordinator.web.replies import json_response, plain
-from quadriga.coordinator.web.site import Site
+from quadriga.coordinator.web.context import PageContext
+from quadriga.coordinator.web.to_json import json_response, plain
 from quadriga.v1 import worker_pb2
-from quadriga.wire.transport.http_server import Request, Response
 
 PAGE_SIZE = 50
 
 
-def listing(site: Site, request: Request) -> Response:
+def listing(context: PageContext, request: Request) -> Response:
     """Those that are not ready come first."""
     start = (query.whole_number(request, "page", 1, least=1) - 1) * PAGE_SIZE
-    words = request.query.get("search", "").casefold().split()
-    leader = site.election.require_leader()
-    everyone, counts = site.on_loop(_census(leader))
+    words = request.query_params.get("search", "").casefold().split()
+    leader = context.election.require_leader()
+    everyone, counts = context.on_loop(_census(leader))
     # A worker's `info` never changes, so this thread may read it.
     found = [worker for worker in everyone if _matches(worker.info, words)]
-    page, job_names = site.on_loop(_views(leader, found[start : start + PAGE_SIZE]))
+    page, job_names = context.on_loop(_views(leader, found[start : start + PAGE_SIZE]))
     return json_response(
         {
             "workers": [plain(view) for view in page],

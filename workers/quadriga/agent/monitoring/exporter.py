@@ -1,39 +1,27 @@
-"""Serves the worker's /metrics and /healthz."""
+"""Exports a worker's Prometheus series."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from http import HTTPStatus
 
 import psutil
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from quadriga.agent.attempts.actions import Key, Local, Stage, busy_devices, device_jobs
 from quadriga.agent.monitoring.device_series import Reading, device_families, memory_readings
-from quadriga.agent.monitoring.viewers import Viewers
 from quadriga.agent.security import Security
 from quadriga.v1.trainer_pb2 import DeviceMemory
 from quadriga.v1.worker_pb2 import WorkerInfo
 from quadriga.wire.errors import InputError
-from quadriga.wire.transport.channels import is_loopback, join_address
-from quadriga.wire.transport.http_server import (
-    PROMETHEUS_TEXT,
-    HttpServer,
-    Request,
-    Response,
-    text_response,
-)
-
-ANSWER_SECONDS = 5.0
-# Each path, and whether a secured worker wants a viewer's token for it.
-ROUTES = {"/metrics": True, "/healthz": False}
+from quadriga.wire.transport.channels import join_address
+from quadriga.wire.transport.http_port import AsgiApp, listen, serve_in_background
 
 
 @dataclass(kw_only=True, eq=False)
-class Status:
-    """The agent at one moment, as a Prometheus collector."""
+class AgentSnapshot:
+    """Holds the agent's state at one moment, and is a Prometheus collector for it."""
 
     info: WorkerInfo
     trainers: dict[Key, Local]
@@ -42,7 +30,7 @@ class Status:
     has_spare: bool
     unsent_events: int
     device_memory: dict[int, DeviceMemory]
-    # It may block, so it is called by the scrape's thread and not by the event loop.
+    # Reading the GPUs may block, so the scrape's thread does it and not the event loop.
     read_gpus: Callable[[], list[Reading]]
 
     def collect(self) -> Iterator[Metric]:
@@ -76,61 +64,26 @@ class Status:
         yield from device_families(readings, info.id, device_jobs(self.trainers))
 
 
-class Exporter:
-    def __init__(
-        self,
-        host: str,
-        port: int,
-        status: Callable[[], Status],
-        security: Security | None,
-        coordinator: Callable[[], str],
-    ) -> None:
-        """Starts serving. `status` is called on the event loop. Raises InputError."""
-        self._loop = asyncio.get_running_loop()
-        self._status = status
-        self._viewers = Viewers(coordinator, security.credentials.ca) if security else None
-        self._trusts_loopback = is_loopback(host) and not security
-        tls = security.certificate.for_http if security else None
-        try:
-            server = HttpServer(host, port, self._answer, tls)
-        except OSError as error:
-            raise InputError(
-                f"Cannot serve on {join_address(host, port)}: {error.strerror}. "
-                "Pass another --http."
-            ) from None
-        self.server_port = server.port
-        server.start()
+def start_exporter(
+    host: str,
+    port: int,
+    snapshot: Callable[[], AgentSnapshot],
+    security: Security | None,
+    coordinator: Callable[[], str],
+) -> int:
+    """Returns the port. `snapshot` is called on the running event loop. Raises InputError."""
+    agent_loop = asyncio.get_running_loop()
 
-    def _answer(self, request: Request) -> Response:
-        if self._trusts_loopback and not request.names_loopback:
-            return text_response(
-                HTTPStatus.FORBIDDEN,
-                "This worker has no --credentials, so it answers only as localhost or 127.0.0.1.",
-            )
-        if request.path not in ROUTES:
-            return text_response(HTTPStatus.NOT_FOUND, "Try /metrics or /healthz.")
-        try:
-            if refusal := self._refusal(request):
-                return refusal
-            status = self._read_status()
-        except TimeoutError:
-            return text_response(HTTPStatus.SERVICE_UNAVAILABLE, "The agent does not respond.")
-        if request.path == "/healthz":
-            return text_response(HTTPStatus.OK, "ok")
-        registry = CollectorRegistry()
-        registry.register(status)
-        return Response(HTTPStatus.OK, generate_latest(registry), PROMETHEUS_TEXT)
+    def load_app() -> AsgiApp:
+        from quadriga.agent.monitoring.routes import worker_app  # It loads Starlette.
 
-    def _refusal(self, request: Request) -> Response | None:
-        if not self._viewers or not ROUTES[request.path]:
-            return None
-        asking = self._viewers.refusal(request.token)
-        return asyncio.run_coroutine_threadsafe(asking, self._loop).result(ANSWER_SECONDS)
+        return worker_app(agent_loop, host, snapshot, security, coordinator)
 
-    def _read_status(self) -> Status:
-        """Raises TimeoutError if the event loop is stuck, which is what /healthz is for."""
-
-        async def read() -> Status:
-            return self._status()
-
-        return asyncio.run_coroutine_threadsafe(read(), self._loop).result(ANSWER_SECONDS)
+    try:
+        listener = listen(host, port)
+    except OSError as error:
+        raise InputError(
+            f"Cannot serve on {join_address(host, port)}: {error.strerror}. Pass another --http."
+        ) from None
+    serve_in_background(listener, load_app, security.certificate.for_http if security else None)
+    return int(listener.getsockname()[1])

@@ -2,21 +2,19 @@
 
 import json
 import math
-from http import HTTPStatus
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
-
-from quadriga.wire.transport.http_server import Response
+from starlette.responses import Response
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 def json_response(value: object) -> Response:
-    # In pieces: `json.dumps` would keep the GIL, and so the event loop, until it was done.
-    return Response(HTTPStatus.OK, "".join(_ENCODER.iterencode(value)).encode(), "application/json")
+    # JSONResponse encodes in one C call, which would keep the GIL from the gRPC loop throughout.
+    return Response("".join(_ENCODER.iterencode(value)), media_type="application/json")
 
 
 def plain(message: Message) -> dict[str, Any]:
