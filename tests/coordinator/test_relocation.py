@@ -11,7 +11,7 @@ import pytest
 
 from quadriga.client import Client, StateError
 from quadriga.coordinator import relocation
-from quadriga.coordinator.api import checkpoint_copy, checks
+from quadriga.coordinator.api import checkpoint_copy, validation
 from quadriga.coordinator.model.training import Checkpoint
 from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import create_engine, database_url
@@ -174,7 +174,7 @@ def test_what_the_first_release_did_not_record_is_worked_out(story, tmp_path):
     story.join("a")
     skipping, standing = story.submit(), story.submit(checkpoint={"allow_changed_data": True})
     for job in (skipping, standing):
-        job.request_digest = checks.request_digest(SubmitJobRequest(spec=job.spec))
+        job.request_digest = validation.request_digest(SubmitJobRequest(spec=job.spec))
     skipping.spec.checkpoint.allow_changed_data = True
     skipped = {"values": lambda _: {"skipped": 1}}
     story.say(skipping, started(), steps(1, 5, **skipped), exited("CRASHED"))

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from sqlalchemy import func, select
 
-from quadriga.coordinator.api import bundles, checks
+from quadriga.coordinator.api import bundles, validation
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.retention import UNUSED_BUNDLE_SECONDS, RetentionCleaner
@@ -32,7 +32,7 @@ class Term:
         self._engine = engine
 
     def submit(self, name, bundle=""):
-        spec = checks.completed_spec(job_spec())
+        spec = validation.completed_spec(job_spec())
         fields = {"spec": spec, "checkpoint_location": "/", "bundle_digest": bundle}
         return jobs.submit(self.cluster, 0, job_id=name, **fields)
 

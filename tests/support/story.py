@@ -1,6 +1,6 @@
 """A cluster in memory on a hand-turned clock, with agents that do as they are told."""
 
-from quadriga.coordinator.api import checks, views
+from quadriga.coordinator.api import messages, validation
 from quadriga.coordinator.model.entities import job_state_name, outcome_name, worker_state_name
 from quadriga.coordinator.state import jobs, passes, workers
 from quadriga.coordinator.state.cluster import Cluster
@@ -34,7 +34,7 @@ class Story:
 
     def submit(self, devices=None, settle=True, user="", **fields):
         job_id = f"job-{self.cluster.last_turn + 1}"
-        spec = checks.completed_spec(job_spec(devices, **fields))
+        spec = validation.completed_spec(job_spec(devices, **fields))
         job = jobs.submit(
             self.cluster, self.now, job_id=job_id, spec=spec, checkpoint_location="/", user=user
         )
@@ -100,14 +100,14 @@ class Story:
         worker = self.cluster.workers[worker_id]
         agent.accept(
             workers.assignments_version(self.cluster, worker),
-            views.assignments(self.cluster, worker),
+            messages.assignments(self.cluster, worker),
             {(r.job_id, r.attempt): r.first_sequence + len(r.events) - 1 for r in request.trainers},
         )
         agent.kill_unlisted()
         return had_news or agent.version != request.assignments_version
 
     def view(self, job):
-        return views.job_view(self.cluster, job, self.now)
+        return messages.job_message(self.cluster, job, self.now)
 
     def state(self, job):
         return job_state_name(job.state)

@@ -89,7 +89,7 @@ class Connection:
         self._serving: Stub | None = None
         self._has_answered = self._has_timed_out = False
         # Why each coordinator that answers says that it cannot serve, by address.
-        self._excuses: dict[str, str] = {}
+        self._unavailable_reasons: dict[str, str] = {}
         self._closed = threading.Event()
 
     def close(self) -> None:
@@ -98,7 +98,7 @@ class Connection:
             channel.close()
 
     def call(self, request: Callable[[Stub], T]) -> T:
-        (response,) = self.stream(lambda stub: [request(stub)], patient=False)
+        (response,) = self.stream(lambda stub: [request(stub)], wait_out_outage=False)
         return response
 
     def ask(
@@ -127,7 +127,7 @@ class Connection:
         self,
         request: Callable[[Stub], Iterable[T]],
         *,
-        patient: bool,
+        wait_out_outage: bool,
         deadline: float = math.inf,
     ) -> Iterator[T]:
         """Makes the request again whenever its stream breaks.
@@ -135,7 +135,7 @@ class Connection:
         A `patient` one sits out a long outage. Raises TimeoutError at the monotonic `deadline`.
         """
         silent_since: float | None = None
-        told = ""
+        logged_reason = ""
         while not self._closed.is_set():
             started = time.monotonic()
             stub = (self._serving or self._find_serving()) if self._may_call() else None
@@ -149,22 +149,22 @@ class Connection:
                     if error.code() not in _TRANSIENT:
                         raise _ERRORS.get(error.code(), CoordinatorError)(error.details()) from None
                     self._serving = None
-                    self._note_excuse(stub.address, error)
-                    if patient and time.monotonic() - started > _PROBE_TIMEOUT_SECONDS:
+                    self._record_reason(stub.address, error)
+                    if wait_out_outage and time.monotonic() - started > _PROBE_TIMEOUT_SECONDS:
                         silent_since = None  # It was connected, only with nothing to say.
             if time.monotonic() >= deadline:
                 raise TimeoutError
             if silent_since is None:
                 silent_since = time.monotonic() if stub else started
-                excuse = self._excuse()
-                is_news = not excuse or excuse != told
-                if patient and self._has_answered and is_news and not self._closed.is_set():
-                    told = excuse
-                    what = excuse or "The coordinator is away."
+                reason = self._explanation()
+                is_news = not reason or reason != logged_reason
+                if wait_out_outage and self._has_answered and is_news and not self._closed.is_set():
+                    logged_reason = reason
+                    what = reason or "The coordinator is away."
                     log.info("%s Waiting for it; training goes on.", what)
-            if time.monotonic() - silent_since >= self._patience_seconds(patient):
+            if time.monotonic() - silent_since >= self._patience_seconds(wait_out_outage):
                 raise UnreachableError(
-                    self._excuse()
+                    self._explanation()
                     or find_tls_fault(self._channels, self._credentials)
                     or f"No coordinator answers at {' or '.join(self._channels)}. Start one with "
                     "`quadriga coordinator`, or name another with --coordinator or "
@@ -199,30 +199,34 @@ class Connection:
                     "QUADRIGA_COORDINATOR. Users share one through `quadriga secure`."
                 )
             if listener is Listener.NOBODY:
-                self._excuses.pop(address, None)
+                self._unavailable_reasons.pop(address, None)
                 return False
         return True
 
-    def _note_excuse(self, address: str, error: grpc.RpcError) -> None:
+    def _record_reason(self, address: str, error: grpc.RpcError) -> None:
         """Only a coordinator's own refusal has status details. gRPC's failures have none."""
-        self._excuses.pop(address, None)
+        self._unavailable_reasons.pop(address, None)
         # A status that contradicts its details, as after a proxy rewrote it, is a ValueError.
         with suppress(ValueError):
             if status := rpc_status.from_call(error):
-                self._excuses[address] = status.message
+                self._unavailable_reasons[address] = status.message
 
-    def _excuse(self) -> str:
+    def _explanation(self) -> str:
         return " ".join(
-            f"The coordinator at {address} cannot serve. {excuse.rstrip('.')}."
-            for address, excuse in sorted(self._excuses.items())
+            f"The coordinator at {address} cannot serve. {reason.rstrip('.')}."
+            for address, reason in sorted(self._unavailable_reasons.items())
         )
 
-    def _patience_seconds(self, patient: bool) -> float:
+    def _patience_seconds(self, wait_out_outage: bool) -> float:
         # An address that has only ever refused is more likely wrong than away. A slow one is busy.
         if not self._has_answered:
             is_likely_wrong = len(self._channels) == 1 and not self._has_timed_out
             return _FIRST_CONTACT_SECONDS if is_likely_wrong else _TAKEOVER_SECONDS
-        return self._outage_seconds if patient else min(self._outage_seconds, _TAKEOVER_SECONDS)
+        return (
+            self._outage_seconds
+            if wait_out_outage
+            else min(self._outage_seconds, _TAKEOVER_SECONDS)
+        )
 
     def _find_serving(self) -> Stub | None:
         """Asks with a short deadline, so that a silent host does not hold up the real request."""
@@ -233,7 +237,7 @@ class Connection:
             except grpc.RpcError as error:
                 self._has_timed_out |= error.code() is StatusCode.DEADLINE_EXCEEDED
                 if error.code() in _TRANSIENT or error.code() is StatusCode.UNIMPLEMENTED:
-                    self._note_excuse(address, error)
+                    self._record_reason(address, error)
                     continue
             self._serving, self._has_answered = stub, True
             return stub

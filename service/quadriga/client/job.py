@@ -53,7 +53,9 @@ class Job:
             return stub.WatchJob(request, timeout=max(deadline - time.monotonic(), 0.5))
 
         try:
-            for response in self._connection.stream(open_stream, patient=True, deadline=deadline):
+            for response in self._connection.stream(
+                open_stream, wait_out_outage=True, deadline=deadline
+            ):
                 yield job_status(response.job)
         except TimeoutError:
             raise TimeoutError(f"Job {self.id} has not ended after {timeout:g} s.") from None
@@ -61,7 +63,9 @@ class Job:
     def logs(self, follow: bool = False, *, after: int = 0) -> Iterator[LogLine]:
         """The lines with a sequence number above `after`; with `follow`, until the job ends."""
         request = rpc.StreamLogsRequest(id=self.id, after_sequence=after, follow=follow)
-        responses = self._connection.stream(lambda stub: stub.StreamLogs(request), patient=follow)
+        responses = self._connection.stream(
+            lambda stub: stub.StreamLogs(request), wait_out_outage=follow
+        )
         for response in responses:
             for line in response.lines:
                 request.after_sequence = line.sequence

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from sqlalchemy.exc import SQLAlchemyError
 
 from quadriga.coordinator import relocation
-from quadriga.coordinator.access import Gate
+from quadriga.coordinator.access.authorizer import Authorizer
 from quadriga.coordinator.leader import PING_SECONDS, Leader, UnavailableError
 from quadriga.coordinator.model.entities import Worker
 from quadriga.coordinator.monitoring.timings import Timings
@@ -35,7 +35,7 @@ class Election:
     ) -> None:
         """`announce` is told whether this coordinator leads, whenever that may have changed."""
         self.leader: Leader | None = None
-        self.gate = Gate(is_open=not settings.security)
+        self.authorizer = Authorizer(is_open=not settings.security)
         # Why there is no leader here, as a sentence.
         self.excuse = "The coordinator is shutting down."
         self._settings, self._timings, self._announce = settings, timings, announce
@@ -64,9 +64,9 @@ class Election:
         url = self._settings.database
         try:
             taken = await asyncio.wrap_future(self._writer_thread.submit(self._take_over))
-            if not self.gate.is_open:  # A standby too, which has /metrics to guard.
+            if not self.authorizer.is_open:  # A standby too, which has /metrics to guard.
                 reading = self._writer_thread.submit(read_tokens, self._engine)
-                self.gate.load(await asyncio.wrap_future(reading))
+                self.authorizer.load(await asyncio.wrap_future(reading))
         except SQLAlchemyError as error:
             if is_sqlite(url) and not self._has_led:
                 raise InputError(

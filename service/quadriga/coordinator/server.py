@@ -21,9 +21,8 @@ from grpc_reflection.v1alpha import reflection
 
 from quadriga.coordinator.access import owner
 from quadriga.coordinator.api.access_service import AccessService
-from quadriga.coordinator.api.admission import AdmissionInterceptor
 from quadriga.coordinator.api.agent_service import PROBE, AgentService
-from quadriga.coordinator.api.calls import CallInterceptor
+from quadriga.coordinator.api.authorization import AuthorizationInterceptor
 from quadriga.coordinator.api.job_service import JobService
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.monitoring.timings import Timings
@@ -84,9 +83,9 @@ async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None
         owner.check_peer_is_owner(peer, settings.listen[0], grpc_port)
 
     election = Election(settings, timings, announce)
-    admission = AdmissionInterceptor(election, check_peer if settings.is_private else None)
+    peer_check = check_peer if settings.is_private else None
     server = grpc.aio.server(
-        interceptors=[admission, CallInterceptor(timings)],
+        interceptors=[AuthorizationInterceptor(election, timings, peer_check)],
         options=(*SERVER_OPTIONS, *_BURST_OPTIONS),
     )
     add_AgentServiceServicer_to_server(AgentService(election), server)
@@ -97,7 +96,7 @@ async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None
     security = settings.security
     grpc_port = _bind_grpc(server, *settings.listen, security)
     own_address = join_address(_LOOPBACK_OF.get(settings.listen[0], settings.listen[0]), grpc_port)
-    own = Credentials(election.gate.own_token, security.ca) if security else NO_CREDENTIALS
+    own = Credentials(election.authorizer.own_token, security.ca) if security else NO_CREDENTIALS
     call_self = functools.partial(_call, own_address, own)
     listener = _listen("--http", *settings.http)
     http_port = listener.getsockname()[1]

@@ -13,7 +13,7 @@ import pytest
 from quadriga.agent.link import Link
 from quadriga.cli.local.home import Home
 from quadriga.client import AccessError, Client
-from quadriga.coordinator.api import rules
+from quadriga.coordinator.api import permissions
 from quadriga.coordinator.web import routes
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
 from quadriga.wire.errors import InputError
@@ -79,8 +79,8 @@ def get(address, path):
 
 def test_bob_is_refused_every_call_but_health(anns):
     with tunnel(BOB, anns.address) as address:
-        assert set(codes(address, rules.RULES).values()) == {"PERMISSION_DENIED"}
-        assert set(codes(address, rules.PUBLIC).values()) == {"OK"}
+        assert set(codes(address, permissions.REQUIRED_ROLES).values()) == {"PERMISSION_DENIED"}
+        assert set(codes(address, permissions.PUBLIC).values()) == {"OK"}
         with Client(address) as client, pytest.raises(AccessError, match="quadriga secure"):
             client.submit(JOB | {"name": "bobs"})
     with Client(anns.address) as client:
@@ -92,7 +92,7 @@ def test_ann_is_served_and_bob_is_not_by_any_name_of_loopback(anns, host):
     target = f"{host}:{split_address(anns.address)[1]}"
     with tunnel(ANN, target) as address, Client(address) as client:
         assert client.submit(JOB).status().state == "QUEUED"
-        assert "PERMISSION_DENIED" not in codes(address, rules.RULES).values()
+        assert "PERMISSION_DENIED" not in codes(address, permissions.REQUIRED_ROLES).values()
     with tunnel(BOB, target) as address, Client(address) as client, pytest.raises(AccessError):
         client.jobs()
 

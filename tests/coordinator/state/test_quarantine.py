@@ -1,4 +1,4 @@
-from quadriga.coordinator.api.views import worker_view
+from quadriga.coordinator.api.messages import worker_message
 from quadriga.coordinator.state.quarantine import QUARANTINE_SECONDS, STRIKES
 
 
@@ -21,7 +21,7 @@ def test_a_host_that_fails_every_job_is_quarantined_for_a_while(story):
         run_to_the_end(story, job, ["bad"])
         assert story.causes(job) == [("crashed", "bad"), ("succeeded", "")]
     assert story.worker_state("bad") == "quarantined"
-    assert job.id in worker_view(story.cluster.workers["bad"], story.now).reason
+    assert job.id in worker_message(story.cluster.workers["bad"], story.now).reason
     story.lose("good")
     waiting = story.submit()
     assert "1 quarantined" in story.view(waiting).wait_reason

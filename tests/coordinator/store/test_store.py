@@ -8,7 +8,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import text
 from sqlalchemy.exc import SQLAlchemyError
 
-from quadriga.coordinator.api.views import job_view
+from quadriga.coordinator.api.messages import job_message
 from quadriga.coordinator.state.cluster import Changes, Cluster
 from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.batch import Batch, batch_of, bundle_batches
@@ -87,7 +87,7 @@ def test_a_restored_cluster_shows_the_same_jobs(story, job, commit, reader):
     assert restored.workers["a"].device_jobs == {0: job.id}
     assert restored.next_turn() == 4
     for copy in [*restored.jobs.values(), *reader.jobs_with_ids([cancelled.id])]:
-        assert job_view(restored, copy, story.now) == story.view(story.cluster.jobs[copy.id])
+        assert job_message(restored, copy, story.now) == story.view(story.cluster.jobs[copy.id])
 
 
 def test_values_that_are_not_finite_survive(story, job, commit, reader):

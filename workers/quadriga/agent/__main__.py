@@ -22,7 +22,7 @@ from quadriga.agent.host.health import Health
 from quadriga.agent.host.home import Home, open_home
 from quadriga.agent.host.rendezvous import reachable_host
 from quadriga.agent.link import Link, ReplacedError
-from quadriga.agent.monitoring.device_series import Reading
+from quadriga.agent.monitoring.device_series import Sample
 from quadriga.agent.monitoring.exporter import AgentSnapshot, start_exporter
 from quadriga.agent.processes.spawner import Spawner
 from quadriga.agent.settings import Settings, parse_settings
@@ -121,7 +121,7 @@ def _describe(settings: Settings, home: Home, devices: Devices) -> WorkerInfo:
     )
 
 
-def _open_gpu_sensors() -> Callable[[], list[Reading]]:
+def _open_gpu_sensors() -> Callable[[], list[Sample]]:
     """A worker without them can still train."""
     try:
         from quadriga.agent.monitoring.nvml import Gpus

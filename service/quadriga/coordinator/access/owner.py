@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from quadriga.coordinator.access.gate import ForbiddenError
+from quadriga.coordinator.access.authorizer import ForbiddenError
 from quadriga.wire.security.credentials import write_private
 from quadriga.wire.security.homes import PRIVATE_FILE, PRIVATE_FOLDER, restrict
 from quadriga.wire.security.local_users import is_trusted_caller, numeric_hosts, user_name

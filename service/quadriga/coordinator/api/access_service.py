@@ -7,30 +7,30 @@ import time
 
 import grpc
 
-from quadriga.coordinator.access import Role
 from quadriga.coordinator.access.tokens import Token, parse_token
 from quadriga.coordinator.api import paging
-from quadriga.coordinator.api.admission import current_caller
-from quadriga.coordinator.api.calls import Context, RefusalError
-from quadriga.coordinator.api.views import token_view
+from quadriga.coordinator.api.authorization import current_caller
+from quadriga.coordinator.api.messages import token_message
+from quadriga.coordinator.api.statuses import Context, StatusError
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.store.tokens import token_batch
 from quadriga.v1 import access_service_pb2 as pb
 from quadriga.v1 import access_service_pb2_grpc
+from quadriga.wire.security.tokens import Role
 
 log = logging.getLogger(__name__)
 
 
 class AccessService(access_service_pb2_grpc.AccessServiceServicer):
     def __init__(self, election: Election, private_since: float | None) -> None:
-        self._election, self._gate = election, election.gate
+        self._election, self._authorizer = election, election.authorizer
         self._private_since = private_since
         self._changing = asyncio.Lock()
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: Context) -> pb.WhoAmIResponse:
         token = current_caller().token
-        response = pb.WhoAmIResponse(token=token_view(token) if token else None)
+        response = pb.WhoAmIResponse(token=token_message(token) if token else None)
         if self._private_since is not None:
             response.private_since.FromMicroseconds(int(self._private_since * 1e6))
         return response
@@ -42,7 +42,9 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
             sha256=request.sha256, name=request.name, role=request.role, create_time=time.time()
         )
         # Shielded, or a caller who hangs up could leave the database and the gate apart.
-        return pb.CreateTokenResponse(token=token_view(await asyncio.shield(self._create(token))))
+        return pb.CreateTokenResponse(
+            token=token_message(await asyncio.shield(self._create(token)))
+        )
 
     async def ListTokens(
         self, request: pb.ListTokensRequest, context: Context
@@ -50,8 +52,8 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
         self._require_leader()
         size = paging.page_size(request.page_size, 50, 1_000)
         after = paging.read_token(request.page_token, "tokens", first="")
-        rest = [token for _, token in sorted(self._gate.tokens.items()) if token.id > after]
-        response = pb.ListTokensResponse(tokens=map(token_view, rest[:size]))
+        rest = [token for _, token in sorted(self._authorizer.tokens.items()) if token.id > after]
+        response = pb.ListTokensResponse(tokens=map(token_message, rest[:size]))
         if len(rest) > size:
             response.next_page_token = paging.make_token("tokens", rest[size - 1].id)
         return response
@@ -60,7 +62,7 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
         self, request: pb.RevokeTokenRequest, context: Context
     ) -> pb.RevokeTokenResponse:
         token = await asyncio.shield(self._revoke(request.id))
-        return pb.RevokeTokenResponse(token=token_view(token))
+        return pb.RevokeTokenResponse(token=token_message(token))
 
     async def _create(self, token: Token) -> Token:
         async with self._changing:
@@ -69,7 +71,7 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
                 return await self._save(leader, token)
             if known != dataclasses.replace(token, create_time=known.create_time):
                 message = f"Token {token.id} exists already. Draw a new one."
-                raise RefusalError(grpc.StatusCode.ALREADY_EXISTS, "TOKEN_EXISTS", message)
+                raise StatusError(grpc.StatusCode.ALREADY_EXISTS, "TOKEN_EXISTS", message)
             return known
 
     async def _revoke(self, token_id: str) -> Token:
@@ -78,33 +80,35 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
             if not (token := self._find(token_id)):
                 # The id is not repeated, since it may be the token itself.
                 message = "No token has that id. See `quadriga tokens list`."
-                raise RefusalError(grpc.StatusCode.NOT_FOUND, "TOKEN_NOT_FOUND", message)
+                raise StatusError(grpc.StatusCode.NOT_FOUND, "TOKEN_NOT_FOUND", message)
             if token.is_revoked:
                 return token
-            good = [other for other in self._gate.tokens.values() if not other.is_revoked]
+            good = [other for other in self._authorizer.tokens.values() if not other.is_revoked]
             if [other for other in good if other.role is Role.ADMIN] == [token]:
                 message = f"Token {token.id} is the last admin's token. Create another first."
-                raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, "LAST_ADMIN", message)
+                raise StatusError(grpc.StatusCode.FAILED_PRECONDITION, "LAST_ADMIN", message)
             return await self._save(leader, dataclasses.replace(token, revoke_time=time.time()))
 
     async def _save(self, leader: Leader, token: Token) -> Token:
         await leader.write(token_batch([token]))
-        self._gate.load([*self._gate.tokens.values(), token])
+        self._authorizer.load([*self._authorizer.tokens.values(), token])
         verb = "revoked" if token.is_revoked else "created"
         by = current_caller().name
         log.info("%s %s token %s (%s, %s)", by, verb, token.id, token.name, token.role)
         return token
 
     def _find(self, token_id: str) -> Token | None:
-        return next((token for token in self._gate.tokens.values() if token.id == token_id), None)
+        return next(
+            (token for token in self._authorizer.tokens.values() if token.id == token_id), None
+        )
 
     def _require_leader(self) -> Leader:
-        if self._gate.is_open:
-            raise RefusalError(
+        if self._authorizer.is_open:
+            raise StatusError(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "NOT_SECURED",
                 "This coordinator checks no tokens. Run `quadriga secure`, and start it with "
                 "--credentials.",
             )
-        self._gate.confirm(current_caller())
+        self._authorizer.confirm(current_caller())
         return self._election.require_leader()

@@ -4,8 +4,8 @@ import random
 
 import grpc
 
-from quadriga.coordinator.api import checks, pacing, views
-from quadriga.coordinator.api.calls import Context, RefusalError, restart_clock
+from quadriga.coordinator.api import long_poll, messages, validation
+from quadriga.coordinator.api.statuses import Context, StatusError, restart_clock
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.signals import wait_at_most
@@ -30,7 +30,7 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
             return ReconcileResponse()
         leader = self._election.require_leader()
         cluster = leader.cluster
-        checks.check_worker(request.worker)
+        validation.check_worker(request.worker)
         acknowledgements = _acknowledgements(request)
         earlier_steps = await _read_earlier_steps(leader, request)
         if request.joining and workers.is_superseded(cluster, request.worker):
@@ -48,7 +48,7 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
             await _hold(leader, request, context.time_remaining())
         _refuse_superseded(leader, request.worker)
         response = ReconcileResponse(
-            assignments=views.assignments(cluster, worker),
+            assignments=messages.assignments(cluster, worker),
             assignments_version=workers.assignments_version(cluster, worker),
             acknowledgements=acknowledgements,
         )
@@ -94,14 +94,14 @@ async def _read_earlier_steps(leader: Leader, request: ReconcileRequest) -> repo
 def _refuse_superseded(leader: Leader, info: worker_pb2.WorkerInfo) -> None:
     if workers.is_superseded(leader.cluster, info):
         message = f"A newer agent has taken the id {info.id!r}. Give each agent an id of its own."
-        raise RefusalError(grpc.StatusCode.ABORTED, "AGENT_SUPERSEDED", message)
+        raise StatusError(grpc.StatusCode.ABORTED, "AGENT_SUPERSEDED", message)
 
 
 async def _hold(
     leader: Leader, request: ReconcileRequest, seconds_to_deadline: float | None
 ) -> None:
     cluster = leader.cluster
-    seconds = pacing.hold_seconds(request, len(cluster.workers), cluster.worker_timeout_seconds)
+    seconds = long_poll.hold_seconds(request, len(cluster.workers), cluster.worker_timeout_seconds)
     if not seconds:
         return
     if seconds_to_deadline is not None:

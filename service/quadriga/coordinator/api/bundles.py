@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from quadriga.coordinator.api import checks
-from quadriga.coordinator.api.calls import RefusalError
+from quadriga.coordinator.api import validation
+from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.store.batch import bundle_batches
 from quadriga.coordinator.store.reader import StoreReader
@@ -45,12 +45,12 @@ async def kept(leader: Leader, digest: str) -> AsyncIterator[None]:
     if not digest:
         yield
         return
-    checks.check_digest("bundle_digest", digest)
+    validation.check_digest("bundle_digest", digest)
     async with leader.bundle_lock(digest):
         if not await leader.read(StoreReader.bundle_chunk_count, digest):
             raise missing(grpc.StatusCode.FAILED_PRECONDITION, digest)
         yield
 
 
-def missing(code: grpc.StatusCode, digest: str) -> RefusalError:
-    return RefusalError(code, "BUNDLE_NOT_FOUND", f"There is no bundle {digest}. Upload it first.")
+def missing(code: grpc.StatusCode, digest: str) -> StatusError:
+    return StatusError(code, "BUNDLE_NOT_FOUND", f"There is no bundle {digest}. Upload it first.")

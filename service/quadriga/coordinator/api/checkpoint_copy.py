@@ -10,8 +10,8 @@ from pathlib import Path
 
 import grpc
 
-from quadriga.coordinator.api.calls import RefusalError
 from quadriga.coordinator.api.checkpoint_removal import attempt_number, file_system
+from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.model.entities import Job
 from quadriga.wire.security.homes import PRIVATE_FOLDER
 
@@ -25,7 +25,7 @@ async def make(job: Job, checkpoint_root: str) -> str:
         )
     except Exception as error:  # Each kind of bucket has errors of its own.
         await discard(target)
-        raise RefusalError(
+        raise StatusError(
             grpc.StatusCode.FAILED_PRECONDITION,
             "CHECKPOINTS_NOT_COPIED",
             f"This home is a copy, so job {job.id} needs checkpoints of its own, and those in "

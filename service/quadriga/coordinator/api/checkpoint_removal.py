@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from quadriga.coordinator.api.calls import RefusalError
+from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.model.entities import Job
 
 
@@ -23,11 +23,11 @@ async def check_removable(job: Job) -> None:
         if not job.training.checkpoint:
             return
         problem = "it finds nothing there"
-    except RefusalError:
+    except StatusError:
         raise
     except Exception as error:  # Each kind of bucket has errors of its own.
         problem = str(error)
-    raise RefusalError(
+    raise StatusError(
         grpc.StatusCode.FAILED_PRECONDITION,
         "CHECKPOINTS_OUT_OF_REACH",
         f"Nothing was deleted. Remove {location} yourself, and delete the job without "
@@ -39,7 +39,7 @@ async def remove(job: Job) -> None:
     try:
         await asyncio.to_thread(_remove, job.checkpoint_location, bool(job.training.checkpoint))
     except Exception as error:
-        raise RefusalError(
+        raise StatusError(
             grpc.StatusCode.FAILED_PRECONDITION,
             "CHECKPOINTS_LEFT",
             f"Job {job.id} is deleted, but {job.checkpoint_location} is not. Remove it yourself. "
@@ -60,9 +60,9 @@ def attempt_number(name: str) -> int:
     return int(match[1]) if match else 0
 
 
-def _shared(finding: str) -> RefusalError:
+def _shared(finding: str) -> StatusError:
     message = f"Nothing was deleted. {finding} Delete the job without --checkpoints."
-    return RefusalError(grpc.StatusCode.FAILED_PRECONDITION, "CHECKPOINTS_SHARED", message)
+    return StatusError(grpc.StatusCode.FAILED_PRECONDITION, "CHECKPOINTS_SHARED", message)
 
 
 def _exists(location: str) -> bool:

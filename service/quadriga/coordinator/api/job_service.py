@@ -7,18 +7,18 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from quadriga.coordinator.access import ForbiddenError, Role
+from quadriga.coordinator.access.authorizer import ForbiddenError
 from quadriga.coordinator.api import (
     bundles,
     checkpoint_copy,
     checkpoint_removal,
-    checks,
+    messages,
     paging,
-    views,
+    validation,
 )
-from quadriga.coordinator.api.admission import current_caller
-from quadriga.coordinator.api.calls import Context, RefusalError
+from quadriga.coordinator.api.authorization import current_caller
 from quadriga.coordinator.api.lookup import find_by_request, find_job, find_own_job, newest_jobs
+from quadriga.coordinator.api.statuses import Context, StatusError
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job
@@ -31,6 +31,7 @@ from quadriga.coordinator.store.reader import StoreReader
 from quadriga.v1 import job_pb2, job_service_pb2_grpc
 from quadriga.v1 import job_service_pb2 as pb
 from quadriga.wire.errors import InputError
+from quadriga.wire.security.tokens import Role
 
 # A change of state is sent at once. Progress, log lines and a place in line wait this long.
 REFRESH_SECONDS = 0.25
@@ -56,7 +57,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         self, request: pb.DownloadBundleRequest, context: Context
     ) -> AsyncIterator[pb.DownloadBundleResponse]:
         leader = self._election.require_leader()
-        checks.check_digest("digest", request.digest)
+        validation.check_digest("digest", request.digest)
         in_use = (job.bundle_to_run for job in leader.cluster.running.values())
         if current_caller().role is Role.WORKER and request.digest not in in_use:
             raise ForbiddenError("A worker may fetch only the bundles of running jobs.")
@@ -70,16 +71,16 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         self, request: pb.SubmitJobRequest, context: Context
     ) -> pb.SubmitJobResponse:
         leader = self._election.require_leader()
-        checks.check_id("request_id", request.request_id)
-        spec, bundle = checks.completed_spec(request.spec), request.bundle_digest
-        digest = checks.request_digest(pb.SubmitJobRequest(spec=spec, bundle_digest=bundle))
+        validation.check_id("request_id", request.request_id)
+        spec, bundle = validation.completed_spec(request.spec), request.bundle_digest
+        digest = validation.request_digest(pb.SubmitJobRequest(spec=spec, bundle_digest=bundle))
         user = current_caller().name
         async with bundles.kept(leader, bundle):
             if job := await find_by_request(leader, request.request_id):
-                checks.check_same_user(request.request_id, job, user)
-                checks.check_repeat(request.request_id, job.request_digest, digest, job)
+                validation.check_same_user(request.request_id, job, user)
+                validation.check_repeat(request.request_id, job.request_digest, digest, job)
             else:
-                checks.check_room_in_queue(leader.cluster, user, self._max_queued_jobs)
+                validation.check_room_in_queue(leader.cluster, user, self._max_queued_jobs)
                 job_id = secrets.token_hex(6)
                 job = jobs.submit(
                     leader.cluster,
@@ -94,12 +95,12 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
                     home=self._home,
                 )
         await leader.scheduled_if_quick()
-        return pb.SubmitJobResponse(job=await _durable_view(leader, job))
+        return pb.SubmitJobResponse(job=await _durable_message(leader, job))
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         leader = self._election.require_leader()
-        view = await _durable_view(leader, await find_job(leader, request.id))
-        return pb.GetJobResponse(job=view, page_url=job_url(self._page_url, view.id))
+        message = await _durable_message(leader, await find_job(leader, request.id))
+        return pb.GetJobResponse(job=message, page_url=job_url(self._page_url, message.id))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         leader = self._election.require_leader()
@@ -107,7 +108,9 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         before = paging.read_token(request.page_token, ["jobs", states], first=2**62)
         found, has_more = await newest_jobs(leader, before, states, size)
         now = time.time()
-        page = paging.within_page_bytes(views.job_view(leader.cluster, job, now) for job in found)
+        page = paging.within_page_bytes(
+            messages.job_message(leader.cluster, job, now) for job in found
+        )
         # A job may have moved on since the query.
         response = pb.ListJobsResponse(jobs=[v for v in page if not states or v.state in states])
         if has_more or len(page) < len(found):
@@ -123,29 +126,31 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         job = await find_own_job(leader, request.id)
         jobs.cancel(leader.cluster, job, time.time())
         leader.publish()
-        return pb.CancelJobResponse(job=await _durable_view(leader, job))
+        return pb.CancelJobResponse(job=await _durable_message(leader, job))
 
     async def ResumeJob(
         self, request: pb.ResumeJobRequest, context: Context
     ) -> pb.ResumeJobResponse:
         leader = self._election.require_leader()
-        checks.check_id("request_id", request.request_id)
+        validation.check_id("request_id", request.request_id)
         async with bundles.kept(leader, request.bundle_digest):
             job = await find_own_job(leader, request.id)
             if job.shares_checkpoints:
-                checks.resumed_spec(job, request)  # A bad request is refused before a long copy.
+                validation.resumed_spec(
+                    job, request
+                )  # A bad request is refused before a long copy.
                 job = await self._with_own_checkpoints(leader, job)
             self._resume(leader, job, request)
         await leader.scheduled()
-        return pb.ResumeJobResponse(job=await _durable_view(leader, job))
+        return pb.ResumeJobResponse(job=await _durable_message(leader, job))
 
     def _resume(self, leader: Leader, job: Job, request: pb.ResumeJobRequest) -> None:
-        digest = checks.request_digest(request)
+        digest = validation.request_digest(request)
         if first_digest := job.resume_requests.get(request.request_id):
-            checks.check_repeat(request.request_id, first_digest, digest, job)
+            validation.check_repeat(request.request_id, first_digest, digest, job)
             return
-        spec = checks.resumed_spec(job, request)
-        checks.check_room_in_queue(leader.cluster, job.user, self._max_queued_jobs)
+        spec = validation.resumed_spec(job, request)
+        validation.check_room_in_queue(leader.cluster, job.user, self._max_queued_jobs)
         jobs.resume(leader.cluster, job, spec, time.time())
         job.allows_changed_data = request.allow_changed_data
         if request.bundle_digest:
@@ -171,7 +176,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         leader = self._election.require_leader()
         job = await find_own_job(leader, request.id)
         if not (profile := profiles.of_request(job, request.request_id)):
-            checks.check_can_profile(job, request)
+            validation.check_can_profile(job, request)
             profile = profiles.begin(leader.cluster, job, request.request_id, request.steps)
             leader.publish()
         response = pb.ProfileJobResponse(
@@ -190,10 +195,10 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         if request.checkpoints and job.has_ended:
             await checkpoint_removal.check_removable(job)
             job = await find_job(leader, job.id)  # It may have been resumed or deleted meanwhile.
-            checks.check_nobody_starts_from(leader.cluster, job)
-        checks.check_deletable(job)
+            validation.check_nobody_starts_from(leader.cluster, job)
+        validation.check_deletable(job)
         removal.delete(leader.cluster, job, time.time())
-        response = pb.DeleteJobResponse(job=await _durable_view(leader, job))
+        response = pb.DeleteJobResponse(job=await _durable_message(leader, job))
         if request.checkpoints:
             await checkpoint_removal.remove(job)
         return response
@@ -205,11 +210,11 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         job, sent = await find_job(leader, request.id), None
         while True:
             change = leader.job_signals.next(job.id)
-            view = await _durable_view(leader, job)
-            if (gist := _gist(view)) != sent:
-                yield pb.WatchJobResponse(job=view)
+            message = await _durable_message(leader, job)
+            if (gist := _without_timings(message)) != sent:
+                yield pb.WatchJobResponse(job=message)
                 sent = gist
-            if view.HasField("end_time"):
+            if message.HasField("end_time"):
                 return
             await wait_at_most(change, REFRESH_SECONDS)
 
@@ -218,7 +223,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
     ) -> AsyncIterator[pb.StreamLogsResponse]:
         leader = self._election.require_leader()
         job, sequence = await find_job(leader, request.id), max(0, request.after_sequence)
-        checks.check_not_expired(job)
+        validation.check_not_expired(job)
         while True:
             change = leader.job_signals.next(job.id)
             newest, has_ended = job.log_sequence, job.has_ended
@@ -240,7 +245,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         if request.max_points < 0:
             raise InputError(f"max_points is {request.max_points}. Give 0 for every step, or more.")
         job = await find_job(leader, request.id)
-        checks.check_not_expired(job)
+        validation.check_not_expired(job)
         # The newest step is fixed on the first page, or later pages would be spaced otherwise.
         query = ["metrics", job.id, request.after_step, request.max_points]
         newest, done = paging.read_token(request.page_token, query, first=[job.training.step, 0])
@@ -261,7 +266,9 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         size, known = paging.page_size(request.page_size, 50, 1_000), leader.cluster.workers
         after = paging.read_token(request.page_token, "workers", first="")
         rest, now = sorted(id_ for id_ in known if id_ > after), time.time()
-        page = paging.within_page_bytes(views.worker_view(known[id_], now) for id_ in rest[:size])
+        page = paging.within_page_bytes(
+            messages.worker_message(known[id_], now) for id_ in rest[:size]
+        )
         response = pb.ListWorkersResponse(workers=page)
         if len(page) < len(rest):
             response.next_page_token = paging.make_token("workers", page[-1].info.id)
@@ -274,27 +281,27 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         leader = self._election.require_leader()
         if not (worker := leader.cluster.workers.get(request.id)):
             message = f"There is no worker {reprlib.repr(request.id)}. See `quadriga workers`."
-            raise RefusalError(grpc.StatusCode.NOT_FOUND, "WORKER_NOT_FOUND", message)
+            raise StatusError(grpc.StatusCode.NOT_FOUND, "WORKER_NOT_FOUND", message)
         if request.undo:
             workers.undrain(leader.cluster, worker)
         else:
             workers.drain(leader.cluster, worker, time.time())
         await leader.scheduled()
-        response = pb.DrainWorkerResponse(worker=views.worker_view(worker, time.time()))
+        response = pb.DrainWorkerResponse(worker=messages.worker_message(worker, time.time()))
         await leader.durable()
         return response
 
 
-async def _durable_view(leader: Leader, job: Job) -> job_pb2.Job:
-    view = views.job_view(leader.cluster, job, time.time())
+async def _durable_message(leader: Leader, job: Job) -> job_pb2.Job:
+    message = messages.job_message(leader.cluster, job, time.time())
     await leader.durable()
-    return view
+    return message
 
 
-def _gist(view: job_pb2.Job) -> bytes:
+def _without_timings(message: job_pb2.Job) -> bytes:
     """The job without the figures that change with time alone."""
     gist = job_pb2.Job()
-    gist.CopyFrom(view)
+    gist.CopyFrom(message)
     gist.ClearField("seconds_spent")
     gist.ClearField("goodput")
     return gist.SerializeToString(deterministic=True)

@@ -4,20 +4,20 @@ from collections.abc import Collection
 
 import grpc
 
-from quadriga.coordinator.api import checks
-from quadriga.coordinator.api.admission import current_caller
-from quadriga.coordinator.api.calls import RefusalError
+from quadriga.coordinator.api import validation
+from quadriga.coordinator.api.authorization import current_caller
+from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job, JobState
 from quadriga.coordinator.store.reader import StoreReader
 
 
 async def find_job(leader: Leader, job_id: str) -> Job:
-    checks.check_id("id", job_id)
+    validation.check_id("id", job_id)
     if not (found := await leader.find_jobs([job_id])):
         await leader.durable()  # It may just have been deleted.
         message = f"There is no job {job_id!r}. See `quadriga list`."
-        raise RefusalError(grpc.StatusCode.NOT_FOUND, "JOB_NOT_FOUND", message)
+        raise StatusError(grpc.StatusCode.NOT_FOUND, "JOB_NOT_FOUND", message)
     return found[0]
 
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from quadriga.coordinator.monitoring import series
-from quadriga.coordinator.monitoring.series import Reading, Series
+from quadriga.coordinator.monitoring.series import Sample, Series
 from quadriga.coordinator.state.cluster import Cluster
 
 _JOBS_BETWEEN_BREAKS = 8
@@ -18,24 +18,24 @@ _NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
 
 async def scrape(cluster: Cluster | None, now: float) -> bytes:
     """In Prometheus's text format. A standby has no cluster, so each job is exported once."""
-    page = _Page()
+    page = _Exposition()
     page.add([(series.LEADER, cluster is not None, "")])
     if cluster:
-        page.add(series.cluster_readings(cluster))
+        page.add(series.cluster_samples(cluster))
         for count, job in enumerate([job for job in cluster.jobs.values() if job.attempts], 1):
             labels = f"{_label('job_id', job.id)},{_label('job_name', job.spec.name)}"
-            page.add(series.job_readings(job, now), labels)
+            page.add(series.job_samples(job, now), labels)
             if count % _JOBS_BETWEEN_BREAKS == 0:
                 await asyncio.sleep(0)
     return page.text().encode()
 
 
-class _Page:
+class _Exposition:
     def __init__(self) -> None:
         self._lines: defaultdict[Series, list[str]] = defaultdict(list)
 
-    def add(self, readings: Iterable[Reading], shared_labels: str = "") -> None:
-        for one, value, label_value in readings:
+    def add(self, samples: Iterable[Sample], shared_labels: str = "") -> None:
+        for one, value, label_value in samples:
             if value is None:
                 continue
             labels = shared_labels

@@ -24,7 +24,7 @@ class Series(NamedTuple):
 
 
 # A series, its value (None leaves it out), and the value of its own label.
-Reading = tuple[Series, float | None, str]
+Sample = tuple[Series, float | None, str]
 
 LEADER = Series("leader", "1 on the leading coordinator, 0 on a standby.")
 JOBS = Series("jobs", "Jobs in the database.", "state")
@@ -86,7 +86,7 @@ BY_HISTORY_FAMILY = {
 _USUAL_RESTARTS = {"crashed": 0, "hung": 0, "worker_lost": 0}
 
 
-def cluster_readings(cluster: Cluster) -> Iterator[Reading]:
+def cluster_samples(cluster: Cluster) -> Iterator[Sample]:
     for job_state in job_pb2.JobState.values()[1:]:
         yield JOBS, cluster.job_counts[job_state], job_state_name(job_state)
     workers = cluster.workers.values()
@@ -104,7 +104,7 @@ def cluster_readings(cluster: Cluster) -> Iterator[Reading]:
         yield SILENT_WORKER, worker.last_seen_time, worker.id
 
 
-def job_readings(job: Job, now: float) -> Iterator[Reading]:
+def job_samples(job: Job, now: float) -> Iterator[Sample]:
     """For a job that has had an attempt."""
     is_running = job.state == job_pb2.JOB_STATE_RUNNING
     yield RUNNING_DEVICES, job.attempt.device_count * is_running, ""
@@ -117,7 +117,7 @@ def job_readings(job: Job, now: float) -> Iterator[Reading]:
             yield from _hosts(job)
 
 
-def _history(job: Job) -> Iterator[Reading]:
+def _history(job: Job) -> Iterator[Sample]:
     counts: Counter[str] = Counter()
     for name, value in sorted(job.training.metrics.items()):
         family, _, member = name.partition("/")
@@ -132,7 +132,7 @@ def _history(job: Job) -> Iterator[Reading]:
             yield series, value, member
 
 
-def _steps(job: Job, now: float) -> Iterator[Reading]:
+def _steps(job: Job, now: float) -> Iterator[Sample]:
     training = job.training
     yield STEP, training.step, ""
     yield TARGET_STEP, job.spec.steps, ""
@@ -146,7 +146,7 @@ def _steps(job: Job, now: float) -> Iterator[Reading]:
     yield SPIKES, training.gradient_spikes, "gradient"
 
 
-def _time(job: Job, now: float) -> Iterator[Reading]:
+def _time(job: Job, now: float) -> Iterator[Sample]:
     speed, setup = goodput.steps_per_second(job, now), job.training.setup
     yield STEP_RATE, speed, ""
     yield EXAMPLE_RATE, speed * job.spec.batch_size, ""
@@ -160,7 +160,7 @@ def _time(job: Job, now: float) -> Iterator[Reading]:
         yield SPENT, amount, use
 
 
-def _checkpoints(job: Job) -> Iterator[Reading]:
+def _checkpoints(job: Job) -> Iterator[Sample]:
     training = job.training
     yield CHECKPOINTS, training.checkpoint_count, ""
     yield CHECKPOINT_DURATION, training.checkpoint_seconds, ""
@@ -169,7 +169,7 @@ def _checkpoints(job: Job) -> Iterator[Reading]:
         yield CHECKPOINT_TIME, training.checkpoint.time, ""
 
 
-def _hosts(job: Job) -> Iterator[Reading]:
+def _hosts(job: Job) -> Iterator[Sample]:
     """In a gang above the cap, the slowest hosts are the ones worth seeing."""
     ranks = job.attempt.ranks
     for rank in islice(sorted(ranks, key=lambda r: -r.data_wait_seconds), MAX_LABEL_VALUES):

@@ -13,7 +13,12 @@ from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.web import query
 from quadriga.coordinator.web.context import PageContext
 from quadriga.coordinator.web.curve import Curve
-from quadriga.coordinator.web.history import Extent, Thinned, curve_names, extent_of
+from quadriga.coordinator.web.downsampling import (
+    Downsampled,
+    HistoryState,
+    curve_names,
+    history_state,
+)
 from quadriga.coordinator.web.to_json import json_response, number
 from quadriga.v1.job_pb2 import StepMetrics
 from quadriga.wire.metric_names import GRAD_NORM, PARAM_NORM, UPDATE_RATIO
@@ -27,13 +32,15 @@ _OVERALL = {GRAD_NORM: GRAD_NORM, PARAM_NORM: PARAM_NORM, UPDATE_RATIO: PARAM_NO
 
 def curves(context: PageContext, request: Request) -> Response:
     history = _History(context, request)
-    thinned = history.thin(MAX_POINTS)
-    found = {name: _columns(curve, thinned.stride) for name, curve in thinned.curves.items()}
+    downsampled = history.downsample(MAX_POINTS)
+    found = {
+        name: _columns(curve, downsampled.stride) for name, curve in downsampled.curves.items()
+    }
     return json_response(
         {
-            "step": history.extent.step,
-            "stride": thinned.stride,
-            "read_share": thinned.read_share,
+            "step": history.state.step,
+            "stride": downsampled.stride,
+            "read_share": downsampled.read_share,
             "curves": {name: c for name, c in found.items() if c["first"] or c["non_finite"]},
             "curves_left_out": history.curve_count - len(found),
         }
@@ -44,15 +51,15 @@ def layers(context: PageContext, request: Request) -> Response:
     """Each column is one real step: of those it stands for, the one with the worst overall norm."""
     measure = query.choice(request, "measure", _OVERALL, default=GRAD_NORM)
     history, prefix = _History(context, request), f"{measure}/"
-    thinned = history.thin(MAX_COLUMNS)
-    overall = thinned.curves.get(_OVERALL[measure], Curve())
-    rows = history.read(overall.worst_steps(thinned.stride))
+    downsampled = history.downsample(MAX_COLUMNS)
+    overall = downsampled.curves.get(_OVERALL[measure], Curve())
+    rows = history.read(overall.worst_steps(downsampled.stride))
     names = {name for row in rows for name in row.values if name.startswith(prefix)}
     return json_response(
         {
-            "step": history.extent.step,
-            "stride": thinned.stride,
-            "read_share": thinned.read_share,
+            "step": history.state.step,
+            "stride": downsampled.stride,
+            "read_share": downsampled.read_share,
             "steps": [row.step for row in rows],
             "layers": [
                 {"name": name.removeprefix(prefix), "values": _values(rows, name)}
@@ -69,21 +76,21 @@ class _History:
         self._site, self._steps = context, query.steps(request)
         self._job_id = request.query_params.get("id", "")
         self._leader = context.election.require_leader()
-        self._number, self.extent, self.curve_count = context.on_loop(
-            _survey(self._leader, self._job_id)
+        self._number, self.state, self.curve_count = context.on_loop(
+            _read_state(self._leader, self._job_id)
         )
 
-    def thin(self, most_spans: int) -> Thinned:
-        summary = self._site.summaries.of(self._job_id)
-        return summary.thin(self.extent, self.read, self._steps, most_spans)
+    def downsample(self, max_spans: int) -> Downsampled:
+        cache = self._site.curve_caches.of(self._job_id)
+        return cache.downsample(self.state, self.read, self._steps, max_spans)
 
     def read(self, steps: Sequence[int]) -> list[StepMetrics]:
         return self._site.on_loop(self._leader.read(StoreReader.history_at, self._number, steps))
 
 
-async def _survey(leader: Leader, job_id: str) -> tuple[int, Extent, int]:
+async def _read_state(leader: Leader, job_id: str) -> tuple[int, HistoryState, int]:
     job = await find_job(leader, job_id)
-    survey = job.number, extent_of(job), len(curve_names(job))
+    survey = job.number, history_state(job), len(curve_names(job))
     await leader.durable()
     return survey
 

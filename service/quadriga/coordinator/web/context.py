@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.settings import Settings
-from quadriga.coordinator.web.history import Summaries
+from quadriga.coordinator.web.downsampling import CurveCaches
 from quadriga.wire.transport.http_app import run_on_loop
 
 LOOP_TIMEOUT_SECONDS = 10.0
@@ -22,7 +22,7 @@ class PageContext:
     timings: Timings
     settings: Settings
     grpc_loop: asyncio.AbstractEventLoop
-    summaries: Summaries = field(default_factory=Summaries)
+    curve_caches: CurveCaches = field(default_factory=CurveCaches)
 
     def on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work` on the gRPC loop, which is the only safe place to read the cluster."""

@@ -54,14 +54,14 @@ class Curve:
         part.non_finite_steps = self.non_finite_steps[_within(self.non_finite_steps, after, last)]
         return part
 
-    def thinned(self, stride: int) -> "Curve":
+    def downsampled(self, stride: int) -> "Curve":
         """At most one span in each `stride` steps. No span may cross a multiple of it."""
         first, last, size, total, low, high, peak = self.spans
         runs = list(_runs(first, stride))
         tops = [high.index(max(high[run]), run.start) for run in runs]
-        thin = Curve()
-        thin.non_finite_steps = self.non_finite_steps[:]
-        thin.spans = Spans(
+        downsample = Curve()
+        downsample.non_finite_steps = self.non_finite_steps[:]
+        downsample.spans = Spans(
             first=array("d", [first[run.start] for run in runs]),
             last=array("d", [last[run.stop - 1] for run in runs]),
             size=array("d", [sum(size[run]) for run in runs]),
@@ -70,7 +70,7 @@ class Curve:
             high=array("d", [high[top] for top in tops]),
             peak=array("d", [peak[top] for top in tops]),
         )
-        return thin
+        return downsample
 
     def means(self) -> list[float]:
         """Kept within each span's range, which also undoes a total that overflowed."""
@@ -97,9 +97,9 @@ class Curve:
             column.extend(more)
 
 
-def stride_for(steps: int, most_spans: int) -> int:
+def stride_for(steps: int, max_spans: int) -> int:
     """A power of two, so that spans keep their edges as a job goes on or a view moves."""
-    return 1 << max(0, (steps - 1) // most_spans).bit_length()
+    return 1 << max(0, (steps - 1) // max_spans).bit_length()
 
 
 def round_up(step: int, stride: int) -> int:

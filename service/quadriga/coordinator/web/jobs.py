@@ -7,7 +7,7 @@ from typing import Any, Final
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quadriga.coordinator.api import views
+from quadriga.coordinator.api import messages
 from quadriga.coordinator.api.lookup import find_job
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job, job_state_name
@@ -44,20 +44,23 @@ def listing(context: PageContext, request: Request) -> Response:
             leader.read(StoreReader.newest_job_ids, None, states, start + PAGE_SIZE)
         )
         total = counts[state] if state else sum(counts.values())
-    page = context.on_loop(_views(leader, job_ids[start : start + PAGE_SIZE]))
-    rows = [_row(view) for view in page]
+    page = context.on_loop(_messages(leader, job_ids[start : start + PAGE_SIZE]))
+    rows = [_row(message) for message in page]
     return json_response({"jobs": rows, "total": total, "page_size": PAGE_SIZE, "counts": counts})
 
 
 def one(context: PageContext, request: Request) -> Response:
     async def look(leader: Leader) -> tuple[job_pb2.Job, dict[str, Any]]:
         job = await find_job(leader, request.query_params.get("id", ""))
-        view, more = views.job_view(leader.cluster, job, time.time()), _beyond_the_view(job)
+        message, more = (
+            messages.job_message(leader.cluster, job, time.time()),
+            _page_only_fields(job),
+        )
         await leader.durable()
-        return view, more
+        return message, more
 
-    view, more = context.on_loop(look(context.election.require_leader()))
-    return json_response(plain(view) | more | {"now": time.time()})
+    message, more = context.on_loop(look(context.election.require_leader()))
+    return json_response(plain(message) | more | {"now": time.time()})
 
 
 def log(context: PageContext, request: Request) -> Response:
@@ -88,26 +91,28 @@ async def _queue(leader: Leader) -> list[tuple[str, JobSpec]]:
     return [(job.id, job.spec) for job in leader.cluster.queue]
 
 
-async def _views(leader: Leader, job_ids: list[str]) -> list[job_pb2.Job]:
+async def _messages(leader: Leader, job_ids: list[str]) -> list[job_pb2.Job]:
     found, now = await leader.find_jobs(job_ids), time.time()
-    page = [views.job_view(leader.cluster, job, now) for job in found]
+    page = [messages.job_message(leader.cluster, job, now) for job in found]
     await leader.durable()
     return page
 
 
-def _row(view: job_pb2.Job) -> dict[str, Any]:
+def _row(message: job_pb2.Job) -> dict[str, Any]:
     losses = (metric_names.LOSS, metric_names.EVAL_LOSS)
     gist = {
-        "spec": {"name": view.spec.name, "steps": view.spec.steps},
-        "metrics": {name: number(view.metrics[name]) for name in losses if name in view.metrics},
-        "attempts": [plain(attempt) for attempt in view.attempts[-1:]],
+        "spec": {"name": message.spec.name, "steps": message.spec.steps},
+        "metrics": {
+            name: number(message.metrics[name]) for name in losses if name in message.metrics
+        },
+        "attempts": [plain(attempt) for attempt in message.attempts[-1:]],
     }
     for field in _LEFT_OUT_OF_LISTS:
-        view.ClearField(field)
-    return plain(view) | gist
+        message.ClearField(field)
+    return plain(message) | gist
 
 
-def _beyond_the_view(job: Job) -> dict[str, Any]:
+def _page_only_fields(job: Job) -> dict[str, Any]:
     return {
         "checkpoint_count": job.training.checkpoint_count,
         "checkpoint_seconds": number(job.training.checkpoint_seconds or 0.0),

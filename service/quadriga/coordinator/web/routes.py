@@ -12,13 +12,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from quadriga.coordinator.access import ForbiddenError, Role, UnauthenticatedError
+from quadriga.coordinator.access.authorizer import ForbiddenError, UnauthenticatedError
 from quadriga.coordinator.access.owner import check_is_owner
-from quadriga.coordinator.api.calls import RefusalError
+from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.leader import UnavailableError
 from quadriga.coordinator.web import charts, files, jobs, probes, workers
 from quadriga.coordinator.web.context import PageContext
 from quadriga.wire.errors import InputError
+from quadriga.wire.security.tokens import Role
 from quadriga.wire.transport.channels import bearer_token, is_loopback
 from quadriga.wire.transport.http_app import make_app
 
@@ -40,7 +41,7 @@ _ERROR_STATUSES: dict[type[Exception], HTTPStatus] = {
     InputError: HTTPStatus.BAD_REQUEST,
     UnauthenticatedError: HTTPStatus.UNAUTHORIZED,
     ForbiddenError: HTTPStatus.FORBIDDEN,
-    RefusalError: HTTPStatus.NOT_FOUND,  # A read is refused only for what does not exist.
+    StatusError: HTTPStatus.NOT_FOUND,  # A read is refused only for what does not exist.
     UnavailableError: HTTPStatus.SERVICE_UNAVAILABLE,
 }
 
@@ -87,7 +88,7 @@ def _answer(context: PageContext, endpoint: Endpoint, request: Request) -> Respo
             check_is_owner(request.scope["client"], request.scope["server"])
         if endpoint.role:
             token = bearer_token(request.headers.get("Authorization", ""))
-            context.election.gate.admit(token, endpoint.role)
+            context.election.authorizer.authorize(token, endpoint.role)
         return endpoint.page(context, request)
     except tuple(_ERROR_STATUSES) as error:
         status = next(code for kind, code in _ERROR_STATUSES.items() if isinstance(error, kind))

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quadriga.coordinator.api import views
+from quadriga.coordinator.api import messages
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Worker, worker_state_name
 from quadriga.coordinator.web import query
@@ -24,13 +24,13 @@ def listing(context: PageContext, request: Request) -> Response:
     start = (query.whole_number(request, "page", 1, least=1) - 1) * PAGE_SIZE
     words = request.query_params.get("search", "").casefold().split()
     leader = context.election.require_leader()
-    everyone, counts = context.on_loop(_census(leader))
+    everyone, counts = context.on_loop(_count_workers(leader))
     # A worker's `info` never changes, so this thread may read it.
     found = [worker for worker in everyone if _matches(worker.info, words)]
-    page, job_names = context.on_loop(_views(leader, found[start : start + PAGE_SIZE]))
+    page, job_names = context.on_loop(_messages(leader, found[start : start + PAGE_SIZE]))
     return json_response(
         {
-            "workers": [plain(view) for view in page],
+            "workers": [plain(message) for message in page],
             "job_names": job_names,
             "total": len(found),
             "page_size": PAGE_SIZE,
@@ -40,7 +40,7 @@ def listing(context: PageContext, request: Request) -> Response:
     )
 
 
-async def _census(leader: Leader) -> tuple[list[Worker], dict[str, Any]]:
+async def _count_workers(leader: Leader) -> tuple[list[Worker], dict[str, Any]]:
     workers = sorted(leader.cluster.workers.values(), key=lambda one: (one.takes_jobs, one.id))
     devices: Counter[str] = Counter()
     for worker in workers:
@@ -52,10 +52,10 @@ async def _census(leader: Leader) -> tuple[list[Worker], dict[str, Any]]:
     return workers, {"counts": counts, "devices": devices}
 
 
-async def _views(
+async def _messages(
     leader: Leader, workers: Sequence[Worker]
 ) -> tuple[list[worker_pb2.Worker], dict[str, str]]:
-    page = [views.worker_view(worker, time.time()) for worker in workers]
+    page = [messages.worker_message(worker, time.time()) for worker in workers]
     running = leader.cluster.running
     job_ids = {job_id for worker in workers for job_id in worker.ranks} & running.keys()
     job_names = {job_id: running[job_id].spec.name for job_id in job_ids}

@@ -13,7 +13,7 @@ class Gauge(NamedTuple):
     help: str
 
 
-class Reading(NamedTuple):
+class Sample(NamedTuple):
     gauge: Gauge
     device: int
     value: float
@@ -28,17 +28,17 @@ _MEMORY = {
 }
 
 
-def memory_readings(memory: Mapping[int, DeviceMemory]) -> Iterator[Reading]:
+def memory_samples(memory: Mapping[int, DeviceMemory]) -> Iterator[Sample]:
     for device, report in memory.items():
         for field, value in report.ListFields():
-            yield Reading(_MEMORY[field.name], device, value)
+            yield Sample(_MEMORY[field.name], device, value)
 
 
 def device_families(
-    readings: Iterable[Reading], worker_id: str, device_jobs: Mapping[int, str]
+    samples: Iterable[Sample], worker_id: str, device_jobs: Mapping[int, str]
 ) -> Iterable[Metric]:
     families: dict[Gauge, Metric] = {}
-    for gauge, device, value, board_uuid in readings:
+    for gauge, device, value, board_uuid in samples:
         name = f"quadriga_{gauge.name}"
         labels = {
             "worker": worker_id,

@@ -10,7 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from quadriga.agent.attempts.actions import Key, Local, Stage, busy_devices, device_jobs
-from quadriga.agent.monitoring.device_series import Reading, device_families, memory_readings
+from quadriga.agent.monitoring.device_series import Sample, device_families, memory_samples
 from quadriga.agent.security import Security
 from quadriga.v1.trainer_pb2 import DeviceMemory
 from quadriga.v1.worker_pb2 import WorkerInfo
@@ -31,7 +31,7 @@ class AgentSnapshot:
     unsent_events: int
     device_memory: dict[int, DeviceMemory]
     # Reading the GPUs may block, so the scrape's thread does it and not the event loop.
-    read_gpus: Callable[[], list[Reading]]
+    read_gpus: Callable[[], list[Sample]]
 
     def collect(self) -> Iterator[Metric]:
         info, start_time = self.info, psutil.Process().create_time()
@@ -60,8 +60,8 @@ class AgentSnapshot:
             if stage != Stage.GONE:
                 trainers.add_metric([stage.value], stages[stage])
         yield trainers
-        readings = [*memory_readings(self.device_memory), *self.read_gpus()]
-        yield from device_families(readings, info.id, device_jobs(self.trainers))
+        samples = [*memory_samples(self.device_memory), *self.read_gpus()]
+        yield from device_families(samples, info.id, device_jobs(self.trainers))
 
 
 def start_exporter(

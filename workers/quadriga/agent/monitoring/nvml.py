@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from quadriga.agent.monitoring.device_series import Gauge, Reading
+from quadriga.agent.monitoring.device_series import Gauge, Sample
 
 UUIDS_TIMEOUT_SECONDS = 60
 BUSY_SECONDS = 2.0
@@ -56,7 +56,7 @@ class Gpus:
         except (pynvml.NVMLError, subprocess.TimeoutExpired) as error:
             raise OSError(str(error)) from None
 
-    def read(self) -> list[Reading]:
+    def read(self) -> list[Sample]:
         """Leaves out what a GPU does not support or fails to answer.
 
         A broken GPU can hang a call for good. That costs one scrape, and later ones go without.
@@ -64,12 +64,12 @@ class Gpus:
         if not self._lock.acquire(timeout=BUSY_SECONDS):
             return []
         try:
-            readings = []
+            samples = []
             for index, gpu in enumerate(self._gpus):
                 for gauge, sense in _SENSORS.items():
                     with suppress(pynvml.NVMLError):
-                        readings.append(Reading(gauge, index, sense(gpu), gpu.board_uuid))
-            return readings
+                        samples.append(Sample(gauge, index, sense(gpu), gpu.board_uuid))
+            return samples
         finally:
             self._lock.release()
 

@@ -7,7 +7,7 @@ import reprlib
 import grpc
 from google.protobuf.message import Message
 
-from quadriga.coordinator.api.calls import RefusalError
+from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.model.entities import Job, job_state_name
 from quadriga.coordinator.state import profiles
 from quadriga.coordinator.state.cluster import Cluster
@@ -111,7 +111,7 @@ def check_not_expired(job: Job) -> None:
 
 def check_room_in_queue(cluster: Cluster, user: str, most: int) -> None:
     if (queued := cluster.queued_by_user[user]) >= most:
-        raise RefusalError(
+        raise StatusError(
             grpc.StatusCode.RESOURCE_EXHAUSTED,
             "QUEUE_FULL",
             f"The queue holds {queued:,} jobs of {user or 'yours'}, and the coordinator's "
@@ -158,14 +158,14 @@ def check_repeat(request_id: str, first_digest: str, digest: str, job: Job) -> N
     """AIP 155: a request id may be used again only for the same request."""
     if digest != first_digest:
         message = f"request_id {request_id!r} was used for job {job.id} with other contents."
-        raise RefusalError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
+        raise StatusError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
 
 
 def check_same_user(request_id: str, job: Job, user: str) -> None:
     """Otherwise the second user would be handed a job that is not theirs to cancel."""
     if job.user != user:
         message = f"request_id {request_id!r} was used for another user's job. Choose another."
-        raise RefusalError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
+        raise StatusError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
 
 
 def _change_resources(spec: spec_pb2.JobSpec, asked: spec_pb2.ResourceSpec) -> None:
@@ -193,5 +193,5 @@ def _spell_out_microbatch_size(spec: spec_pb2.JobSpec, job: Job) -> None:
         spec.microbatch_size = setup.microbatch_size
 
 
-def _failed_precondition(reason: str, message: str) -> RefusalError:
-    return RefusalError(grpc.StatusCode.FAILED_PRECONDITION, reason, message)
+def _failed_precondition(reason: str, message: str) -> StatusError:
+    return StatusError(grpc.StatusCode.FAILED_PRECONDITION, reason, message)

@@ -2,16 +2,22 @@
 
 import contextlib
 import contextvars
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
 
 import grpc
 
-from quadriga.coordinator.access import Caller, DeniedError, ForbiddenError, UnknownTokenError
-from quadriga.coordinator.api.calls import Context, abort, replace_behaviour
-from quadriga.coordinator.api.rules import PUBLIC, RULES
+from quadriga.coordinator.access.authorizer import (
+    Caller,
+    DeniedError,
+    ForbiddenError,
+    UnknownTokenError,
+)
+from quadriga.coordinator.api.permissions import PUBLIC, REQUIRED_ROLES
+from quadriga.coordinator.api.statuses import Context, abort, with_statuses, wrap_handler
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import UnavailableError
+from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.wire.errors import InputError
 from quadriga.wire.transport.channels import bearer_token
 
@@ -26,11 +32,13 @@ def current_caller() -> Caller:
     return _caller.get()
 
 
-class AdmissionInterceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, election: Election, check_peer: Callable[[str], None] | None) -> None:
+class AuthorizationInterceptor(grpc.aio.ServerInterceptor):
+    def __init__(
+        self, election: Election, timings: Timings, check_peer: Callable[[str], None] | None
+    ) -> None:
         """A private coordinator gives `check_peer`, which raises DeniedError."""
-        self._election, self._gate = election, election.gate
-        self._check_peer = check_peer
+        self._election, self._authorizer = election, election.authorizer
+        self._timings, self._check_peer = timings, check_peer
         self._guarded: dict[str, Any] = {}
 
     async def intercept_service(
@@ -43,55 +51,55 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):
         if not handler or path in PUBLIC:
             return handler
         try:
-            _caller.set(self._admit(handler_call_details))
+            _caller.set(self._authorize(handler_call_details))
         except (DeniedError, UnavailableError) as error:
             return _refusing(error)
         if path not in self._guarded:
+            if path.startswith("/quadriga."):
+                handler = with_statuses(handler, path, self._timings)
             self._guarded[path] = self._guard(path, handler)
         return self._guarded[path]
 
     def _guard(self, path: str, handler: Any) -> Any:
         if self._check_peer:
             return _checking_peer(handler, self._check_peer)
-        if self._gate.is_open or path == _REVOKE_TOKEN:
+        if self._authorizer.is_open or path == _REVOKE_TOKEN:
             return handler
-        return replace_behaviour(handler, self._unary, self._streaming)
+        return wrap_handler(handler, self._unary, self._streaming)
 
-    def _admit(self, call: grpc.HandlerCallDetails) -> Caller:
-        if not (roles := RULES.get(call.method)):
-            raise ForbiddenError(f"{call.method} has no rule in the coordinator's api/rules.py.")
+    def _authorize(self, call: grpc.HandlerCallDetails) -> Caller:
+        if not (roles := REQUIRED_ROLES.get(call.method)):
+            raise ForbiddenError(
+                f"{call.method} has no rule in the coordinator's api/permissions.py."
+            )
         header = str(dict(call.invocation_metadata or ()).get("authorization", ""))
         try:
-            return self._gate.admit(bearer_token(header), *roles)
+            return self._authorizer.authorize(bearer_token(header), *roles)
         except UnknownTokenError:
             self._election.require_leader()  # The token may be new, so send its holder there.
             raise
 
-    def _unary(self, behaviour: Callable[..., Awaitable[Any]]) -> Any:
-        async def call(request: Any, context: Context) -> Any:
-            try:
-                async with self._gate.until_revoked(current_caller()):
-                    return await behaviour(request, context)
-            except DeniedError as error:
-                await abort(context, error)
+    async def _unary(self, behaviour: Any, request: Any, context: Context) -> Any:
+        try:
+            async with self._authorizer.until_revoked(current_caller()):
+                return await behaviour(request, context)
+        except DeniedError as error:
+            await abort(context, error)
 
-        return call
-
-    def _streaming(self, behaviour: Callable[..., AsyncGenerator[Any, None]]) -> Any:
-        async def call(request: Any, context: Context) -> AsyncIterator[Any]:
-            try:
-                async with contextlib.aclosing(behaviour(request, context)) as responses:
-                    while True:
-                        # Not around the yield, where the interruption would land in gRPC's code.
-                        async with self._gate.until_revoked(current_caller()):
-                            response = await anext(responses, None)
-                        if response is None:
-                            return
-                        yield response
-            except DeniedError as error:
-                await abort(context, error)
-
-        return call
+    async def _streaming(
+        self, behaviour: Any, request: Any, context: Context
+    ) -> AsyncIterator[Any]:
+        try:
+            async with contextlib.aclosing(behaviour(request, context)) as responses:
+                while True:
+                    # The yield stays outside, or the interruption would land in gRPC's own code.
+                    async with self._authorizer.until_revoked(current_caller()):
+                        response = await anext(responses, None)
+                    if response is None:
+                        return
+                    yield response
+        except DeniedError as error:
+            await abort(context, error)
 
 
 def _checking_peer(handler: Any, check_peer: Callable[[str], None]) -> Any:
@@ -104,7 +112,7 @@ def _checking_peer(handler: Any, check_peer: Callable[[str], None]) -> Any:
         handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
     )
 
-    async def admit(requests: Any, context: Context) -> Any:
+    async def authorize(requests: Any, context: Context) -> Any:
         try:
             check_peer(context.peer())
         except DeniedError as error:
@@ -116,10 +124,12 @@ def _checking_peer(handler: Any, check_peer: Callable[[str], None]) -> Any:
         return request
 
     async def unary(requests: Any, context: Context) -> Any:
-        return await behaviour(await admit(requests, context), context)
+        return await behaviour(await authorize(requests, context), context)
 
     async def streaming(requests: Any, context: Context) -> AsyncIterator[Any]:
-        async with contextlib.aclosing(behaviour(await admit(requests, context), context)) as sent:
+        async with contextlib.aclosing(
+            behaviour(await authorize(requests, context), context)
+        ) as sent:
             async for response in sent:
                 yield response
 

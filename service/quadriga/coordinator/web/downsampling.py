@@ -14,19 +14,19 @@ from quadriga.coordinator.web.curve import Curve, round_down, round_up, stride_f
 from quadriga.v1.job_pb2 import StepMetrics
 from quadriga.wire import metric_names
 
-SUMMARY_STRIDE = 32
+CACHE_STRIDE = 32
 # For each request. The first is brief, so that there is something to see.
 READING_SECONDS = 1.0
 FIRST_READING_SHARE = 0.1
 MAX_CURVES = 200
-MAX_SUMMARIES = 100
-MAX_SUMMARY_BYTES = 256 * 2**20
-_STEPS_PER_READ = 32 * SUMMARY_STRIDE
+MAX_CACHES = 100
+MAX_CACHE_BYTES = 256 * 2**20
+_STEPS_PER_READ = 32 * CACHE_STRIDE
 
 ReadSteps = Callable[[range], Sequence[StepMetrics]]
 
 
-class Extent(NamedTuple):
+class HistoryState(NamedTuple):
     """What a job's history holds at one moment."""
 
     names: tuple[str, ...]
@@ -37,19 +37,19 @@ class Extent(NamedTuple):
     restored_steps: tuple[int, ...]
 
 
-class Thinned(NamedTuple):
+class Downsampled(NamedTuple):
     curves: dict[str, Curve]
     stride: int
     # Below 1, the rest of the steps asked for is only sampled.
     read_share: float
 
 
-def extent_of(job: Job) -> Extent:
+def history_state(job: Job) -> HistoryState:
     training = job.training
     # The task's own metrics come last, so they are the ones that the limit leaves out.
     names = sorted(curve_names(job), key=lambda name: (metric_names.is_aux(name), name))
     restored = tuple(attempt.restored_step for attempt in job.attempts if attempt.started)
-    return Extent(tuple(names[:MAX_CURVES]), training.step, training.history_step, restored)
+    return HistoryState(tuple(names[:MAX_CURVES]), training.step, training.history_step, restored)
 
 
 def curve_names(job: Job) -> set[str]:
@@ -59,7 +59,7 @@ def curve_names(job: Job) -> set[str]:
     return {metric_names.SKIPPED, *(n for n in job.training.metrics if not n.startswith(layered))}
 
 
-def unchanged_steps(old: Extent, new: Extent) -> int:
+def unchanged_steps(old: HistoryState, new: HistoryState) -> int:
     """How many of the first steps are the same in both."""
     shared = min(len(old.restored_steps), len(new.restored_steps))
     limits = [old.step, new.step, *old.restored_steps[shared:], *new.restored_steps[shared:]]
@@ -68,12 +68,12 @@ def unchanged_steps(old: Extent, new: Extent) -> int:
     return min(limits)
 
 
-class Summary:
+class CurveCache:
     """One job's curves at SUMMARY_STRIDE, from step 1 up to where they have been read."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._extent = Extent((), 0, 0, ())
+        self._state = HistoryState((), 0, 0, ())
         self._curves: dict[str, Curve] = {}
         self._read_step = 0
 
@@ -81,66 +81,68 @@ class Summary:
     def size_bytes(self) -> int:
         return sum(curve.size_bytes for curve in self._curves.values())
 
-    def thin(self, extent: Extent, read: ReadSteps, steps: range, most_spans: int) -> Thinned:
+    def downsample(
+        self, state: HistoryState, read: ReadSteps, steps: range, max_spans: int
+    ) -> Downsampled:
         """Covers `steps`, and up to a stride more at either end."""
-        stride = stride_for(min(steps.stop, extent.step + 1) - steps.start, most_spans)
+        stride = stride_for(min(steps.stop, state.step + 1) - steps.start, max_spans)
         after = round_down(steps.start - 1, stride)
-        last = min(round_up(steps.stop - 1, stride), extent.step)
-        curves, read_step = {name: Curve() for name in extent.names}, 0
-        if stride >= SUMMARY_STRIDE:
+        last = min(round_up(steps.stop - 1, stride), state.step)
+        curves, read_step = {name: Curve() for name in state.names}, 0
+        if stride >= CACHE_STRIDE:
             with self._lock:
-                self._forget_changes(extent)
-                self._read_on(read, last)
-                curves = {name: self._curves[name].between(after, last) for name in extent.names}
+                self._drop_changed_steps(state)
+                self._read_more(read, last)
+                curves = {name: self._curves[name].between(after, last) for name in state.names}
                 read_step = self._read_step
         done = max(after, read_step)
-        is_sampled = stride >= SUMMARY_STRIDE and last - done >= SUMMARY_STRIDE
+        is_sampled = stride >= CACHE_STRIDE and last - done >= CACHE_STRIDE
         rest = range(last, done, -stride if is_sampled else -1)[::-1]
-        for name, curve in _read_curves(read, rest, extent.names).items():
+        for name, curve in _read_curves(read, rest, state.names).items():
             curves[name].extend(curve)
-        return Thinned(
-            {name: curve.thinned(stride) for name, curve in curves.items()},
+        return Downsampled(
+            {name: curve.downsampled(stride) for name, curve in curves.items()},
             stride,
             read_share=read_step / last if is_sampled else 1.0,
         )
 
-    def _forget_changes(self, extent: Extent) -> None:
-        kept = round_down(unchanged_steps(self._extent, extent), SUMMARY_STRIDE)
+    def _drop_changed_steps(self, state: HistoryState) -> None:
+        kept = round_down(unchanged_steps(self._state, state), CACHE_STRIDE)
         # Names that are gone stay, since a job lists its rarer ones again soon after a restart.
-        if not self._curves.keys() >= set(extent.names):
-            self._curves, kept = {name: Curve() for name in extent.names}, 0
+        if not self._curves.keys() >= set(state.names):
+            self._curves, kept = {name: Curve() for name in state.names}, 0
         elif kept < self._read_step:
             self._curves = {name: curve.between(0, kept) for name, curve in self._curves.items()}
-        self._extent, self._read_step = extent, min(kept, self._read_step)
+        self._state, self._read_step = state, min(kept, self._read_step)
 
-    def _read_on(self, read: ReadSteps, last: int) -> None:
+    def _read_more(self, read: ReadSteps, last: int) -> None:
         seconds = READING_SECONDS * (1 if self._read_step else FIRST_READING_SHARE)
-        deadline, goal = time.monotonic() + seconds, round_down(last, SUMMARY_STRIDE)
+        deadline, goal = time.monotonic() + seconds, round_down(last, CACHE_STRIDE)
         while self._read_step < goal:
             steps = range(self._read_step + 1, goal + 1)[:_STEPS_PER_READ]
             for name, curve in _read_curves(read, steps, list(self._curves)).items():
-                self._curves[name].extend(curve.thinned(SUMMARY_STRIDE))
+                self._curves[name].extend(curve.downsampled(CACHE_STRIDE))
             self._read_step = steps[-1]
             if time.monotonic() > deadline:
                 return
 
 
-class Summaries:
+class CurveCaches:
     """Of the jobs looked at most recently."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_job_id: dict[str, Summary] = {}
+        self._by_job_id: dict[str, CurveCache] = {}
 
-    def of(self, job_id: str) -> Summary:
+    def of(self, job_id: str) -> CurveCache:
         with self._lock:
             kept = self._by_job_id
-            summary = kept.pop(job_id, None) or Summary()
-            size_bytes = sum(one.size_bytes for one in (summary, *kept.values()))
-            while kept and (size_bytes > MAX_SUMMARY_BYTES or len(kept) >= MAX_SUMMARIES):
+            cache = kept.pop(job_id, None) or CurveCache()
+            size_bytes = sum(one.size_bytes for one in (cache, *kept.values()))
+            while kept and (size_bytes > MAX_CACHE_BYTES or len(kept) >= MAX_CACHES):
                 size_bytes -= kept.pop(next(iter(kept))).size_bytes
-            kept[job_id] = summary
-        return summary
+            kept[job_id] = cache
+        return cache
 
 
 def _read_curves(read: ReadSteps, steps: range, names: Sequence[str]) -> dict[str, Curve]:

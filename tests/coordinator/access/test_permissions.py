@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from quadriga.agent.monitoring import routes as worker_routes
-from quadriga.coordinator.api import rules
+from quadriga.coordinator.api import permissions
 from quadriga.coordinator.web import files, routes
 from quadriga.wire.security.tokens import new_token
 from tests.support.agent_process import AgentProcess
@@ -132,7 +132,9 @@ def code_of(channel, path, request):
 
 
 def test_every_rpc_has_a_row_and_a_rule(served):
-    assert set(served) - {UNRULED} == set(RPCS) == {*rules.RULES, *rules.PUBLIC}
+    assert (
+        set(served) - {UNRULED} == set(RPCS) == {*permissions.REQUIRED_ROLES, *permissions.PUBLIC}
+    )
 
 
 def test_an_rpc_without_a_rule_is_refused_even_to_an_admin(channels, served):

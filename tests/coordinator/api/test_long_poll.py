@@ -1,6 +1,6 @@
 import pytest
 
-from quadriga.coordinator.api.pacing import hold_seconds
+from quadriga.coordinator.api.long_poll import hold_seconds
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
 from tests.support.trainer_events import exited, log, rendezvous, saved, stalled, started, steps
 

@@ -47,7 +47,7 @@ _ANYONE = Caller("", Role.ADMIN)
 _ITSELF = Caller("coordinator", Role.WORKER)
 
 
-class Gate:
+class Authorizer:
     """`admit` may be called on any thread, and the rest only on the event loop."""
 
     def __init__(self, *, is_open: bool) -> None:
@@ -59,7 +59,7 @@ class Gate:
         self._own_hash = token_hash(self.own_token)
         self._open_calls: dict[asyncio.Timeout, Token] = {}
 
-    def admit(self, token: str, *roles: str) -> Caller:
+    def authorize(self, token: str, *roles: str) -> Caller:
         """The token's holder, whose role must include one of `roles`. Raises DeniedError."""
         if self.is_open:
             return _ANYONE

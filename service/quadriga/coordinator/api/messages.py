@@ -20,10 +20,10 @@ DETAILED_ATTEMPTS = 10
 SHORT_DETAIL_LENGTH = 300
 
 
-def job_view(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
+def job_message(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
     training = job.training
     seconds = goodput.seconds_spent(job, now)
-    view = job_pb2.Job(
+    message = job_pb2.Job(
         id=job.id,
         request_id=job.request_id,
         user=job.user,
@@ -51,16 +51,18 @@ def job_view(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
         files_read=job.files_read,
     )
     if job.submitted_keys:
-        view.submitted_spec.CopyFrom(spec_pb2.JobSpec(**set_fields(job.spec) | job.submitted_keys))
+        message.submitted_spec.CopyFrom(
+            spec_pb2.JobSpec(**set_fields(job.spec) | job.submitted_keys)
+        )
     if training.setup:
-        view.setup.CopyFrom(job_pb2.TrainingSetup(**dataclasses.asdict(training.setup)))
+        message.setup.CopyFrom(job_pb2.TrainingSetup(**dataclasses.asdict(training.setup)))
     if job.state == job_pb2.JOB_STATE_QUEUED:
-        view.queue_position = cluster.queue_position(job)
-        view.wait_reason = wait_reason(job, cluster.plan, cluster.workers.values(), now)
-    return view
+        message.queue_position = cluster.queue_position(job)
+        message.wait_reason = wait_reason(job, cluster.plan, cluster.workers.values(), now)
+    return message
 
 
-def worker_view(worker: Worker, now: float) -> worker_pb2.Worker:
+def worker_message(worker: Worker, now: float) -> worker_pb2.Worker:
     return worker_pb2.Worker(
         info=worker.info,
         state=worker.state,
@@ -70,7 +72,7 @@ def worker_view(worker: Worker, now: float) -> worker_pb2.Worker:
     )
 
 
-def token_view(token: Token) -> access_service_pb2.Token:
+def token_message(token: Token) -> access_service_pb2.Token:
     return access_service_pb2.Token(
         id=token.id,
         name=token.name,
@@ -117,7 +119,7 @@ def _profile_request(job: Job) -> trainer_pb2.ProfileRequest | None:
 
 
 def _attempt(attempt: Attempt, newest_number: int) -> job_pb2.Attempt:
-    view = job_pb2.Attempt(
+    message = job_pb2.Attempt(
         number=attempt.number,
         placements=[
             job_pb2.Placement(worker_id=rank.worker_id, devices=rank.devices)
@@ -130,9 +132,9 @@ def _attempt(attempt: Attempt, newest_number: int) -> job_pb2.Attempt:
     )
     if attempt.end_time is not None and (cause := attempt.cause):
         is_old = attempt.number <= newest_number - DETAILED_ATTEMPTS
-        view.outcome, view.cause_worker_id = cause.outcome, cause.worker_id
-        view.detail = cause.detail[-SHORT_DETAIL_LENGTH:] if is_old else cause.detail
-    return view
+        message.outcome, message.cause_worker_id = cause.outcome, cause.worker_id
+        message.detail = cause.detail[-SHORT_DETAIL_LENGTH:] if is_old else cause.detail
+    return message
 
 
 def _why_not_ready(worker: Worker, now: float) -> str:
