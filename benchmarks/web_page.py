@@ -18,9 +18,9 @@ from playwright.sync_api import Page
 from benchmarks.marks import Result, report
 from quadriga.coordinator.state import jobs
 from quadriga.coordinator.state.cluster import Changes, Cluster
-from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import create_engine, sqlite_url
-from quadriga.coordinator.store.writer import Writer
+from quadriga.coordinator.store.write_batch import batch_of
+from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.v1.job_pb2 import Job, StepMetrics
 from quadriga.wire.jobs.spec import parse_spec
 from quadriga.wire.jobs.spec_message import spec_to_message
@@ -46,7 +46,7 @@ def write_database(home: Path, step_count: int, job_count: int) -> None:
     job, layers = cluster.jobs[LONG_JOB.id], StepMetrics(values=LAYERS)
     job.training.step = job.training.history_step = step_count
     job.training.metrics = dict.fromkeys(CURVES, 1.0)
-    writer = Writer.acquire(create_engine(sqlite_url(home / "quadriga.db")))
+    writer = StoreWriter.acquire(create_engine(sqlite_url(home / "quadriga.db")))
     assert writer
     writer.migrate()
     writer.commit(batch_of(cluster.changes))

@@ -13,7 +13,7 @@ from quadriga.coordinator.store.engine import (
     parse_database_url,
     sqlite_url,
 )
-from quadriga.coordinator.store.writer import VanishedError, Writer
+from quadriga.coordinator.store.writer import StoreWriter, VanishedError
 from quadriga.v1 import job_pb2
 from tests.support.agent_process import AgentProcess
 from tests.support.broken_library import shadow
@@ -111,5 +111,5 @@ def test_postgresqls_word_for_a_full_disk_is_understood(postgres):
 def test_a_sqlite_file_that_is_away_is_not_created_again(tmp_path):
     engine = create_engine(sqlite_url(tmp_path / "unmounted/quadriga.db"))
     with pytest.raises(VanishedError):
-        Writer.acquire(engine, must_exist=True)
+        StoreWriter.acquire(engine, must_exist=True)
     assert not list(tmp_path.iterdir())

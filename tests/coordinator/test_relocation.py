@@ -13,10 +13,10 @@ from quadriga.client import Client, StateError
 from quadriga.coordinator import relocation
 from quadriga.coordinator.api import checkpoint_copy, validation
 from quadriga.coordinator.model.training import Checkpoint
-from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import create_engine, database_url
 from quadriga.coordinator.store.reader import StoreReader
-from quadriga.coordinator.store.writer import Writer
+from quadriga.coordinator.store.write_batch import batch_of
+from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.v1 import job_pb2
 from quadriga.v1.job_service_pb2 import SubmitJobRequest
 from tests.support.coordinator_process import CoordinatorProcess
@@ -32,7 +32,7 @@ NEWEST, BEST = "step-00000009-attempt-0001", "step-00000003-attempt-0001"
 @contextmanager
 def opened(home):
     engine = create_engine(database_url(None, home))
-    with closing(Writer.acquire(engine)) as writer:
+    with closing(StoreWriter.acquire(engine)) as writer:
         yield StoreReader(engine), writer
     engine.dispose()
 
@@ -43,7 +43,7 @@ def jobs_in(home):
         database=database_url(None, home), checkpoint_root=f"{home}/checkpoints"
     )
     with opened(home) as (reader, writer):
-        relocation.settle_in(settings, reader, writer)
+        relocation.adopt_home(settings, reader, writer)
         return sorted(reader.snapshot(0).jobs, key=lambda job: job.number)
 
 

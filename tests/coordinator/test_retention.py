@@ -12,9 +12,9 @@ from quadriga.coordinator.retention import UNUSED_BUNDLE_SECONDS, RetentionClean
 from quadriga.coordinator.settings import parse_settings
 from quadriga.coordinator.state import jobs, removal
 from quadriga.coordinator.store import deletions, schema
-from quadriga.coordinator.store.batch import bundle_batches
 from quadriga.coordinator.store.engine import create_engine
 from quadriga.coordinator.store.reader import StoreReader
+from quadriga.coordinator.store.write_batch import bundle_batches
 from quadriga.v1 import job_pb2
 from tests.support.trainer_events import job_spec
 
@@ -48,9 +48,9 @@ class Term:
         for batch in list(bundle_batches(digest, b"data", now=0))[: None if whole else -1]:
             await self.leader.write(batch)
 
-    async def collect(self, now, retention_days=None):
+    async def clean(self, now, retention_days=None):
         await self.leader.durable()
-        await RetentionCleaner(self.leader, retention_days and retention_days * DAY).collect(now)
+        await RetentionCleaner(self.leader, retention_days and retention_days * DAY).clean(now)
 
     def count(self, *tables):
         with self._engine.connect() as connection:
@@ -90,7 +90,7 @@ def test_without_a_retention_nothing_of_a_job_is_ever_collected(term):
     async def story(term):
         await term.upload()
         await term.ended_job("old", day=1, bundle=DIGEST)
-        await term.collect(now=10_000 * DAY)
+        await term.clean(now=10_000 * DAY)
         assert term.count("jobs", "steps", "log_lines", "bundle_chunks") == [1, 3, 3, 1]
 
 
@@ -101,11 +101,11 @@ def test_only_jobs_that_ended_long_ago_expire_and_a_shared_bundle_goes_with_the_
         await term.ended_job("old", day=1, bundle=DIGEST)
         await term.ended_job("recent", day=20, rows=5, bundle=DIGEST)
         term.submit("queued")
-        await term.collect(now=32 * DAY, retention_days=30)
+        await term.clean(now=32 * DAY, retention_days=30)
         stored = term.reader.jobs_with_ids(["old", "recent", "queued"])
         assert [job.id for job in stored if job.expired] == ["old"]
         assert term.count("jobs", "steps", "log_lines", "bundles") == [3, 5, 5, 1]
-        await term.collect(now=51 * DAY, retention_days=30)
+        await term.clean(now=51 * DAY, retention_days=30)
         assert term.count("jobs", "steps", "bundles", "bundle_chunks") == [3, 0, 0, 0]
 
 
@@ -115,10 +115,10 @@ def test_a_deleted_job_goes_in_batches_and_its_number_is_not_reused_meanwhile(te
         job = await term.ended_job("long", day=1, rows=2 * deletions.ROWS_PER_BATCH + 1)
         removal.delete(term.cluster, job, now=2 * DAY)
         await term.leader.durable()
-        await term.leader.write(deletions.some_remains(job.number))
+        await term.leader.write(deletions.purge_batch(job.number))
         assert term.count("jobs", "steps", "remains") == [0, deletions.ROWS_PER_BATCH + 1, 1]
         assert term.reader.snapshot(ended_since=0).last_turn == job.number
-        await term.collect(now=2 * DAY)
+        await term.clean(now=2 * DAY)
         assert term.count("steps", "log_lines", "remains") == [0, 0, 0]
 
 
@@ -139,9 +139,9 @@ def test_an_unused_bundle_has_an_hour_and_a_broken_off_upload_none(term):
     async def story(term):
         await term.upload()
         await term.upload("broken off", whole=False)
-        await term.collect(now=UNUSED_BUNDLE_SECONDS - 1)
+        await term.clean(now=UNUSED_BUNDLE_SECONDS - 1)
         assert term.count("bundles", "bundle_chunks") == [1, 1]
-        await term.collect(now=UNUSED_BUNDLE_SECONDS + 1)
+        await term.clean(now=UNUSED_BUNDLE_SECONDS + 1)
         assert term.count("bundles", "bundle_chunks") == [0, 0]
 
 
@@ -152,7 +152,7 @@ def test_a_bundle_that_a_job_takes_up_while_it_is_being_collected_stays(term):
         asked, lock_of = asyncio.Event(), term.leader.bundle_lock
         async with bundles.kept(term.leader, DIGEST):
             term.leader.bundle_lock = lambda digest: asked.set() or lock_of(digest)
-            collecting = asyncio.create_task(term.collect(now=DAY))
+            collecting = asyncio.create_task(term.clean(now=DAY))
             await asked.wait()
             term.submit("new", bundle=DIGEST)
         await collecting

@@ -2,7 +2,7 @@
 
 from quadriga.coordinator.api import messages, validation
 from quadriga.coordinator.model.entities import job_state_name, outcome_name, worker_state_name
-from quadriga.coordinator.state import jobs, passes, workers
+from quadriga.coordinator.state import deadlines, jobs, scheduling, workers
 from quadriga.coordinator.state.cluster import Cluster
 from tests.support.trainer_events import AgentRecords, exited, job_spec, saved, started, steps
 
@@ -75,7 +75,7 @@ class Story:
         while self.now < end:
             self.now = min(end, self.now + stride)
             self.settle()
-            passes.tick(self.cluster, self.now)
+            deadlines.tick(self.cluster, self.now)
             self.settle()
 
     def settle(self):
@@ -87,7 +87,7 @@ class Story:
 
     def schedule(self):
         while self.cluster.needs_scheduling:
-            passes.schedule(self.cluster, self.now)
+            scheduling.schedule(self.cluster, self.now)
 
     def call(self, worker_id, schedule=True, **fields):
         """Returns whether anything was said or learnt."""

@@ -12,7 +12,7 @@ from quadriga.client.records import JobStatus, LogLine, history_row, job_status,
 from quadriga.v1 import job_service_pb2 as rpc
 from quadriga.v1 import spec_pb2
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
-from quadriga.wire.bundles.reads import with_names
+from quadriga.wire.bundles.read_sets import with_names
 from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.spec import ResourceSpec
 

@@ -17,11 +17,11 @@ from quadriga.coordinator.retention import RetentionCleaner
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.state import clocks
 from quadriga.coordinator.state.cluster import LINGER_SECONDS, Cluster
-from quadriga.coordinator.store.batch import Batch
 from quadriga.coordinator.store.engine import READER_COUNT, create_engine, describe_error, is_sqlite
 from quadriga.coordinator.store.reader import Snapshot, StoreReader
 from quadriga.coordinator.store.tokens import import_first_tokens, read_tokens
-from quadriga.coordinator.store.writer import Writer
+from quadriga.coordinator.store.write_batch import WriteBatch
+from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.wire.errors import InputError
 
 RETRY_SECONDS = 0.5
@@ -37,18 +37,18 @@ class Election:
         self.leader: Leader | None = None
         self.authorizer = Authorizer(is_open=not settings.security)
         # Why there is no leader here, as a sentence.
-        self.excuse = "The coordinator is shutting down."
+        self.standby_reason = "The coordinator is shutting down."
         self._settings, self._timings, self._announce = settings, timings, announce
         self._engine = create_engine(settings.database)
         self._reader = StoreReader(self._engine)
-        self._writer: Writer | None = None
+        self._writer: StoreWriter | None = None
         self._writer_thread = ThreadPoolExecutor(1, "writer")
         self._reader_threads = ThreadPoolExecutor(READER_COUNT, "reader")
         self._has_led = False
 
     def require_leader(self) -> Leader:
         if not self.leader:
-            raise UnavailableError(self.excuse)
+            raise UnavailableError(self.standby_reason)
         self.leader.now()  # So that a deadline which this call sets is not moved with older ones.
         return self.leader
 
@@ -93,39 +93,39 @@ class Election:
     async def run(self, call_self: Callable[[], Awaitable[None]]) -> None:
         while True:
             if self.leader:
-                collector = RetentionCleaner(self.leader, self._settings.policy.retention_seconds)
+                cleaner = RetentionCleaner(self.leader, self._settings.policy.retention_seconds)
                 try:
-                    await self.leader.run(call_self, collector.run)
+                    await self.leader.run(call_self, cleaner.run)
                 except* UnavailableError as group:
                     await self._stand_by(str(group.exceptions[0]))
                 finally:
                     self.leader = None
-                    self._writer_thread.submit(self._let_go)
+                    self._writer_thread.submit(self._release_lock)
             await asyncio.sleep(RETRY_SECONDS)
             await self.try_to_lead()
 
-    async def _stand_by(self, excuse: str) -> None:
-        if excuse != self.excuse or self.leader:
-            log.warning("Standing by. %s", excuse)
-        self.excuse = excuse
+    async def _stand_by(self, standby_reason: str) -> None:
+        if standby_reason != self.standby_reason or self.leader:
+            log.warning("Standing by. %s", standby_reason)
+        self.standby_reason = standby_reason
         await self._announce(False)
 
-    def _take_over(self) -> tuple[Writer, Snapshot] | None:
-        self._let_go()
-        self._writer = Writer.acquire(self._engine, must_exist=self._has_led)
+    def _take_over(self) -> tuple[StoreWriter, Snapshot] | None:
+        self._release_lock()
+        self._writer = StoreWriter.acquire(self._engine, must_exist=self._has_led)
         if not self._writer:
             return None
         self._writer.migrate(must_exist=self._has_led)
-        relocation.settle_in(self._settings, self._reader, self._writer)
+        relocation.adopt_home(self._settings, self._reader, self._writer)
         if security := self._settings.security:
             import_first_tokens(self._engine, self._writer, security.first_tokens)
         # Loading a large cluster may take longer than the lock's session may be idle.
         loading = self._reader_threads.submit(self._reader.snapshot, time.time() - LINGER_SECONDS)
         while wait([loading], PING_SECONDS).not_done:
-            self._writer.commit(Batch())
+            self._writer.commit(WriteBatch())
         return self._writer, loading.result()
 
-    def _let_go(self) -> None:
+    def _release_lock(self) -> None:
         if self._writer:
             writer, self._writer = self._writer, None
             writer.close()

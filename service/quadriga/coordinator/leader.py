@@ -16,13 +16,13 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.monitoring.timings import Timings
-from quadriga.coordinator.signals import Signals, wait_at_most
-from quadriga.coordinator.state import clocks, passes
-from quadriga.coordinator.state.cluster import Changes, Cluster, News
-from quadriga.coordinator.store.batch import Batch, batch_of
+from quadriga.coordinator.state import clocks, deadlines, scheduling
+from quadriga.coordinator.state.cluster import Changes, Cluster, Notifications
 from quadriga.coordinator.store.engine import describe_error
 from quadriga.coordinator.store.reader import StoreReader
-from quadriga.coordinator.store.writer import Writer
+from quadriga.coordinator.store.write_batch import WriteBatch, batch_of
+from quadriga.coordinator.store.writer import StoreWriter
+from quadriga.coordinator.wakeups import Wakeups, wait_at_most
 
 TICK_SECONDS = 0.1
 # A tick this late means that the coordinator stalled.
@@ -50,14 +50,14 @@ class Leader:
     def __init__(
         self,
         cluster: Cluster,
-        writer: Writer,
+        writer: StoreWriter,
         writer_thread: Executor,
         reader: StoreReader,
         reader_threads: Executor,
         timings: Timings,
     ) -> None:
         self.cluster = cluster
-        self.worker_signals, self.job_signals = Signals(), Signals()
+        self.worker_wakeups, self.job_wakeups = Wakeups(), Wakeups()
         self._writer, self._writer_thread = writer, writer_thread
         self._reader, self._reader_threads = reader, reader_threads
         self._timings = timings
@@ -73,7 +73,7 @@ class Leader:
     async def run(
         self,
         call_self: Callable[[], Awaitable[None]],
-        collect: Callable[[], Coroutine[Any, Any, None]],
+        clean: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
         """Returns only by raising, in an ExceptionGroup, what ended the term.
 
@@ -84,7 +84,7 @@ class Leader:
                 tasks.create_task(self._schedule_forever())
                 tasks.create_task(self._commit_forever())
                 tasks.create_task(self._tick_forever(call_self))
-                tasks.create_task(collect())
+                tasks.create_task(clean())
         except* UnavailableError as group:
             self._end_reason = str(group.exceptions[0])
             raise
@@ -92,8 +92,8 @@ class Leader:
             self._is_over = True
             for event in (self._next_pass, self._next_commit, self._last_commit):
                 event.set()
-            self.worker_signals.fire_all()
-            self.job_signals.fire_all()
+            self.worker_wakeups.wake_all()
+            self.job_wakeups.wake_all()
 
     def now(self) -> float:
         """Unix time. If the clock has been set, the cluster's deadlines are first moved with it."""
@@ -110,10 +110,10 @@ class Leader:
         It starts no commit: changes that nobody waits for share the next tick's.
         """
         cluster = self.cluster
-        news, cluster.news = cluster.news, News()
-        self.worker_signals.fire(news.worker_ids)
-        self.job_signals.fire(news.job_ids)
-        for seconds in news.queue_wait_seconds:
+        notifications, cluster.notifications = cluster.notifications, Notifications()
+        self.worker_wakeups.wake(notifications.worker_ids)
+        self.job_wakeups.wake(notifications.job_ids)
+        for seconds in notifications.queue_wait_seconds:
             self._timings.queue_wait.observe(seconds)
         if cluster.needs_scheduling:
             self._pass_wanted.set()
@@ -167,7 +167,7 @@ class Leader:
         """Whoever stores a bundle, gives it to a job or deletes it holds this."""
         return self._bundle_locks.setdefault(digest, asyncio.Lock())
 
-    async def write(self, batch: Batch) -> None:
+    async def write(self, batch: WriteBatch) -> None:
         """Raises UnavailableError."""
         await self._call(self._writer_thread, lambda: self._writer.commit(batch))
 
@@ -196,7 +196,7 @@ class Leader:
             self._pass_wanted.clear()
             processor_before = time.thread_time()
             with self._timings.scheduling_pass.time():
-                passes.schedule(self.cluster, self.now())
+                scheduling.schedule(self.cluster, self.now())
             rest_seconds = PASS_REST * (time.thread_time() - processor_before)
             self._next_pass.set()
             self._next_pass = asyncio.Event()
@@ -219,9 +219,9 @@ class Leader:
             # Whatever holds up the agents' calls, a slow commit or a backlog of calls, holds up
             # the tick as well, and then their silence is not counted against them.
             await self.durable()
-            if passes.is_awaiting_workers(self.cluster, self.now()):
+            if deadlines.is_awaiting_workers(self.cluster, self.now()):
                 await call_self()
             if (lag_seconds := time.monotonic() - due) > LAG_SECONDS:
-                passes.excuse(self.cluster, lag_seconds)
-            passes.tick(self.cluster, self.now())
+                deadlines.extend(self.cluster, lag_seconds)
+            deadlines.tick(self.cluster, self.now())
             self.publish()

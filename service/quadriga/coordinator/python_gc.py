@@ -13,7 +13,7 @@ YOUNG_SECONDS = 0.25
 FULL_SECONDS = 600.0
 
 
-def collect_by_the_clock() -> None:
+def start_periodic_gc() -> None:
     """For as long as the running event loop lasts."""
     gc.freeze()
     gc.disable()

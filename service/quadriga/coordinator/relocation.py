@@ -20,10 +20,10 @@ from quadriga.coordinator.model.training import Event
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.state.cluster import Changes
 from quadriga.coordinator.store import upgrades
-from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.engine import is_sqlite
 from quadriga.coordinator.store.reader import StoreReader
-from quadriga.coordinator.store.writer import Writer
+from quadriga.coordinator.store.write_batch import batch_of
+from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.v1 import job_pb2, spec_pb2
 
 # From <fcntl.h> and <linux/stat.h>.
@@ -38,7 +38,7 @@ def home_of(database: URL) -> Path | None:
     return file.parent if is_sqlite(database) and file.name == "quadriga.db" else None
 
 
-def settle_in(settings: Settings, reader: StoreReader, writer: Writer) -> None:
+def adopt_home(settings: Settings, reader: StoreReader, writer: StoreWriter) -> None:
     """All in one commit, so a coordinator that dies here leaves it to the next."""
     home = home_of(settings.database)
     if not home or not (jobs := reader.jobs_of_other_homes(str(home))):
@@ -50,7 +50,7 @@ def settle_in(settings: Settings, reader: StoreReader, writer: Writer) -> None:
     for job in jobs:
         if not job.home:
             upgrades.complete(job, reader)
-        if former := found[job.id] or _by_its_neighbours(job, former_homes):
+        if former := found[job.id] or _former_home_of_other_jobs(job, former_homes):
             _move_in(job, former, home, now)
         elif copy_time > job.create_time:
             _share(job, now)
@@ -83,7 +83,7 @@ def _former_home(job: Job, home: Path, checkpoint_root: str) -> Path | None:
     return location.parent.parent if is_usual and has_no_folder else None
 
 
-def _by_its_neighbours(job: Job, former_homes: Iterable[Path]) -> Path | None:
+def _former_home_of_other_jobs(job: Job, former_homes: Iterable[Path]) -> Path | None:
     """For a job that has no folder yet, in a place that other jobs show to have been the home."""
     location = Path(job.checkpoint_location)
     is_unused = not job.training.checkpoint and not _is_folder(location)
@@ -124,7 +124,7 @@ def _requeue(job: Job, detail: str, now: float) -> None:
     if job.state == job_pb2.JOB_STATE_RUNNING:
         job.attempt.cause = Cause(job_pb2.OUTCOME_STOPPED, detail, time=now)
         job.attempt.end_time = now
-        goodput.book_end(job, now)
+        goodput.record_end(job, now)
         job.state, job.queued_time = job_pb2.JOB_STATE_QUEUED, now
         if job.cancel_requested:
             job.state, job.end_time = job_pb2.JOB_STATE_CANCELLED, now

@@ -11,8 +11,8 @@ import time
 from quadriga.coordinator.leader import Leader, UnavailableError
 from quadriga.coordinator.state import removal
 from quadriga.coordinator.store import deletions
-from quadriga.coordinator.store.batch import Batch
 from quadriga.coordinator.store.reader import StoreReader
+from quadriga.coordinator.store.write_batch import WriteBatch
 
 ROUND_SECONDS = 60.0
 # After a batch, other writes get this many times its duration before the next.
@@ -31,17 +31,17 @@ class RetentionCleaner:
     async def run(self) -> None:
         while True:
             try:
-                await self.collect(time.time())
+                await self.clean(time.time())
             except UnavailableError as error:
                 # If it matters to anyone else, the leader's own commits will notice.
                 log.warning("Old data stays for now. %s", error)
             await asyncio.sleep(min(ROUND_SECONDS, self._retention_seconds or ROUND_SECONDS))
 
-    async def collect(self, now: float) -> None:
+    async def clean(self, now: float) -> None:
         if self._retention_seconds is not None:
             await self._expire_jobs(now - self._retention_seconds, now)
-        while (job_number := await self._leader.read(StoreReader.first_remains)) is not None:
-            await self._write(deletions.some_remains(job_number))
+        while (job_number := await self._leader.read(StoreReader.next_job_to_purge)) is not None:
+            await self._write(deletions.purge_batch(job_number))
         stored_before = now - UNUSED_BUNDLE_SECONDS
         for digest in await self._leader.read(StoreReader.unused_bundles, stored_before):
             await self._delete_bundle(digest, stored_before)
@@ -73,7 +73,7 @@ class RetentionCleaner:
                 for batch in deletions.bundle(digest, positions):
                     await self._write(batch)
 
-    async def _write(self, batch: Batch) -> None:
+    async def _write(self, batch: WriteBatch) -> None:
         started = time.perf_counter()
         await self._leader.write(batch)
         await _rest(since=started)

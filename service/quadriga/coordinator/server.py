@@ -27,7 +27,7 @@ from quadriga.coordinator.api.job_service import JobService
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.page_address import clients_reach, page_url
-from quadriga.coordinator.python_gc import collect_by_the_clock
+from quadriga.coordinator.python_gc import start_periodic_gc
 from quadriga.coordinator.settings import Security, Settings
 from quadriga.v1.access_service_pb2_grpc import add_AccessServiceServicer_to_server
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub, add_AgentServiceServicer_to_server
@@ -70,7 +70,7 @@ def run(settings: Settings, on_serving: Callable[[dict[str, str]], None]) -> Non
 
 
 async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None]) -> None:
-    collect_by_the_clock()
+    start_periodic_gc()
     timings = Timings()
     health_service = health.aio.HealthServicer()
 

@@ -12,8 +12,8 @@ import sqlalchemy
 
 from quadriga.client import AccessError, Client, InputError, NotFoundError, StateError
 from quadriga.coordinator import store
-from quadriga.coordinator.store.batch import batch_of
 from quadriga.coordinator.store.schema import jobs
+from quadriga.coordinator.store.write_batch import batch_of
 from quadriga.v1 import job_service_pb2 as pb
 from quadriga.v1.access_service_pb2 import CreateTokenRequest, ListTokensRequest, RevokeTokenRequest
 from quadriga.v1.access_service_pb2_grpc import AccessServiceStub

@@ -2,8 +2,8 @@ import pytest
 
 from quadriga.cli.terminal import job_text
 from quadriga.client.records import job_status
+from quadriga.coordinator.model.end_cause import CANCEL_SECONDS
 from quadriga.coordinator.state import jobs
-from quadriga.coordinator.state.verdict import CANCEL_SECONDS
 from quadriga.v1.trainer_pb2 import TrainerEvent
 from tests.support.trainer_events import exited, saved, started
 

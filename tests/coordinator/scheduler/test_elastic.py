@@ -1,6 +1,6 @@
 import pytest
 
-from quadriga.coordinator.state.growth import STEADY_SECONDS
+from quadriga.coordinator.scheduler.growth import STEADY_SECONDS
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
+from quadriga.coordinator.model.end_cause import SAVE_SECONDS, STOP_SECONDS
 from quadriga.coordinator.scheduler.planner import MAX_PREEMPTIONS
-from quadriga.coordinator.state.verdict import SAVE_SECONDS, STOP_SECONDS
 from quadriga.v1.trainer_pb2 import PHASE_SAVING
 from tests.support.trainer_events import exited, saved, steps
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from quadriga.coordinator.model.entities import Attempt, Job, Worker
-from quadriga.coordinator.scheduler.planner import make_plan
+from quadriga.coordinator.scheduler.planner import plan_scheduling_pass
 from quadriga.coordinator.scheduler.quotas import Quotas
 from quadriga.coordinator.state import jobs, workers
 from quadriga.coordinator.state.cluster import Changes, Cluster
@@ -177,7 +177,9 @@ class AnyStory(RuleBasedStateMachine):
     def no_pass_is_overdue_and_every_wait_is_explained(self):
         cluster = self.cluster
         running = cluster.running.values()
-        plan = make_plan(cluster.workers.values(), cluster.queue, running, 0, cluster.quotas)
+        plan = plan_scheduling_pass(
+            cluster.workers.values(), cluster.queue, running, 0, cluster.quotas
+        )
         assert not plan.starts
         for position, job in enumerate(cluster.queue, 1):
             view = self.story.view(job)

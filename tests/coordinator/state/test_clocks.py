@@ -1,9 +1,9 @@
 import pytest
 
+from quadriga.coordinator.model.end_cause import CANCEL_SECONDS
 from quadriga.coordinator.model.retries import MAX_STORAGE_BACKOFF_SECONDS
 from quadriga.coordinator.state import clocks
 from quadriga.coordinator.state.quarantine import QUARANTINE_SECONDS
-from quadriga.coordinator.state.verdict import CANCEL_SECONDS
 from tests.support.trainer_events import exited
 
 HOUR = 3600

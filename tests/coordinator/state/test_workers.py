@@ -1,6 +1,6 @@
 import functools
 
-from quadriga.coordinator.state import passes, workers
+from quadriga.coordinator.state import deadlines, workers
 from quadriga.coordinator.state.cluster import Changes
 from quadriga.v1.trainer_pb2 import PHASE_SAVING
 from tests.support.story import WORKER_TIMEOUT_SECONDS
@@ -29,11 +29,11 @@ def test_heartbeats_are_not_writes(story):
 
 def test_time_for_which_the_coordinator_stalled_is_not_the_workers_silence(story):
     story.join("a")
-    assert not passes.is_awaiting_workers(story.cluster, story.now)
+    assert not deadlines.is_awaiting_workers(story.cluster, story.now)
     story.now += 10 * WORKER_TIMEOUT_SECONDS
-    assert passes.is_awaiting_workers(story.cluster, story.now)
-    passes.excuse(story.cluster, 10 * WORKER_TIMEOUT_SECONDS)
-    passes.tick(story.cluster, story.now)
+    assert deadlines.is_awaiting_workers(story.cluster, story.now)
+    deadlines.extend(story.cluster, 10 * WORKER_TIMEOUT_SECONDS)
+    deadlines.tick(story.cluster, story.now)
     assert story.worker_state("a") == "ready"
 
 
@@ -94,7 +94,7 @@ def test_an_assignment_that_is_never_started_does_not_hold_the_job_for_ever(stor
 def test_a_worker_that_stays_lost_is_forgotten(story):
     story.join("a")
     story.lose("a")
-    story.advance(passes.FORGET_WORKER_SECONDS, stride=600)
+    story.advance(deadlines.FORGET_WORKER_SECONDS, stride=600)
     assert (story.cluster.workers, story.cluster.changes.workers) == ({}, {"a": None})
 
 

@@ -11,10 +11,10 @@ from sqlalchemy.exc import SQLAlchemyError
 from quadriga.coordinator.api.messages import job_message
 from quadriga.coordinator.state.cluster import Changes, Cluster
 from quadriga.coordinator.store import schema
-from quadriga.coordinator.store.batch import Batch, batch_of, bundle_batches
 from quadriga.coordinator.store.engine import create_engine, parse_database_url
 from quadriga.coordinator.store.reader import PAGE_BYTES, StoreReader
-from quadriga.coordinator.store.writer import Writer
+from quadriga.coordinator.store.write_batch import WriteBatch, batch_of, bundle_batches
+from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.v1 import job_pb2
 from quadriga.wire.bundles.archive import CHUNK_BYTES
 from quadriga.wire.errors import InputError
@@ -34,7 +34,7 @@ def engine(request, tmp_path):
 
 @pytest.fixture
 def writer(engine):
-    writer = Writer.acquire(engine)
+    writer = StoreWriter.acquire(engine)
     writer.migrate()
     yield writer
     writer.close()
@@ -183,10 +183,10 @@ def test_a_commit_that_fails_leaves_nothing(story, job, writer, reader):
 def test_a_writer_that_lost_its_lock_can_write_nothing_more(
     postgres, engine, writer, reader, story, job
 ):
-    assert Writer.acquire(engine) is None
+    assert StoreWriter.acquire(engine) is None
     postgres.drop_lock_holders()
-    successor = Writer.acquire(engine)
-    for batch in (batch_of(story.cluster.changes), batch_of(story.cluster.changes), Batch()):
+    successor = StoreWriter.acquire(engine)
+    for batch in (batch_of(story.cluster.changes), batch_of(story.cluster.changes), WriteBatch()):
         with pytest.raises(SQLAlchemyError):
             writer.commit(batch)
     assert reader.snapshot(0).jobs == []

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from quadriga.cli.local import devices
 from quadriga.client import JobStatus, NotFoundError
 from quadriga.wire.bundles import archive
-from quadriga.wire.bundles.reads import covers
+from quadriga.wire.bundles.read_sets import covers
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JOB_ID, JobSpec, parse_spec, spec_to_dict
 

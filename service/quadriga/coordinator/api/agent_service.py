@@ -8,9 +8,9 @@ from quadriga.coordinator.api import long_poll, messages, validation
 from quadriga.coordinator.api.statuses import Context, StatusError, restart_clock
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
-from quadriga.coordinator.signals import wait_at_most
 from quadriga.coordinator.state import reports, workers
 from quadriga.coordinator.store.reader import StoreReader
+from quadriga.coordinator.wakeups import wait_at_most
 from quadriga.v1 import agent_service_pb2_grpc, worker_pb2
 from quadriga.v1.agent_service_pb2 import Acknowledgement, ReconcileRequest, ReconcileResponse
 from quadriga.wire.errors import InputError
@@ -108,6 +108,6 @@ async def _hold(
         # A call that waited long in line must not time out too, or its agent would reconnect.
         seconds = min(seconds, seconds_to_deadline * 0.75)
     # Jitter spreads out agents that all arrived together, as they do after a takeover.
-    change = leader.worker_signals.next(request.worker.id)
+    change = leader.worker_wakeups.next(request.worker.id)
     await wait_at_most(change, seconds * random.uniform(0.75, 1))
     restart_clock()

@@ -11,8 +11,8 @@ import grpc
 from quadriga.coordinator.api import validation
 from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.leader import Leader
-from quadriga.coordinator.store.batch import bundle_batches
 from quadriga.coordinator.store.reader import StoreReader
+from quadriga.coordinator.store.write_batch import bundle_batches
 from quadriga.v1.job_service_pb2 import UploadBundleRequest
 from quadriga.wire.bundles import archive
 from quadriga.wire.errors import InputError

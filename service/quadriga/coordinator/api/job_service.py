@@ -25,9 +25,9 @@ from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.page_address import job_url
 from quadriga.coordinator.relocation import home_of
 from quadriga.coordinator.settings import Settings
-from quadriga.coordinator.signals import wait_at_most
-from quadriga.coordinator.state import jobs, profiles, reads, removal, workers
+from quadriga.coordinator.state import bundle_changes, jobs, profiles, removal, workers
 from quadriga.coordinator.store.reader import StoreReader
+from quadriga.coordinator.wakeups import wait_at_most
 from quadriga.v1 import job_pb2, job_service_pb2_grpc
 from quadriga.v1 import job_service_pb2 as pb
 from quadriga.wire.errors import InputError
@@ -154,7 +154,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         jobs.resume(leader.cluster, job, spec, time.time())
         job.allows_changed_data = request.allow_changed_data
         if request.bundle_digest:
-            reads.change_bundle(job, request.bundle_digest, request.new_files)
+            bundle_changes.change_bundle(job, request.bundle_digest, request.new_files)
         if request.request_id:
             requests = [*job.resume_requests.items(), (request.request_id, digest)]
             job.resume_requests = dict(requests[-REMEMBERED_RESUMES:])
@@ -209,7 +209,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         leader = self._election.require_leader()
         job, sent = await find_job(leader, request.id), None
         while True:
-            change = leader.job_signals.next(job.id)
+            change = leader.job_wakeups.next(job.id)
             message = await _durable_message(leader, job)
             if (gist := _without_timings(message)) != sent:
                 yield pb.WatchJobResponse(job=message)
@@ -225,7 +225,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         job, sequence = await find_job(leader, request.id), max(0, request.after_sequence)
         validation.check_not_expired(job)
         while True:
-            change = leader.job_signals.next(job.id)
+            change = leader.job_wakeups.next(job.id)
             newest, has_ended = job.log_sequence, job.has_ended
             await leader.durable()
             while sequence < newest and (

@@ -44,11 +44,11 @@ def demand_of(spec: spec_pb2.JobSpec) -> Demand:
     matters = spec.microbatch_size and fewest < most
     microbatches = spec.batch_size // spec.microbatch_size if matters else most // tensor
     traits = _traits(resources.platform, dict(resources.labels), list(spec.secrets))
-    return _shared(Demand(fewest, most, microbatches, traits, spec.deterministic, tensor))
+    return _interned(Demand(fewest, most, microbatches, traits, spec.deterministic, tensor))
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared(demand: Demand) -> Demand:
+def _interned(demand: Demand) -> Demand:
     """One object for equal demands, which a pass over a long queue need not compare."""
     return demand
 

@@ -9,16 +9,16 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from quadriga.coordinator.model.demand import Demand, Trait, demand_of, traits_of
-from quadriga.coordinator.model.training import Checkpoint, Training
+from quadriga.coordinator.model.training import Checkpoint, TrainingProgress
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
-from quadriga.wire.bundles.reads import EVERYTHING
+from quadriga.wire.bundles.read_sets import EVERYTHING
 from quadriga.wire.jobs.spec_message import set_fields
 
 Outcome: TypeAlias = job_pb2.Outcome.ValueType
 JobState: TypeAlias = job_pb2.JobState.ValueType
 
 # Sorts jobs: the higher priority first, then the earlier turn.
-Place = tuple[int, int]
+QueueKey = tuple[int, int]
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Attempt:
     end_time: float | None = None
     has_too_many_metrics: bool = field(default=False, init=False)
     # Since when there has been room for it to grow.
-    roomy_since: float | None = field(default=None, init=False)
+    growable_since: float | None = field(default=None, init=False)
 
     @property
     def device_count(self) -> int:
@@ -104,7 +104,7 @@ class Profile:
 
 
 @dataclass
-class Retries:
+class RetryCounts:
     """How much of each budget a job has used."""
 
     errors: int = 0
@@ -135,8 +135,8 @@ class Job:
     end_time: float | None = None
     error: str = ""
     attempts: list[Attempt] = field(default_factory=list)
-    training: Training = field(default_factory=Training)
-    retries: Retries = field(default_factory=Retries)
+    training: TrainingProgress = field(default_factory=TrainingProgress)
+    retries: RetryCounts = field(default_factory=RetryCounts)
     restarts: dict[str, int] = field(default_factory=dict)
     # The workers on which it has failed since it last completed a step.
     failed_on: list[str] = field(default_factory=list)
@@ -154,12 +154,12 @@ class Job:
     submitted_keys: dict[str, Any] = field(default_factory=dict)
     # From `resume --allow-changed-data` until an attempt has started on the new data.
     allows_changed_data: bool = False
-    # state/reads.py explains these three.
+    # state/bundle_changes.py explains these three.
     files_read: list[str] = field(default_factory=lambda: [EVERYTHING])
     trial_bundle_digest: str = ""
     new_files: list[str] = field(default_factory=list)
     demand: Demand = field(init=False)
-    place: Place = field(init=False)
+    queue_key: QueueKey = field(init=False)
 
     def __post_init__(self) -> None:
         self.redefine(self.spec, self.turn)
@@ -171,7 +171,7 @@ class Job:
                 if before.get(key) != after.get(key):
                     self.submitted_keys.setdefault(key, before.get(key))
         self.spec, self.turn = spec, turn
-        self.demand, self.place = demand_of(spec), (-spec.priority, turn)
+        self.demand, self.queue_key = demand_of(spec), (-spec.priority, turn)
 
     def move_checkpoints(self, location: str) -> None:
         """Changes the paths alone."""
@@ -197,7 +197,7 @@ class Job:
         return self.end_time is not None
 
 
-class Kind(NamedTuple):
+class WorkerKind(NamedTuple):
     """What the workers of one gang have in common."""
 
     platform: str
@@ -245,9 +245,9 @@ class Worker:
         return traits_of(self.info)
 
     @cached_property
-    def kind(self) -> Kind:
+    def kind(self) -> WorkerKind:
         info = self.info
-        return Kind(
+        return WorkerKind(
             info.platform, info.device_kind, info.jax_version, info.slice.id, info.slice.host_count
         )
 

@@ -21,7 +21,7 @@ def reported_seconds(seconds_spent: Mapping[str, float]) -> dict[str, float]:
     }
 
 
-def book_progress(job: Job, seconds: Mapping[str, float], time: float) -> None:
+def record_progress(job: Job, seconds: Mapping[str, float], time: float) -> None:
     """Books what rank 0 reported at `time`."""
     attempt = job.attempt
     for use, amount in seconds.items():
@@ -33,7 +33,7 @@ def book_progress(job: Job, seconds: Mapping[str, float], time: float) -> None:
         job.training.spend(STARTUP, attempt.startup_seconds)
 
 
-def book_rollback(job: Job, restored_step: int) -> None:
+def record_rollback(job: Job, restored_step: int) -> None:
     """Moves the time of the steps that have to run again from STEPS to LOST."""
     training = job.training
     voided = min(training.step - restored_step, training.timed_steps)
@@ -45,7 +45,7 @@ def book_rollback(job: Job, restored_step: int) -> None:
         training.timed_steps -= voided
 
 
-def book_end(job: Job, now: float) -> None:
+def record_end(job: Job, now: float) -> None:
     """Books what is left of the newest attempt's time."""
     attempt = job.attempt
     succeeded = attempt.cause and attempt.cause.outcome == job_pb2.OUTCOME_SUCCEEDED
@@ -55,7 +55,7 @@ def book_end(job: Job, now: float) -> None:
     )
 
 
-def book_wait(job: Job, now: float) -> None:
+def record_wait(job: Job, now: float) -> None:
     """Books the stay in the queue that ends now."""
     if job.attempts:
         job.training.spend(WAITING, now - job.queued_time)
@@ -83,7 +83,7 @@ def goodput(seconds: Mapping[str, float]) -> float | None:
 def steps_per_second(job: Job, now: float) -> float:
     if job.state != job_pb2.JOB_STATE_RUNNING:
         return 0.0
-    return job.training.recent.steps_per_second(job.attempt.number, now)
+    return job.training.recent_steps.steps_per_second(job.attempt.number, now)
 
 
 def _unaccounted(attempt: Attempt, time: float) -> float:

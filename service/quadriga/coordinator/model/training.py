@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from quadriga.coordinator.model.recent import RecentSteps
+from quadriga.coordinator.model.recent_steps import RecentSteps
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names
 
@@ -26,7 +26,7 @@ class Event:
 
 
 @dataclass
-class Setup:
+class TrainerSetup:
     microbatch_size: int = 0
     trained_parameters: int = 0
     tokens_per_step: int | None = None
@@ -37,12 +37,12 @@ class Setup:
 
 
 @dataclass
-class Training:
+class TrainingProgress:
     step: int = 0
     # The history has no gap up to here.
     history_step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
-    setup: Setup | None = None
+    setup: TrainerSetup | None = None
     checkpoint: Checkpoint | None = None
     best_checkpoint: Checkpoint | None = None
     # Saving a step again after a rollback is no progress, and earns no new retries.
@@ -59,7 +59,7 @@ class Training:
     seconds: dict[str, float] = field(default_factory=dict)
     # The steps that seconds["steps"] went into.
     timed_steps: int = 0
-    recent: RecentSteps = field(default_factory=RecentSteps, init=False, compare=False)
+    recent_steps: RecentSteps = field(default_factory=RecentSteps, init=False, compare=False)
 
     @property
     def skipped_in_history(self) -> int:
@@ -71,7 +71,7 @@ class Training:
         if step > self.step:
             self.step = step
             self.skipped_steps += bool(values.get(metric_names.SKIPPED))
-            self._show(values)
+            self._update_latest(values)
 
     def roll_back(self, step: int, stored: Iterable[job_pb2.StepMetrics]) -> None:
         """Voids what came after `step`.
@@ -83,7 +83,7 @@ class Training:
         for row in stored:
             if row.step <= step:
                 self.step = row.step
-                self._show(row.values)
+                self._update_latest(row.values)
             else:
                 self.voided_skipped_steps += 1
         if not step:
@@ -100,7 +100,7 @@ class Training:
         if seconds > 0:
             self.seconds[use] = self.seconds.get(use, 0.0) + seconds
 
-    def _show(self, values: Mapping[str, float]) -> None:
+    def _update_latest(self, values: Mapping[str, float]) -> None:
         # The one name whose absence means something: that the step was applied.
         self.metrics.pop(metric_names.SKIPPED, None)
         self.metrics.update(values)

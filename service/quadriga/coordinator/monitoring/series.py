@@ -136,10 +136,10 @@ def _steps(job: Job, now: float) -> Iterator[Sample]:
     training = job.training
     yield STEP, training.step, ""
     yield TARGET_STEP, job.spec.steps, ""
-    peak = training.recent.peak_grad_norm(now)
+    peak = training.recent_steps.peak_grad_norm(now)
     yield GRAD_NORM_MAX, training.metrics.get(names.GRAD_NORM) if peak is None else peak, ""
     if names.CLIPPED in training.metrics:
-        yield CLIPPED, training.recent.clipped_share(now), ""
+        yield CLIPPED, training.recent_steps.clipped_share(now), ""
     yield SKIPPED, training.skipped_steps, ""
     yield NON_FINITE, training.non_finite_time, ""
     yield SPIKES, training.loss_spikes, "loss"

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quadriga.coordinator.model.demand import Demand
-from quadriga.coordinator.model.entities import Cause, Job, Place
+from quadriga.coordinator.model.entities import Cause, Job, QueueKey
 from quadriga.coordinator.scheduler.quotas import Quotas
 
 
-class Layout(NamedTuple):
+class Allocation(NamedTuple):
     # In rank order.
     worker_ids: list[str]
     devices_each: int
@@ -20,25 +20,25 @@ class Layout(NamedTuple):
         return len(self.worker_ids) * self.devices_each
 
 
-class Start(NamedTuple):
+class JobStart(NamedTuple):
     job: Job
-    layout: Layout
+    allocation: Allocation
     backfilled: bool
 
 
 @dataclass
-class Plan:
+class SchedulingPlan:
     quotas: Quotas = field(default_factory=Quotas)
-    starts: list[Start] = field(default_factory=list)
+    starts: list[JobStart] = field(default_factory=list)
     stops: list[tuple[Job, Cause]] = field(default_factory=list)
     # The elastic jobs that would run faster on devices that nobody else wants, by id.
-    roomy: dict[str, Job] = field(default_factory=dict)
+    growable: dict[str, Job] = field(default_factory=dict)
     # The first job that could not have each demand. Those behind it cannot either.
-    blocked: dict[Demand, Place] = field(default_factory=dict)
+    blocked: dict[Demand, QueueKey] = field(default_factory=dict)
     # The blocked demands that even idle workers could not meet.
     unmeetable: set[Demand] = field(default_factory=set)
     # Each user's first job that waits for the quota. The user's later jobs wait behind it.
-    over_quota: dict[str, Place] = field(default_factory=dict)
+    over_quota: dict[str, QueueKey] = field(default_factory=dict)
     # The devices of each user's running jobs, counting those that this plan starts.
     held_devices: Counter[str] = field(default_factory=Counter)
     # The ids of jobs whose devices are promised, but still being vacated.
@@ -60,7 +60,7 @@ class Plan:
         """Whether a pass with this new job in the queue would decide the same."""
         if self.quotas.of(job.user) is not None:
             return self.waits_for_quota(job)
-        return job.demand in self.blocked and self.blocked[job.demand] < job.place
+        return job.demand in self.blocked and self.blocked[job.demand] < job.queue_key
 
     def waits_for_quota(self, job: Job) -> bool:
-        return job.user in self.over_quota and self.over_quota[job.user] <= job.place
+        return job.user in self.over_quota and self.over_quota[job.user] <= job.queue_key

@@ -7,10 +7,10 @@ from operator import attrgetter
 from quadriga.coordinator.model.demand import Demand
 from quadriga.coordinator.model.entities import Cause, Job, Worker
 from quadriga.coordinator.model.retries import workers_to_avoid
-from quadriga.coordinator.scheduler.plan import Layout, Plan, Start
-from quadriga.coordinator.scheduler.preemption import Reclaimer, standing
+from quadriga.coordinator.scheduler.offers import DeviceOffers, WorkerIndex
+from quadriga.coordinator.scheduler.plan import Allocation, JobStart, SchedulingPlan
+from quadriga.coordinator.scheduler.preemption import Preemptor, preemption_key
 from quadriga.coordinator.scheduler.quotas import Quotas
-from quadriga.coordinator.scheduler.room import Fleet, Room
 from quadriga.v1 import job_pb2
 
 # A burst is spread over several passes, so that calls are answered in between.
@@ -18,16 +18,16 @@ MAX_STARTS = 250
 MAX_PREEMPTIONS = 16
 
 
-def make_plan(
+def plan_scheduling_pass(
     workers: Iterable[Worker],
     queue: Iterable[Job],
     running: Collection[Job],
     now: float,
     quotas: Quotas,
-) -> Plan:
+) -> SchedulingPlan:
     """`queue` is in the order of the jobs' places."""
-    plan = Plan(quotas)
-    planner = _Planner(plan, Fleet(w for w in workers if w.takes_jobs), running, now)
+    plan = SchedulingPlan(quotas)
+    planner = _Planner(plan, WorkerIndex(w for w in workers if w.takes_jobs), running, now)
     has_quotas = bool(quotas)
     for job in queue:
         if has_quotas and (quota := quotas.of(job.user)) is not None:
@@ -44,18 +44,22 @@ def make_plan(
 
 
 class _Planner:
-    def __init__(self, plan: Plan, fleet: Fleet, running: Collection[Job], now: float) -> None:
+    def __init__(
+        self, plan: SchedulingPlan, index: WorkerIndex, running: Collection[Job], now: float
+    ) -> None:
         self.plan = plan
-        self._fleet, self._now = fleet, now
-        workers = fleet.workers.items()
-        self._capacity = Room(fleet, {id_: worker.device_count for id_, worker in workers})
-        self._free = Room(fleet, {id_: w.device_count - len(w.device_jobs) for id_, w in workers})
+        self._index, self._now = index, now
+        workers = index.workers.items()
+        self._capacity = DeviceOffers(index, {id_: worker.device_count for id_, worker in workers})
+        self._free = DeviceOffers(
+            index, {id_: w.device_count - len(w.device_jobs) for id_, w in workers}
+        )
         # Free now, or once the attempts that are ending have ended.
-        self._soon = Room(fleet, dict(self._free.offers))
+        self._free_soon = DeviceOffers(index, dict(self._free.by_worker))
         self._holders = []
         for job in running:
             if job.attempt.is_ending:
-                self._soon.release(job)
+                self._free_soon.release(job)
             else:
                 self._holders.append(job)
         for job in running if plan.quotas else ():
@@ -63,8 +67,8 @@ class _Planner:
         # Of each user's quota: what is held, and what is kept for the user's waiting jobs.
         self._claimed = Counter(plan.held_devices)
         self._has_ending_jobs = len(self._holders) < len(running)
-        self._weakest = max(map(standing, self._holders), default=None)
-        self._reclaimer: Reclaimer | None = None
+        self._weakest = max(map(preemption_key, self._holders), default=None)
+        self._preemptor: Preemptor | None = None
         self._preemptions = 0
         self._someone_waits = False
 
@@ -77,13 +81,13 @@ class _Planner:
         if not self._capacity.can_meet(at_best):
             self._rule_out(job, at_best)
         elif not self._capacity.can_meet(demand):
-            plan.over_quota[job.user] = job.place
+            plan.over_quota[job.user] = job.queue_key
         else:
-            layout = None if demand in plan.blocked else self.serve(job, demand)
+            allocation = None if demand in plan.blocked else self.serve(job, demand)
             # Or the user's small jobs could take the quota in turns, and starve a large one.
-            self._claimed[job.user] += layout.device_count if layout else demand.fewest
+            self._claimed[job.user] += allocation.device_count if allocation else demand.fewest
 
-    def serve(self, job: Job, demand: Demand) -> Layout | None:
+    def serve(self, job: Job, demand: Demand) -> Allocation | None:
         """Returns the devices that the job gets or is promised."""
         is_pausing = self._now < job.not_before
         if is_pausing:
@@ -92,39 +96,39 @@ class _Planner:
                 # Jobs behind it may borrow its devices, which shows whether a host is to blame.
                 self._someone_waits = True
                 return None
-        if layout := self._free.fit_avoiding(demand, workers_to_avoid(job)):
+        if allocation := self._free.fit_avoiding(demand, workers_to_avoid(job)):
             # Otherwise a job keeps its devices during its short pause after a failure.
-            self._free.take(layout)
-            self._promise(layout)
+            self._free.take(allocation)
+            self._promise(allocation)
             if not is_pausing:
-                self.plan.starts.append(Start(job, layout, backfilled=self._someone_waits))
-                self.plan.held_devices[job.user] += layout.device_count
+                self.plan.starts.append(JobStart(job, allocation, backfilled=self._someone_waits))
+                self.plan.held_devices[job.user] += allocation.device_count
         elif not self._capacity.can_meet(demand):
             self._rule_out(job, demand)
-        elif layout := self._fit_soon(demand) or self._preempt_for(job, demand):
-            self._promise(layout)
+        elif allocation := self._fit_soon(demand) or self._preempt_for(job, demand):
+            self._promise(allocation)
             self.plan.promised.add(job.id)
             self._someone_waits = True
         else:
-            self.plan.blocked[demand] = job.place
+            self.plan.blocked[demand] = job.queue_key
             self._someone_waits = True
-        return layout
+        return allocation
 
     def find_room_to_grow(self) -> None:
-        if self.plan.is_partial or not any(self._free.offers.values()):
+        if self.plan.is_partial or not any(self._free.by_worker.values()):
             return
         stopped = {job.id for job, _ in self.plan.stops}
         holders = [job for job in self._holders if job.demand.fewest < job.demand.most]
-        for job in sorted(holders, key=attrgetter("place")):
+        for job in sorted(holders, key=attrgetter("queue_key")):
             rounds = job.demand.rounds(job.attempt.device_count)
             if job.id in stopped or rounds == job.demand.rounds(job.demand.most):
                 continue
             self._free.release(job)
-            layout = self._free.fit(self._demand_to_grow(job))
-            if layout and job.demand.rounds(layout.device_count) < rounds:
-                self._free.take(layout)
-                self._claimed[job.user] += layout.device_count - job.attempt.device_count
-                self.plan.roomy[job.id] = job
+            allocation = self._free.fit(self._demand_to_grow(job))
+            if allocation and job.demand.rounds(allocation.device_count) < rounds:
+                self._free.take(allocation)
+                self._claimed[job.user] += allocation.device_count - job.attempt.device_count
+                self.plan.growable[job.id] = job
             else:
                 self._free.occupy(job)
 
@@ -135,36 +139,36 @@ class _Planner:
         return job.demand.at_most(job.attempt.device_count + spare)
 
     def _rule_out(self, job: Job, demand: Demand) -> None:
-        self.plan.blocked[demand] = job.place
+        self.plan.blocked[demand] = job.queue_key
         self.plan.unmeetable.add(demand)
 
-    def _promise(self, layout: Layout) -> None:
+    def _promise(self, allocation: Allocation) -> None:
         """Keeps devices from the jobs further back, using those being vacated first."""
-        self._soon.take(layout)
-        if self._reclaimer:
-            self._reclaimer.room.take(layout)
-        for id_ in layout.worker_ids:
-            self._free.add(id_, min(0, self._soon.offers[id_] - self._free.offers[id_]))
+        self._free_soon.take(allocation)
+        if self._preemptor:
+            self._preemptor.offers.take(allocation)
+        for id_ in allocation.worker_ids:
+            self._free.add(id_, min(0, self._free_soon.by_worker[id_] - self._free.by_worker[id_]))
 
-    def _fit_soon(self, demand: Demand) -> Layout | None:
+    def _fit_soon(self, demand: Demand) -> Allocation | None:
         is_vacating = self._has_ending_jobs or self.plan.stops
-        return self._soon.fit(demand.minimum()) if is_vacating else None
+        return self._free_soon.fit(demand.minimum()) if is_vacating else None
 
-    def _preempt_for(self, job: Job, demand: Demand) -> Layout | None:
-        if self._weakest is None or self._weakest <= job.place:
+    def _preempt_for(self, job: Job, demand: Demand) -> Allocation | None:
+        if self._weakest is None or self._weakest <= job.queue_key:
             return None
         if self._preemptions == MAX_PREEMPTIONS:
             self.plan.is_partial = True
             return None
-        if not self._reclaimer:
-            weaker = (holder for holder in self._holders if standing(holder) > job.place)
-            self._reclaimer = Reclaimer(self._fleet, self._soon, weaker)
-        if not (found := self._reclaimer.make_room(job, demand)):
+        if not self._preemptor:
+            weaker = (holder for holder in self._holders if preemption_key(holder) > job.queue_key)
+            self._preemptor = Preemptor(self._index, self._free_soon, weaker)
+        if not (found := self._preemptor.preempt_for(job, demand)):
             return None
-        layout, victims = found
+        allocation, victims = found
         self._preemptions += 1
         self.plan.stops += [(victim, _gave_way(victim, job)) for victim in victims]
-        return layout
+        return allocation
 
 
 def _gave_way(victim: Job, job: Job) -> Cause:

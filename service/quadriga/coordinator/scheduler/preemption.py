@@ -5,60 +5,64 @@ from collections.abc import Iterable
 from itertools import islice
 
 from quadriga.coordinator.model.demand import Demand
-from quadriga.coordinator.model.entities import Job, Place
-from quadriga.coordinator.scheduler.plan import Layout
-from quadriga.coordinator.scheduler.room import Fleet, Room
+from quadriga.coordinator.model.entities import Job, QueueKey
+from quadriga.coordinator.scheduler.offers import DeviceOffers, WorkerIndex
+from quadriga.coordinator.scheduler.plan import Allocation
 
 
-def standing(job: Job) -> Place:
+def preemption_key(job: Job) -> QueueKey:
     """A running job gives way to a waiting one whose place is before this.
 
     One that started in its turn stands before all of its priority, and a backfilled one only
     where it stood in line. That is why backfill cannot starve a large job.
     """
-    return job.place if job.attempt.backfilled else (job.place[0], 0)
+    return job.queue_key if job.attempt.backfilled else (job.queue_key[0], 0)
 
 
-class Reclaimer:
+class Preemptor:
     """Serves waiting jobs in their order. Each can displace fewer jobs than the one before."""
 
-    def __init__(self, fleet: Fleet, soon: Room, holders: Iterable[Job]) -> None:
-        self._soon = soon
+    def __init__(self, index: WorkerIndex, free_soon: DeviceOffers, holders: Iterable[Job]) -> None:
+        self._free_soon = free_soon
         # The first to give way comes first.
-        self._holders = sorted(holders, key=lambda job: (standing(job), job.turn), reverse=True)
+        self._holders = sorted(
+            holders, key=lambda job: (preemption_key(job), job.turn), reverse=True
+        )
         self._displaced: set[str] = set()
-        self.room = Room(fleet, dict(soon.offers))
+        self.offers = DeviceOffers(index, dict(free_soon.by_worker))
         for job in self._holders:
-            self.room.release(job)
+            self.offers.release(job)
 
-    def make_room(self, job: Job, demand: Demand) -> tuple[Layout, list[Job]] | None:
+    def preempt_for(self, job: Job, demand: Demand) -> tuple[Allocation, list[Job]] | None:
         """Where the job can go, and who must leave for that. Their devices join `soon`."""
-        while self._holders and standing(self._holders[-1]) <= job.place:
+        while self._holders and preemption_key(self._holders[-1]) <= job.queue_key:
             safe = self._holders.pop()
             if safe.id not in self._displaced:
-                self.room.occupy(safe)
-        if not (best := self.room.best_shape(demand.minimum())):
+                self.offers.occupy(safe)
+        if not (best := self.offers.best_shape(demand.minimum())):
             return None
         shape, pool = best
         each = shape.devices_each
-        vacant = self._soon.pools(demand.traits)[pool.kind].with_at_least(each)
+        vacant = self._free_soon.pools(demand.traits)[pool.kind].with_at_least(each)
         chosen = dict.fromkeys(islice(vacant, shape.host_count))
         victims: dict[str, Job] = {}
         leaving: defaultdict[str, list[Job]] = defaultdict(list)
         for holder, worker_id in self._holdings():
             if len(chosen) == shape.host_count:
                 break
-            offer = self.room.offers.get(worker_id, 0)
+            offer = self.offers.by_worker.get(worker_id, 0)
             if offer < each or worker_id in chosen or worker_id not in pool.offering.get(offer, ()):
                 continue
             leaving[worker_id].append(holder)
-            if needed := self._needed(leaving[worker_id], each - self._soon.offers[worker_id]):
+            if needed := self._needed(
+                leaving[worker_id], each - self._free_soon.by_worker[worker_id]
+            ):
                 chosen[worker_id] = None
                 victims.update((victim.id, victim) for victim in needed)
         for victim in victims.values():
             self._displaced.add(victim.id)
-            self._soon.release(victim)
-        return Layout(list(chosen), each), list(victims.values())
+            self._free_soon.release(victim)
+        return Allocation(list(chosen), each), list(victims.values())
 
     def _holdings(self) -> Iterable[tuple[Job, str]]:
         for job in self._holders:

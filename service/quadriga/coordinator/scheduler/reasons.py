@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Collection
 
 from quadriga.coordinator.model.demand import Demand
-from quadriga.coordinator.model.entities import Job, Kind, Worker, worker_state_name
-from quadriga.coordinator.scheduler.plan import Plan
+from quadriga.coordinator.model.entities import Job, Worker, WorkerKind, worker_state_name
+from quadriga.coordinator.scheduler.plan import SchedulingPlan
 from quadriga.v1 import job_pb2, worker_pb2
 
 
-def wait_reason(job: Job, plan: Plan, workers: Collection[Worker], now: float) -> str:
+def wait_reason(job: Job, plan: SchedulingPlan, workers: Collection[Worker], now: float) -> str:
     quota = plan.quotas.of(job.user)
     demand = job.demand if quota is None else job.demand.at_most(quota)
     if demand.most < demand.fewest:
@@ -65,7 +65,7 @@ def _why_unmeetable(demand: Demand, workers: Collection[Worker]) -> str:
 
 
 def _shortfall(demand: Demand, ready: list[Worker]) -> str:
-    devices: Counter[Kind] = Counter()
+    devices: Counter[WorkerKind] = Counter()
     for worker in ready:
         devices[worker.kind] += worker.device_count
     [(kind, most)] = devices.most_common(1)

@@ -64,8 +64,8 @@ def _move_attempt(attempt: Attempt, seconds: float) -> None:
         attempt.stop.time += seconds
     if attempt.trouble_time is not None:
         attempt.trouble_time += seconds
-    if attempt.roomy_since is not None:
-        attempt.roomy_since += seconds
+    if attempt.growable_since is not None:
+        attempt.growable_since += seconds
     for rank in attempt.ranks:
         if rank.missing_since is not None:
             rank.missing_since += seconds

@@ -8,14 +8,14 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
-from quadriga.coordinator.scheduler.plan import Plan
+from quadriga.coordinator.scheduler.plan import SchedulingPlan
 from quadriga.coordinator.scheduler.quotas import Quotas
 from quadriga.v1 import job_pb2
 
 # An ended job stays in memory, and so in /metrics, for this long.
 LINGER_SECONDS = 300.0
 
-_place = attrgetter("place")
+_queue_key = attrgetter("queue_key")
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Changes:
     logs: list[tuple[int, job_pb2.LogLine]] = field(default_factory=list)
     deleted_jobs: set[int] = field(default_factory=set)
     # The jobs whose steps and logs are left for the collector.
-    remains: set[int] = field(default_factory=set)
+    jobs_to_purge: set[int] = field(default_factory=set)
 
     def __bool__(self) -> bool:
         # The rest never changes without its job.
@@ -52,7 +52,7 @@ class Changes:
 
 
 @dataclass
-class News:
+class Notifications:
     """Who should be told at once."""
 
     worker_ids: set[str] = field(default_factory=set)
@@ -87,10 +87,10 @@ class Cluster:
         # Includes the jobs that only the database still holds.
         self.job_counts: Counter[JobState] = Counter()
         self.last_turn = 0
-        self.plan = Plan()
+        self.plan = SchedulingPlan()
         self.needs_scheduling = True
         self.changes = Changes()
-        self.news = News()
+        self.notifications = Notifications()
 
     def restore(
         self,
@@ -106,7 +106,7 @@ class Cluster:
         for worker in workers:
             worker.deadline = now + self.worker_timeout_seconds
             self.workers[worker.id] = worker
-        for job in sorted(jobs, key=lambda job: (job.end_time or 0.0, job.place)):
+        for job in sorted(jobs, key=lambda job: (job.end_time or 0.0, job.queue_key)):
             self.remember(job)
         for job in self.ending.values():
             if job.attempt.stop:
@@ -143,7 +143,7 @@ class Cluster:
         self.job_counts[state] += 1
         self._index(job)
         self.save(job)
-        self.news.job_ids.add(job.id)
+        self.notifications.job_ids.add(job.id)
         self.needs_scheduling = True
 
     def save(self, job: Job, attempt: Attempt | None = None) -> None:
@@ -155,15 +155,15 @@ class Cluster:
         self.changes.workers[worker.id] = worker
         self.needs_scheduling = True
 
-    def tell_gang(self, job: Job) -> None:
-        self.news.worker_ids.update(rank.worker_id for rank in job.attempt.ranks)
+    def notify_gang(self, job: Job) -> None:
+        self.notifications.worker_ids.update(rank.worker_id for rank in job.attempt.ranks)
 
     def queue_position(self, job: Job) -> int:
-        return bisect.bisect_left(self.queue, job.place, key=_place) + 1
+        return bisect.bisect_left(self.queue, job.queue_key, key=_queue_key) + 1
 
     def _index(self, job: Job) -> None:
         if job.state == job_pb2.JOB_STATE_QUEUED:
-            bisect.insort(self.queue, job, key=_place)
+            bisect.insort(self.queue, job, key=_queue_key)
             self.queued_by_user[job.user] += 1
         elif job.state == job_pb2.JOB_STATE_RUNNING:
             self.running[job.id] = job

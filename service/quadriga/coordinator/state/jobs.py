@@ -1,20 +1,20 @@
 """A job's life: queued, running, and perhaps queued again, until it ends."""
 
 from quadriga.coordinator.model import goodput, retries
+from quadriga.coordinator.model.end_cause import decide_end_cause, primary_causes, success_of
 from quadriga.coordinator.model.entities import (
     Attempt,
     Cause,
     Job,
     JobState,
     Rank,
-    Retries,
+    RetryCounts,
     Worker,
     outcome_name,
 )
-from quadriga.coordinator.scheduler.plan import Start
+from quadriga.coordinator.scheduler.plan import JobStart
 from quadriga.coordinator.state import quarantine
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.coordinator.state.verdict import own_causes, success_of, verdict
 from quadriga.v1 import job_pb2, spec_pb2
 
 
@@ -56,7 +56,7 @@ def submit(
 
 def cancel(cluster: Cluster, job: Job, now: float) -> None:
     if job.state == job_pb2.JOB_STATE_QUEUED:
-        goodput.book_wait(job, now)
+        goodput.record_wait(job, now)
         _finish(cluster, job, job_pb2.JOB_STATE_CANCELLED, now)
     elif job.state == job_pb2.JOB_STATE_RUNNING:
         job.cancel_requested = True
@@ -70,17 +70,17 @@ def resume(cluster: Cluster, job: Job, spec: spec_pb2.JobSpec, now: float) -> No
         cluster.remember(job)
     job.redefine(spec, cluster.next_turn())
     job.end_time, job.error, job.cancel_requested = None, "", False
-    job.retries, job.failed_on = Retries(), []
+    job.retries, job.failed_on = RetryCounts(), []
     job.queued_time, job.not_before = now, 0.0
     cluster.move(job, job_pb2.JOB_STATE_QUEUED)
 
 
-def start(cluster: Cluster, decision: Start, now: float) -> None:
+def start(cluster: Cluster, decision: JobStart, now: float) -> None:
     job = decision.job
-    goodput.book_wait(job, now)
+    goodput.record_wait(job, now)
     ranks = [
-        Rank(worker_id, _free_devices(cluster.workers[worker_id], decision.layout.devices_each))
-        for worker_id in decision.layout.worker_ids
+        Rank(worker_id, _free_devices(cluster.workers[worker_id], decision.allocation.devices_each))
+        for worker_id in decision.allocation.worker_ids
     ]
     attempt = Attempt(
         number=len(job.attempts) + 1,
@@ -93,25 +93,25 @@ def start(cluster: Cluster, decision: Start, now: float) -> None:
     job.attempts.append(attempt)
     cluster.move(job, job_pb2.JOB_STATE_RUNNING)
     cluster.save(job, attempt)
-    cluster.tell_gang(job)
-    cluster.news.queue_wait_seconds.append(now - job.queued_time)
+    cluster.notify_gang(job)
+    cluster.notifications.queue_wait_seconds.append(now - job.queued_time)
 
 
 def stop(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
     """Asks the trainers to save and leave, unless they are going for an earlier reason."""
     attempt = job.attempt
-    if attempt.stop or attempt.cause or own_causes(attempt):
+    if attempt.stop or attempt.cause or primary_causes(attempt):
         return
     cause.time = now
     attempt.stop = cause
-    _watch(cluster, job)
+    _mark_ending(cluster, job)
 
 
 def abort(cluster: Cluster, job: Job, cause: Cause) -> None:
     """Cancels a running job whose trainers must not save."""
     job.cancel_requested = True
     job.attempt.cause = job.attempt.cause or cause
-    _watch(cluster, job)
+    _mark_ending(cluster, job)
 
 
 def note_exit(cluster: Cluster, job: Job, rank: Rank, cause: Cause, now: float) -> None:
@@ -123,16 +123,16 @@ def note_exit(cluster: Cluster, job: Job, rank: Rank, cause: Cause, now: float) 
     elif cause.outcome != job_pb2.OUTCOME_SUCCEEDED:
         note_trouble(cluster, job, now)
     cluster.save(job, job.attempt)
-    cluster.news.worker_ids.add(rank.worker_id)
+    cluster.notifications.worker_ids.add(rank.worker_id)
 
 
 def note_trouble(cluster: Cluster, job: Job, now: float) -> None:
     if job.attempt.trouble_time is None:
         job.attempt.trouble_time = now
-        _watch(cluster, job)
+        _mark_ending(cluster, job)
 
 
-def unanswering_workers(cluster: Cluster, attempt: Attempt) -> list[Worker]:
+def silent_workers(cluster: Cluster, attempt: Attempt) -> list[Worker]:
     """Those with a live rank that have not called since the trouble began."""
     if attempt.trouble_time is None:
         return []
@@ -144,10 +144,10 @@ def review(cluster: Cluster, job: Job, now: float) -> None:
     """Ends a running job's attempt if the time has come."""
     attempt = job.attempt
     if not attempt.cause:
-        attempt.cause = verdict(job, not unanswering_workers(cluster, attempt), now)
+        attempt.cause = decide_end_cause(job, not silent_workers(cluster, attempt), now)
         if not attempt.cause:
             return
-        _watch(cluster, job)
+        _mark_ending(cluster, job)
     # An agent starts no trainer before the devices' last holder has gone, so a restart need
     # not wait for that. CANCELLED, though, promises that nothing runs any more.
     if not job.cancel_requested or all(rank.exit for rank in attempt.ranks):
@@ -157,7 +157,7 @@ def review(cluster: Cluster, job: Job, now: float) -> None:
 def _end_attempt(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
     job.attempt.cause, job.attempt.end_time = cause, now
     cluster.save(job, job.attempt)
-    goodput.book_end(job, now)
+    goodput.record_end(job, now)
     quarantine.note_failure(cluster, job, cause, now)
     if cause.outcome == job_pb2.OUTCOME_SUCCEEDED:
         _finish(cluster, job, job_pb2.JOB_STATE_SUCCEEDED, now)
@@ -182,10 +182,10 @@ def _finish(cluster: Cluster, job: Job, state: JobState, now: float) -> None:
     cluster.move(job, state)
 
 
-def _watch(cluster: Cluster, job: Job) -> None:
+def _mark_ending(cluster: Cluster, job: Job) -> None:
     cluster.ending[job.id] = job
     cluster.save(job, job.attempt)
-    cluster.tell_gang(job)
+    cluster.notify_gang(job)
 
 
 def _free_devices(worker: Worker, count: int) -> list[int]:

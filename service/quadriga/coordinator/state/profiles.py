@@ -23,16 +23,16 @@ def begin(cluster: Cluster, job: Job, request_id: str, steps: int) -> Profile:
     profile = Profile(number, request_id, job.attempt.number, steps)
     job.profiles = [*job.profiles, profile][-REMEMBERED_PROFILES:]
     cluster.save(job)
-    cluster.tell_gang(job)
+    cluster.notify_gang(job)
     return profile
 
 
-def note_answer(job: Job, worker_id: str, said: trainer_pb2.Profiled) -> None:
+def note_answer(job: Job, worker_id: str, reported: trainer_pb2.Profiled) -> None:
     """Each rank answers once, and each event is applied once."""
-    if (profile := newest(job)) and profile.number == said.number:
+    if (profile := newest(job)) and profile.number == reported.number:
         profile.answers += 1
-        if said.error and not profile.error:
-            profile.error = f"On {worker_id}: {said.error[:MAX_ERROR_LENGTH]}"
+        if reported.error and not profile.error:
+            profile.error = f"On {worker_id}: {reported.error[:MAX_ERROR_LENGTH]}"
 
 
 def is_over(job: Job, profile: Profile) -> bool:

@@ -20,6 +20,6 @@ def expire(cluster: Cluster, job: Job, now: float) -> None:
 
 
 def _note(cluster: Cluster, job: Job, removal: Removal) -> None:
-    cluster.changes.remains.add(job.number)
+    cluster.changes.jobs_to_purge.add(job.number)
     cluster.removals.pop(job.id, None)
     cluster.removals[job.id] = removal

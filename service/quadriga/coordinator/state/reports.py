@@ -6,8 +6,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from quadriga.coordinator.model import goodput
 from quadriga.coordinator.model.entities import Attempt, Cause, Job, Rank, Worker
-from quadriga.coordinator.model.training import Checkpoint, Event, Setup
-from quadriga.coordinator.state import jobs, profiles, quarantine, rations, reads
+from quadriga.coordinator.model.training import Checkpoint, Event, TrainerSetup
+from quadriga.coordinator.state import bundle_changes, jobs, profiles, quarantine, report_limits
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, TrainerReport
@@ -64,11 +64,11 @@ def apply_report(
         cluster.save(job, attempt)
         # The last words of a rank that outlived its attempt often explain the end.
         if event.HasField("log"):
-            if (text := rations.rationed_line(attempt, rank, event.log.text, now)) is not None:
+            if (text := report_limits.limited_line(attempt, rank, event.log.text, now)) is not None:
                 time = event.log.time if event.log.HasField("time") else event.time
                 _log(cluster, job, attempt, index, time, text)
         elif event.HasField("files_read"):
-            reads.note_reads(cluster, job, attempt, rank, event.files_read.paths, now)
+            bundle_changes.note_reads(cluster, job, attempt, rank, event.files_read.paths, now)
         elif is_live:
             if index == 0:
                 _apply_from_rank_0(cluster, job, event, earlier.get(job.id, ()), now)
@@ -96,7 +96,7 @@ def _apply_from_any_rank(
 ) -> None:
     match event.WhichOneof("kind"):
         case "progress":
-            reads.note_progress(job, rank)
+            bundle_changes.note_progress(job, rank)
             seconds = goodput.reported_seconds(event.progress.seconds_spent)
             rank.data_wait_seconds += seconds.get(goodput.DATA, 0.0)
             if event.progress.HasField("probe_seconds"):
@@ -112,8 +112,8 @@ def _apply_from_any_rank(
             rank.stall = rank.stall or Cause(job_pb2.OUTCOME_HUNG, detail, rank.worker_id, time)
             jobs.note_trouble(cluster, job, now)
         case "exited":
-            said = event.exited.outcome
-            outcome = said if said in _EXITS else job_pb2.OUTCOME_CRASHED
+            reported = event.exited.outcome
+            outcome = reported if reported in _EXITS else job_pb2.OUTCOME_CRASHED
             # The end of a traceback says the most.
             detail = event.exited.detail[-MAX_DETAIL_LENGTH:]
             blamed = "" if outcome == job_pb2.OUTCOME_SUCCEEDED else rank.worker_id
@@ -135,7 +135,7 @@ def _apply_from_rank_0(
     match event.WhichOneof("kind"):
         case "rendezvous" if not job.attempt.rendezvous_address:
             job.attempt.rendezvous_address = event.rendezvous.address
-            cluster.tell_gang(job)
+            cluster.notify_gang(job)
         case "started" if not job.attempt.started:
             _started(cluster, job, event.started, earlier, time)
         case "progress":
@@ -143,9 +143,11 @@ def _apply_from_rank_0(
         case "saved":
             _saved(job, event.saved, time)
         case "job_event":
-            said = event.job_event
-            message = said.message[:MAX_EVENT_LENGTH]
-            job.training.add_event(Event(said.kind, said.step, _seconds(said.time, time), message))
+            reported = event.job_event
+            message = reported.message[:MAX_EVENT_LENGTH]
+            job.training.add_event(
+                Event(reported.kind, reported.step, _seconds(reported.time, time), message)
+            )
 
 
 def _started(
@@ -158,17 +160,17 @@ def _started(
     attempt, step = job.attempt, max(0, started.restored_step)
     attempt.started = True
     attempt.restored_step = attempt.last_step = step
-    before, job.training.setup = job.training.setup, Setup(**set_fields(started.setup))
+    before, job.training.setup = job.training.setup, TrainerSetup(**set_fields(started.setup))
     if before and step:  # Only the attempt that starts afresh reads `init_from`.
         job.training.setup.init_from = before.init_from
     _note_checkpoints(job, started, time)
     # The trainer has noted beside its checkpoint which data was allowed.
     job.allows_changed_data = False
     if step < job.training.step:
-        goodput.book_rollback(job, step)
+        goodput.record_rollback(job, step)
         job.training.roll_back(step, earlier)
         cluster.changes.void_steps(job, after=step)
-    cluster.news.job_ids.add(job.id)
+    cluster.notifications.job_ids.add(job.id)
 
 
 def _progress(
@@ -180,51 +182,55 @@ def _progress(
         if metrics.step <= training.history_step:
             continue
         values = dict(metrics.values)
-        if not rations.are_within_limits(values):
-            values = _ration(cluster, job, metrics, now)
+        if not report_limits.are_within_limits(values):
+            values = _drop_excess_metrics(cluster, job, metrics, now)
         # Steps up to the restored one ran earlier, and only fill the history.
         if metrics.step > max(attempt.restored_step, training.step):
-            training.recent.add(attempt.number, metrics.step, metrics.time, values, now)
+            training.recent_steps.add(attempt.number, metrics.step, metrics.time, values, now)
             training.timed_steps += 1
         training.add_step(metrics.step, values)
         cluster.changes.steps[job.number].append(metrics)
         attempt.last_step = max(attempt.last_step, metrics.step)
     attempt.last_step = max(attempt.last_step, progress.step)
     attempt.saving = progress.phase == trainer_pb2.PHASE_SAVING
-    goodput.book_progress(job, goodput.reported_seconds(progress.seconds_spent), min(time, now))
+    goodput.record_progress(job, goodput.reported_seconds(progress.seconds_spent), min(time, now))
     if attempt.has_stepped and not had_stepped:
         quarantine.note_first_step(cluster, job, now)
         job.adopt_trial_bundle()
-        cluster.news.job_ids.add(job.id)
+        cluster.notifications.job_ids.add(job.id)
 
 
-def _ration(
+def _drop_excess_metrics(
     cluster: Cluster, job: Job, metrics: job_pb2.StepMetrics, now: float
 ) -> dict[str, float]:
     """Takes the values that are over the limits out of `metrics`, and returns the rest."""
-    values = rations.rationed_values(metrics.values)
+    values = report_limits.limited_values(metrics.values)
     metrics.values.clear()
     metrics.values.update(values)
     if not job.attempt.has_too_many_metrics:
         job.attempt.has_too_many_metrics = True
-        _log(cluster, job, job.attempt, 0, Timestamp(seconds=int(now)), rations.TOO_MANY_NAMES)
+        _log(
+            cluster, job, job.attempt, 0, Timestamp(seconds=int(now)), report_limits.TOO_MANY_NAMES
+        )
     return values
 
 
-def _saved(job: Job, said: trainer_pb2.Saved, time: float) -> None:
-    _note_checkpoints(job, said, time)
+def _saved(job: Job, reported: trainer_pb2.Saved, time: float) -> None:
+    _note_checkpoints(job, reported, time)
     job.training.checkpoint_count += 1
-    job.training.checkpoint_seconds = said.duration_seconds
+    job.training.checkpoint_seconds = reported.duration_seconds
 
 
-def _note_checkpoints(job: Job, said: trainer_pb2.Started | trainer_pb2.Saved, time: float) -> None:
+def _note_checkpoints(
+    job: Job, reported: trainer_pb2.Started | trainer_pb2.Saved, time: float
+) -> None:
     training = job.training
-    if said.checkpoint.step > training.furthest_saved_step:
-        training.furthest_saved_step = said.checkpoint.step
+    if reported.checkpoint.step > training.furthest_saved_step:
+        training.furthest_saved_step = reported.checkpoint.step
         job.retries.failures = job.retries.storage_faults = 0
     # That the job had one is what keeps a later trainer from starting over.
-    training.checkpoint = _checkpoint(said.checkpoint, time) or training.checkpoint
-    training.best_checkpoint = _checkpoint(said.best_checkpoint, time)
+    training.checkpoint = _checkpoint(reported.checkpoint, time) or training.checkpoint
+    training.best_checkpoint = _checkpoint(reported.best_checkpoint, time)
 
 
 def _checkpoint(message: job_pb2.Checkpoint, time: float) -> Checkpoint | None:

@@ -22,7 +22,7 @@ def reconcile(
     cluster: Cluster, request: ReconcileRequest, earlier_steps: EarlierSteps, now: float
 ) -> None:
     """Takes in all that an agent says. Hearing it twice changes nothing."""
-    worker = _greet(cluster, request.worker, now)
+    worker = _register(cluster, request.worker, now)
     if worker.has_left:
         return
     worker.last_seen_time, worker.deadline = now, now + cluster.worker_timeout_seconds
@@ -92,7 +92,7 @@ def lose(cluster: Cluster, worker: Worker, detail: str, now: float) -> None:
         jobs.review(cluster, job, now)
 
 
-def _greet(cluster: Cluster, info: worker_pb2.WorkerInfo, now: float) -> Worker:
+def _register(cluster: Cluster, info: worker_pb2.WorkerInfo, now: float) -> Worker:
     old = cluster.workers.get(info.id)
     if old and old.info.incarnation >= info.incarnation:
         return old
@@ -104,7 +104,7 @@ def _greet(cluster: Cluster, info: worker_pb2.WorkerInfo, now: float) -> Worker:
         worker.quarantined_until = old.quarantined_until
         # A gang that waits for its other ranks still holds these.
         worker.ranks, worker.device_jobs = old.ranks, old.device_jobs
-        cluster.news.worker_ids.add(info.id)
+        cluster.notifications.worker_ids.add(info.id)
     cluster.workers[info.id] = worker
     cluster.save_worker(worker)
     return worker

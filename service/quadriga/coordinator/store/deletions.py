@@ -4,28 +4,28 @@ from collections.abc import Iterable, Iterator
 
 from sqlalchemy import Column, Delete, delete, exists, select
 
-from quadriga.coordinator.store.batch import Batch
 from quadriga.coordinator.store.schema import bundle_chunks, bundles, log_lines, remains, steps
+from quadriga.coordinator.store.write_batch import WriteBatch
 
 ROWS_PER_BATCH = 1_000
 
 
-def some_remains(job_number: int) -> Batch:
+def purge_batch(job_number: int) -> WriteBatch:
     """The first of a job's steps and log lines, and with the last of them its row in `remains`."""
     finished = delete(remains).where(
         remains.c.job_number == job_number,
         *(~exists().where(table.c.job_number == job_number) for table in (steps, log_lines)),
     )
     first_rows = (_first_rows(key, job_number) for key in (steps.c.step, log_lines.c.sequence))
-    return Batch(deletions=[*first_rows, finished])
+    return WriteBatch(deletions=[*first_rows, finished])
 
 
-def bundle(digest: str, positions: Iterable[int]) -> Iterator[Batch]:
+def bundle(digest: str, positions: Iterable[int]) -> Iterator[WriteBatch]:
     """Its own row goes first, so that a bundle with chunks missing is never taken for whole."""
-    yield Batch(deletions=[delete(bundles).where(bundles.c.digest == digest)])
+    yield WriteBatch(deletions=[delete(bundles).where(bundles.c.digest == digest)])
     of_bundle = delete(bundle_chunks).where(bundle_chunks.c.digest == digest)
     for position in positions:
-        yield Batch(deletions=[of_bundle.where(bundle_chunks.c.position == position)])
+        yield WriteBatch(deletions=[of_bundle.where(bundle_chunks.c.position == position)])
 
 
 def _first_rows(key: Column[int], job_number: int) -> Delete:

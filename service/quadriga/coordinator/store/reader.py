@@ -183,7 +183,7 @@ class StoreReader:
         query = select(jobs.c.id).where(jobs.c.end_time < ended_before, ~jobs.c.expired)
         return self._column(query.limit(limit))
 
-    def first_remains(self) -> int | None:
+    def next_job_to_purge(self) -> int | None:
         """The number of a job whose steps and log lines are to be deleted."""
         number: int | None = self._column(select(func.min(schema.remains.c.job_number)))[0]
         return number

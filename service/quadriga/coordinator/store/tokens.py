@@ -7,8 +7,8 @@ from sqlalchemy import Engine, inspect, select
 
 from quadriga.coordinator.access.tokens import Token
 from quadriga.coordinator.store import schema
-from quadriga.coordinator.store.batch import Batch
-from quadriga.coordinator.store.writer import Writer
+from quadriga.coordinator.store.write_batch import WriteBatch
+from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.wire.security.tokens import Role
 
 
@@ -23,11 +23,11 @@ def read_tokens(engine: Engine) -> list[Token]:
         ]
 
 
-def token_batch(tokens: Iterable[Token]) -> Batch:
+def token_batch(tokens: Iterable[Token]) -> WriteBatch:
     rows = [dataclasses.asdict(token) | {"role": token.role.value} for token in tokens]
-    return Batch(rows={schema.tokens: rows})
+    return WriteBatch(rows={schema.tokens: rows})
 
 
-def import_first_tokens(engine: Engine, writer: Writer, first_tokens: Iterable[Token]) -> None:
+def import_first_tokens(engine: Engine, writer: StoreWriter, first_tokens: Iterable[Token]) -> None:
     known = {token.sha256 for token in read_tokens(engine)}
     writer.commit(token_batch(token for token in first_tokens if token.sha256 not in known))

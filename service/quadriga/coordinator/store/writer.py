@@ -14,8 +14,8 @@ from sqlalchemy import Connection, Engine, Table, func, select, text
 from sqlalchemy.exc import InvalidRequestError, SQLAlchemyError
 
 from quadriga.coordinator.store import schema
-from quadriga.coordinator.store.batch import Batch, Row
 from quadriga.coordinator.store.engine import is_sqlite
+from quadriga.coordinator.store.write_batch import Row, WriteBatch
 from quadriga.wire.errors import InputError
 
 LOCK_KEY = int.from_bytes(b"quadriga")
@@ -33,7 +33,7 @@ class VanishedError(SQLAlchemyError):
         )
 
 
-class Writer:
+class StoreWriter:
     """In PostgreSQL the lock belongs to the very session that writes, and that is the fence:
     whoever has lost the lock has lost the means to write with it.
     """
@@ -43,7 +43,7 @@ class Writer:
         self._resources = resources
 
     @classmethod
-    def acquire(cls, engine: Engine, *, must_exist: bool = False) -> "Writer | None":
+    def acquire(cls, engine: Engine, *, must_exist: bool = False) -> "StoreWriter | None":
         """None while another coordinator leads on PostgreSQL. SQLite has no standby."""
         with ExitStack() as resources:
             if is_sqlite(engine.url):
@@ -75,7 +75,7 @@ class Writer:
                 )
             alembic.command.upgrade(config, "head")
 
-    def commit(self, batch: Batch) -> None:
+    def commit(self, batch: WriteBatch) -> None:
         """All or nothing. Even an empty batch proves that the lock is still held."""
         connection = self._connection
         if connection.invalidated:

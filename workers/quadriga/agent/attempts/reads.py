@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from quadriga.v1.trainer_pb2 import FilesRead, TrainerEvent
-from quadriga.wire.bundles.reads import EVERYTHING, entry_for
+from quadriga.wire.bundles.read_sets import EVERYTHING, entry_for
 
 # From <sys/inotify.h>. A file that is renamed may be opened under its new name.
 _IN_OPEN, _IN_MOVED_FROM, _IN_Q_OVERFLOW, _IN_ISDIR = 0x20, 0x40, 0x4000, 0x4000_0000

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
-from quadriga.wire.bundles.reads import entry_for
+from quadriga.wire.bundles.read_sets import entry_for
 
 _LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = frozenset({*_LISTINGS, "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"})

@@ -11,14 +11,14 @@ FLAP_MEMORY_SECONDS = 3600.0
 
 def should_grow(job: Job, now: float) -> bool:
     attempt = job.attempt
-    if attempt.roomy_since is None or attempt.is_ending or not attempt.has_stepped:
+    if attempt.growable_since is None or attempt.is_ending or not attempt.has_stepped:
         return False
     restart_seconds = max(STEADY_SECONDS, attempt.startup_seconds or 0.0)
     speed = goodput.steps_per_second(job, now)
     if job.spec.steps - attempt.last_step < speed * restart_seconds:
         return False
     steady_seconds = min(MAX_STEADY_SECONDS, restart_seconds * 2 ** _flaps(job, now))
-    return now >= attempt.roomy_since + steady_seconds
+    return now >= attempt.growable_since + steady_seconds
 
 
 def _flaps(job: Job, now: float) -> int:

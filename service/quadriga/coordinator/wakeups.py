@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
 
-class Signals:
+class Wakeups:
     def __init__(self) -> None:
         self._events: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
@@ -13,13 +13,13 @@ class Signals:
         """Take it before looking at the state, and no change can slip by."""
         return self._events.setdefault(key, asyncio.Event())
 
-    def fire(self, keys: Iterable[str]) -> None:
+    def wake(self, keys: Iterable[str]) -> None:
         for key in keys:
             if event := self._events.pop(key, None):
                 event.set()
 
-    def fire_all(self) -> None:
-        self.fire(list(self._events))
+    def wake_all(self) -> None:
+        self.wake(list(self._events))
 
 
 async def wait_at_most(event: asyncio.Event, seconds: float) -> None:

@@ -12,7 +12,7 @@ from quadriga.coordinator.model.training import Event
 from quadriga.coordinator.state import jobs
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import job_pb2
-from quadriga.wire.bundles.reads import EVERYTHING, covers, with_names
+from quadriga.wire.bundles.read_sets import EVERYTHING, covers, with_names
 
 
 def change_bundle(job: Job, digest: str, new_files: Sequence[str]) -> None:

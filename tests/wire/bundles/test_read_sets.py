@@ -1,4 +1,4 @@
-from quadriga.wire.bundles.reads import MAX_ENTRIES, covers, with_names
+from quadriga.wire.bundles.read_sets import MAX_ENTRIES, covers, with_names
 
 
 def test_a_few_names_cover_only_themselves():

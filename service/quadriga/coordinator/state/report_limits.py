@@ -21,7 +21,7 @@ TOO_MANY_NAMES = (
 )
 
 
-def rationed_line(attempt: Attempt, rank: Rank, text: str, now: float) -> str | None:
+def limited_line(attempt: Attempt, rank: Rank, text: str, now: float) -> str | None:
     """What to store, if anything. The allowance adds up, so a backlog is not taken for a flood."""
     seconds = max(0.0, now - attempt.start_time)
     allowance = SLACK * (log_limits.BURST_LINES + seconds * log_limits.LINES_PER_SECOND)
@@ -39,7 +39,7 @@ def are_within_limits(values: Mapping[str, float]) -> bool:
     return len(values) <= metric_names.MAX_NAMES and longest <= metric_names.MAX_NAME_CHARS
 
 
-def rationed_values(values: Mapping[str, float]) -> dict[str, float]:
+def limited_values(values: Mapping[str, float]) -> dict[str, float]:
     """Built-in metrics come first, then short names, which leaves deep layers for last."""
     names = [name for name in values if len(name) <= metric_names.MAX_NAME_CHARS]
     essential = metric_names.BUILT_IN | {metric_names.EVAL_LOSS}

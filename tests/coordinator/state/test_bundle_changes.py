@@ -1,6 +1,6 @@
 import pytest
 
-from quadriga.coordinator.state import jobs, reads
+from quadriga.coordinator.state import bundle_changes, jobs
 from quadriga.v1.trainer_pb2 import TrainerEvent
 from tests.support.trainer_events import exited, started, steps
 
@@ -24,7 +24,7 @@ def job(story):
 
 def continue_with(story, job, new_files):
     jobs.resume(story.cluster, job, job.spec, story.now)
-    reads.change_bundle(job, "new", new_files)
+    bundle_changes.change_bundle(job, "new", new_files)
     story.settle()
     assert story.agents["a"].assignments[job.id].bundle_digest == "new"
 

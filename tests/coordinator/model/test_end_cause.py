@@ -1,7 +1,7 @@
 import pytest
 
-from quadriga.coordinator.state.passes import ANSWER_SECONDS
-from quadriga.coordinator.state.verdict import INQUIRY_SECONDS, SETTLE_SECONDS
+from quadriga.coordinator.model.end_cause import INQUIRY_SECONDS, SETTLE_SECONDS
+from quadriga.coordinator.state.deadlines import ANSWER_SECONDS
 from tests.support.trainer_events import exited, log, rendezvous, saved, stalled
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from quadriga.coordinator.state import rations
+from quadriga.coordinator.state import report_limits
 from quadriga.wire.log_limits import BURST_LINES, LINES_PER_SECOND, MAX_LINE_CHARS
 from quadriga.wire.metric_names import MAX_NAMES
 from tests.support.trainer_events import log, started, steps
@@ -22,8 +22,8 @@ def logged(story):
 def test_a_flood_that_an_agent_lets_through_is_cut_off_with_one_notice(story, job):
     story.say(job, *[LONG_LINE] * BURST_LINES)
     *kept, notice = logged(story)
-    assert len(kept) == pytest.approx(rations.SLACK * BURST_LINES / 10, abs=1)
-    assert notice == rations.TOO_MANY_LINES
+    assert len(kept) == pytest.approx(report_limits.SLACK * BURST_LINES / 10, abs=1)
+    assert notice == report_limits.TOO_MANY_LINES
     story.advance(1)
     story.say(job, log("calm again"))
     assert logged(story)[-1] == "calm again"
@@ -38,7 +38,7 @@ def test_the_backlog_of_an_outage_is_no_flood(story, job):
 
 def test_an_endless_line_is_cut_and_an_empty_one_kept(story, job):
     story.say(job, log("x" * 2**20), log(""))
-    assert logged(story) == ["x" * rations.SLACK * MAX_LINE_CHARS + " [line cut]", ""]
+    assert logged(story) == ["x" * report_limits.SLACK * MAX_LINE_CHARS + " [line cut]", ""]
 
 
 def test_metrics_over_the_limits_are_dropped_with_one_notice_and_the_loss_stays(story, job):
@@ -47,4 +47,4 @@ def test_metrics_over_the_limits_are_dropped_with_one_notice_and_the_loss_stays(
     for kept in (job.training.metrics, story.cluster.changes.steps[job.number][0].values):
         assert (len(kept), kept["loss"], kept["eval/loss"]) == (MAX_NAMES, 1, 2)
         assert "n" * 257 not in kept
-    assert logged(story) == [rations.TOO_MANY_NAMES]
+    assert logged(story) == [report_limits.TOO_MANY_NAMES]

@@ -18,14 +18,14 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Batch:
+class WriteBatch:
     """Deletions come first. A row replaces the one with its primary key."""
 
     deletions: list[Delete] = field(default_factory=list)
     rows: dict[Table, list[Row]] = field(default_factory=dict)
 
 
-def batch_of(changes: Changes) -> Batch:
+def batch_of(changes: Changes) -> WriteBatch:
     rows: dict[Table, list[Row]] = {
         schema.jobs: [_job_row(job) for job in changes.jobs.values()],
         schema.attempts: [
@@ -46,20 +46,20 @@ def batch_of(changes: Changes) -> Batch:
             {"job_number": number, "sequence": line.sequence, "message": line.SerializeToString()}
             for number, line in changes.logs
         ],
-        schema.remains: [{"job_number": number} for number in changes.remains],
+        schema.remains: [{"job_number": number} for number in changes.jobs_to_purge],
     }
-    return Batch(list(_deletions(changes)), rows)
+    return WriteBatch(list(_deletions(changes)), rows)
 
 
-def bundle_batches(digest: str, data: bytes | bytearray, now: float) -> Iterator[Batch]:
+def bundle_batches(digest: str, data: bytes | bytearray, now: float) -> Iterator[WriteBatch]:
     """A commit for each chunk, so that a large bundle does not hold up other writes."""
     starts = range(0, len(data), CHUNK_BYTES)
     for position, start in enumerate(starts):
         chunk = bytes(data[start : start + CHUNK_BYTES])
         row = {"digest": digest, "position": position, "data": chunk}
-        yield Batch(rows={schema.bundle_chunks: [row]})
+        yield WriteBatch(rows={schema.bundle_chunks: [row]})
     whole = {"digest": digest, "chunk_count": len(starts), "store_time": now}
-    yield Batch(rows={schema.bundles: [whole]})
+    yield WriteBatch(rows={schema.bundles: [whole]})
 
 
 def _deletions(changes: Changes) -> Iterator[Delete]:

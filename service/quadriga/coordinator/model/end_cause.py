@@ -19,7 +19,7 @@ _ORDERLY = (job_pb2.OUTCOME_SUCCEEDED, job_pb2.OUTCOME_STOPPED)
 _earliest = attrgetter("time")
 
 
-def verdict(job: Job, everyone_answered: bool, now: float) -> Cause | None:
+def decide_end_cause(job: Job, everyone_answered: bool, now: float) -> Cause | None:
     """The cause of the newest attempt's end, or None if it is too early to say.
 
     `everyone_answered`: each worker with a live rank has called since the trouble began.
@@ -31,7 +31,7 @@ def verdict(job: Job, everyone_answered: bool, now: float) -> Cause | None:
         return attempt.stop if _has_stopped(job, attempt.stop, now) else None
     if attempt.trouble_time is None:
         return None
-    causes = own_causes(attempt)
+    causes = primary_causes(attempt)
     if lost := [cause for cause in causes if cause.outcome == job_pb2.OUTCOME_WORKER_LOST]:
         # Its peers notice long before the coordinator does, so times prove nothing here.
         return min(lost, key=_earliest)
@@ -39,7 +39,7 @@ def verdict(job: Job, everyone_answered: bool, now: float) -> Cause | None:
     patience = SETTLE_SECONDS if has_death else INQUIRY_SECONDS
     has_waited = everyone_answered and now >= attempt.trouble_time + patience
     if has_waited or all(rank.exit or rank.stall for rank in attempt.ranks):
-        return min(causes, key=_earliest) if causes else _cause_of_echoes(attempt)
+        return min(causes, key=_earliest) if causes else _cause_of_peer_losses(attempt)
     return None
 
 
@@ -49,7 +49,7 @@ def success_of(attempt: Attempt) -> Cause | None:
     return cause if cause and cause.outcome == job_pb2.OUTCOME_SUCCEEDED else None
 
 
-def own_causes(attempt: Attempt) -> list[Cause]:
+def primary_causes(attempt: Attempt) -> list[Cause]:
     """The deaths and stalls that do not call themselves echoes."""
     return [
         cause
@@ -73,7 +73,7 @@ def _has_stopped(job: Job, stop: Cause, now: float) -> bool:
     return now >= stop.time + grace + (3 / speed if speed else 0.0)
 
 
-def _cause_of_echoes(attempt: Attempt) -> Cause:
+def _cause_of_peer_losses(attempt: Attempt) -> Cause:
     alive = [rank.worker_id for rank in attempt.ranks if not rank.exit]
     if len(alive) == 1:
         detail = f"The trainer on {alive[0]} is alive, but stopped answering its peers."

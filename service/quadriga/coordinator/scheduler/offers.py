@@ -12,20 +12,20 @@ from itertools import islice
 from typing import NamedTuple
 
 from quadriga.coordinator.model.demand import Demand, Trait
-from quadriga.coordinator.model.entities import Job, Kind, Worker
-from quadriga.coordinator.scheduler.plan import Layout
+from quadriga.coordinator.model.entities import Job, Worker, WorkerKind
+from quadriga.coordinator.scheduler.plan import Allocation
 
 
-class Fleet:
+class WorkerIndex:
     """A set of workers, looked up by their traits."""
 
     def __init__(self, workers: Iterable[Worker]) -> None:
         self.workers = {worker.id: worker for worker in workers}
         # For each worker, those sets of traits asked for so far that it matches.
         self.matched: defaultdict[str, tuple[frozenset[Trait], ...]] = defaultdict(tuple)
-        self._matches: dict[frozenset[Trait], dict[Kind, list[str]]] = {}
+        self._matches: dict[frozenset[Trait], dict[WorkerKind, list[str]]] = {}
 
-    def matching(self, traits: frozenset[Trait]) -> dict[Kind, list[str]]:
+    def matching(self, traits: frozenset[Trait]) -> dict[WorkerKind, list[str]]:
         """The ids of the workers that have all of `traits`, by kind."""
         if traits not in self._matches:
             rarest = min((self._by_trait[trait] for trait in traits), key=len, default=None)
@@ -45,7 +45,7 @@ class Fleet:
         return by_trait
 
 
-class Shape(NamedTuple):
+class GangShape(NamedTuple):
     """A way to meet a demand. The smallest is the best."""
 
     rounds: int
@@ -58,8 +58,8 @@ class Shape(NamedTuple):
         return self.device_count // self.host_count
 
 
-class Pool:
-    def __init__(self, kind: Kind, devices_per_host: int) -> None:
+class WorkerPool:
+    def __init__(self, kind: WorkerKind, devices_per_host: int) -> None:
         self.kind = kind
         # Of use for a slice only, whose hosts are all alike.
         self._devices_per_host = devices_per_host
@@ -72,13 +72,13 @@ class Pool:
             if count >= devices:
                 yield from self.offering[count]
 
-    def shapes(self, demand: Demand) -> Iterator[Shape]:
+    def shapes(self, demand: Demand) -> Iterator[GangShape]:
         if self.kind.slice_id:
             hosts = self.kind.slice_hosts
             devices = hosts * self._devices_per_host
             is_whole = len(self.offering.get(self._devices_per_host, ())) == hosts
             if is_whole and demand.fewest <= devices <= demand.most and not devices % demand.tensor:
-                yield Shape(demand.rounds(devices), hosts > 1, devices, hosts)
+                yield GangShape(demand.rounds(devices), hosts > 1, devices, hosts)
             return
         able = 0
         for each in range(max(self.offering, default=0), 0, -1):
@@ -90,27 +90,27 @@ class Pool:
             if hosts * each >= demand.fewest:
                 rounds = demand.rounds(hosts * each)
                 hosts = -(-demand.enough_for(rounds) // (each * at_a_time)) * at_a_time
-                yield Shape(rounds, hosts > 1, hosts * each, hosts)
+                yield GangShape(rounds, hosts > 1, hosts * each, hosts)
 
 
-class Room:
+class DeviceOffers:
     """The devices that each worker of a fleet offers, for some meaning of "offers"."""
 
-    def __init__(self, fleet: Fleet, offers: dict[str, int]) -> None:
-        self._fleet = fleet
-        self.offers = offers
-        self._pools: dict[frozenset[Trait], dict[Kind, Pool]] = {}
+    def __init__(self, index: WorkerIndex, by_worker: dict[str, int]) -> None:
+        self._index = index
+        self.by_worker = by_worker
+        self._pools: dict[frozenset[Trait], dict[WorkerKind, WorkerPool]] = {}
 
     def add(self, worker_id: str, devices: int) -> None:
         """Ignores a worker outside the fleet. A negative number takes devices."""
-        if devices == 0 or worker_id not in self.offers:
+        if devices == 0 or worker_id not in self.by_worker:
             return
-        before = self.offers[worker_id]
-        after = self.offers[worker_id] = before + devices
-        for traits in self._fleet.matched.get(worker_id, ()):
+        before = self.by_worker[worker_id]
+        after = self.by_worker[worker_id] = before + devices
+        for traits in self._index.matched.get(worker_id, ()):
             if traits not in self._pools:
                 continue
-            pool = self._pools[traits][self._fleet.workers[worker_id].kind]
+            pool = self._pools[traits][self._index.workers[worker_id].kind]
             if before > 0:
                 del pool.offering[before][worker_id]
                 if not pool.offering[before]:
@@ -118,9 +118,9 @@ class Room:
             if after > 0:
                 pool.offering[after][worker_id] = None
 
-    def take(self, layout: Layout) -> None:
-        for worker_id in layout.worker_ids:
-            self.add(worker_id, -layout.devices_each)
+    def take(self, allocation: Allocation) -> None:
+        for worker_id in allocation.worker_ids:
+            self.add(worker_id, -allocation.devices_each)
 
     def release(self, job: Job) -> None:
         for rank in job.attempt.ranks:
@@ -133,7 +133,7 @@ class Room:
     def can_meet(self, demand: Demand) -> bool:
         return any(next(pool.shapes(demand), None) for pool in self.pools(demand.traits).values())
 
-    def best_shape(self, demand: Demand) -> tuple[Shape, Pool] | None:
+    def best_shape(self, demand: Demand) -> tuple[GangShape, WorkerPool] | None:
         options = (
             (shape, pool)
             for pool in self.pools(demand.traits).values()
@@ -142,31 +142,33 @@ class Room:
         )
         return min(options, key=lambda option: option[0], default=None)
 
-    def fit(self, demand: Demand) -> Layout | None:
+    def fit(self, demand: Demand) -> Allocation | None:
         if not (best := self.best_shape(demand)):
             return None
         shape, pool = best
         worker_ids = list(islice(pool.with_at_least(shape.devices_each), shape.host_count))
         if pool.kind.slice_id:
-            worker_ids.sort(key=lambda id_: self._fleet.workers[id_].info.slice.host_index)
-        return Layout(worker_ids, shape.devices_each)
+            worker_ids.sort(key=lambda id_: self._index.workers[id_].info.slice.host_index)
+        return Allocation(worker_ids, shape.devices_each)
 
-    def fit_avoiding(self, demand: Demand, worker_ids: Iterable[str]) -> Layout | None:
+    def fit_avoiding(self, demand: Demand, worker_ids: Iterable[str]) -> Allocation | None:
         """Uses those workers only if the demand cannot be met without them."""
-        hidden = {id_: self.offers.get(id_, 0) for id_ in worker_ids}
+        hidden = {id_: self.by_worker.get(id_, 0) for id_ in worker_ids}
         for worker_id, devices in hidden.items():
             self.add(worker_id, -devices)
-        layout = self.fit(demand)
+        allocation = self.fit(demand)
         for worker_id, devices in hidden.items():
             self.add(worker_id, devices)
-        return self.fit(demand) if hidden and not layout else layout
+        return self.fit(demand) if hidden and not allocation else allocation
 
-    def pools(self, traits: frozenset[Trait]) -> dict[Kind, Pool]:
+    def pools(self, traits: frozenset[Trait]) -> dict[WorkerKind, WorkerPool]:
         if traits not in self._pools:
             pools = self._pools[traits] = {}
-            for kind, worker_ids in self._fleet.matching(traits).items():
-                pool = pools[kind] = Pool(kind, self._fleet.workers[worker_ids[0]].device_count)
+            for kind, worker_ids in self._index.matching(traits).items():
+                pool = pools[kind] = WorkerPool(
+                    kind, self._index.workers[worker_ids[0]].device_count
+                )
                 for worker_id in worker_ids:
-                    if (devices := self.offers[worker_id]) > 0:
+                    if (devices := self.by_worker[worker_id]) > 0:
                         pool.offering[devices][worker_id] = None
         return self._pools[traits]
