@@ -6,12 +6,12 @@ import pytest
 from quadriga.train import TaskError
 from quadriga.train.data.loader import lay_out
 from quadriga.train.data.microbatches import Microbatching
-from quadriga.train.data.prefetch import read_ahead
+from quadriga.train.data.prefetch import prefetch
 from tests.support.small_tasks import column, offset_task, train
 
 
 def test_the_wait_for_a_slow_read_is_reported_at_its_step():
-    # Taking the model turns read-ahead off, so the devices wait for all of the read.
+    # Taking the model turns prefetching off, so the devices wait for all of the read.
     def data(step, indices, model):
         time.sleep(0.2 * (step == 3))
         return {"x": np.ones(len(indices))}
@@ -29,9 +29,9 @@ def test_a_read_that_fails_ahead_of_time_raises_the_users_own_error():
         train(offset_task(data), steps=6)
 
 
-def test_reading_ahead_is_bounded():
+def test_prefetching_is_bounded():
     items = iter(range(1000))
-    futures = read_ahead(lambda item: item, items, threads=4)
+    futures = prefetch(lambda item: item, items, threads=4)
     assert next(futures).result() == 0
     futures.close()
     assert next(items) <= 8
@@ -58,8 +58,8 @@ def test_whole_numbers_may_turn_up_in_a_field_of_floats():
     np.testing.assert_array_equal(rows["x"], np.float32([[[1, 2]]]), strict=True)
 
 
-@pytest.mark.parametrize("fixed_tree", [False, True])
-def test_hosts_take_equally_many_slots_and_each_microbatch_once(deterministic):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_hosts_take_equal_shares_and_each_microbatch_once(deterministic):
     for microbatches in range(1, 20):
         microbatching = Microbatching(2, microbatches, 6, deterministic)
         hosts = [microbatching.on_devices(range(first, first + 2)) for first in (0, 2, 4)]

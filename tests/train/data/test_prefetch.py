@@ -32,7 +32,7 @@ SLOW = 0.005
 
 @pytest.fixture(autouse=True)
 def eager_to_fork(monkeypatch):
-    monkeypatch.setattr(prefetch, "WAYS", (FORK._replace(after_seconds=SLOW),))
+    monkeypatch.setattr(prefetch, "START_METHODS", (FORK._replace(after_seconds=SLOW),))
     before = set(psutil.Process().children())
     yield
     assert set(psutil.Process().children()) <= before
@@ -161,7 +161,7 @@ def test_an_exception_in_a_reader_is_raised_with_the_users_own_line(tmp_path, el
 
 @pytest.mark.parametrize("trouble", ["is killed", "hangs"])
 def test_the_batch_of_a_reader_in_trouble_is_read_again(tmp_path, elsewhere, monkeypatch, trouble):
-    monkeypatch.setattr(prefetch, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(prefetch, "TIMEOUT_SECONDS", 0.1)
     once = tmp_path / "once"
 
     def example(index):
@@ -252,6 +252,30 @@ def test_an_sqlite_connection_may_be_opened_beforehand(tmp_path, elsewhere):
         assert_has_its_indices(reader, read_until(reader, lambda: elsewhere.reads() > 6))
 
 
+def test_code_that_is_bound_to_a_thread_is_found_whatever_its_error_says():
+    owner = threading.current_thread()
+
+    def example(index):
+        if threading.current_thread() is not owner:
+            raise LookupError("no context")
+        return {"x": index}
+
+    reader = reader_of(Examples(example), size=1)
+    assert_has_its_indices(reader, read_until(reader, lambda: True, readers=1))
+
+
+def test_an_error_that_happens_once_is_raised_though_it_speaks_of_threads():
+    errors = [LookupError("the shard is locked by another thread")]
+
+    def data(step):
+        if step == 3 and errors:
+            raise errors.pop()
+        return {"x": np.ones(4)}
+
+    with pytest.raises(LookupError, match="the shard is locked"):
+        read_until(reader_of(data), lambda: True, readers=1)
+
+
 def test_a_forked_reader_that_meets_jax_fails_and_does_not_hang(elsewhere, capsys):
     ones = jax.numpy.ones(4)
     doubled = jax.jit(lambda x: 2 * x)
@@ -266,8 +290,8 @@ def test_a_forked_reader_that_meets_jax_fails_and_does_not_hang(elsewhere, capsy
 
 @pytest.mark.slow
 def test_slow_code_that_runs_jax_is_read_by_fresh_processes(tmp_path, elsewhere, monkeypatch):
-    ways = [way._replace(after_seconds=SLOW, read_seconds=0) for way in (FORK, SPAWN)]
-    monkeypatch.setattr(prefetch, "WAYS", ways)
+    methods = [m._replace(after_seconds=SLOW, read_seconds=0) for m in (FORK, SPAWN)]
+    monkeypatch.setattr(prefetch, "START_METHODS", methods)
     examples, lock = from_a_file(tmp_path / "rows", lambda: None), threading.Lock()
     mapped = np.memmap(tmp_path / "rows", int, "r")[1024::1024]
 

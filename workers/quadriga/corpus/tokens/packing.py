@@ -61,6 +61,8 @@ class Rows:
     Past `max_rows`, it keeps that many, evenly spaced.
     """
 
+    reads_are_pure = True  # The trainer then reads it with no lock and no seeding.
+
     def __init__(
         self,
         packings: Sequence[Running | WholeRecords],

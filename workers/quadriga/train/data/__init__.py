@@ -1,1 +1,1 @@
-"""From a task's data to each step's microbatches on the host."""
+"""Turns a task's data into each step's microbatches on the host. Start at `loader.py`."""

@@ -3,52 +3,48 @@
 import decimal
 import itertools
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.core.binding import LOSS_NAMES
+from quadriga.train.core.binding import LOSS_NAMES, parameter_names, unfilled
 from quadriga.train.core.errors import TaskError
 
 HostBatch = dict[str, np.ndarray]
 
 _VALUES_SCANNED = 2**16
 _VALUES_COMPARED = 1024
-"""Few enough that values spread at random seldom share a float32."""
+"""This is few enough that values spread at random seldom share a float32."""
 _LARGE = 2.0**10
 _WHOLE_NUMBERS_END = 2.0**24
 _FLOAT64_NOISE = 1e-14
 
 
 class Fields:
-    """The fields of one source, as its task's loss takes them."""
+    """Picks the fields that a loss takes from one source's columns, and checks their values."""
 
-    def __init__(self, subject: str, named: Collection[str], required: Collection[str]) -> None:
-        """`named` are the loss's parameters, and `required` those that a field or the model fills.
-
-        `subject` opens each message.
-        """
-        self.subject = subject
-        self._named, self._required = frozenset(named), frozenset(required)
+    def __init__(self, subject: str, loss: Callable[..., Any]) -> None:
+        self._subject = subject  # Each error message opens with it.
+        self._named = frozenset(parameter_names(loss))
+        self._required = frozenset(unfilled(loss, LOSS_NAMES))  # Filled by a field or the model.
         self.numeric_names: list[str] = []
-        """Every numeric field that was seen, wanted or not."""
         self.large_values: dict[str, dict[float, None]] = {}
-        """The first distinct ones of each float64 field, in order."""
+        """The first distinct large values of each float64 field, as an ordered set."""
         self._scanned: dict[str, int] = {}
 
     def is_wanted(self, name: str) -> bool:
         return "batch" in self._named or name in self._named
 
     def refuse(self, problem: str) -> NoReturn:
-        raise TaskError(f"{self.subject} {problem}")
+        raise TaskError(f"{self._subject} {problem}")
 
     def numeric(self, columns: Mapping[str, Any]) -> HostBatch:
-        """The fields that the loss can take. Others, such as raw text, are left behind."""
+        """Returns the fields that the loss takes, as arrays. Others, like raw text, are dropped."""
         arrays = {}
-        # If every parameter has a namesake among the columns, one of those is only the model's.
+        # If every parameter matches a column, one is the model's, and its column may hold anything.
         is_model_named = self._required <= columns.keys()
         for name, column in columns.items():
             if name in LOSS_NAMES:
@@ -71,7 +67,7 @@ class Fields:
         return wanted
 
     def narrowed(self, batch: HostBatch, *, copy: bool = False) -> HostBatch:
-        """In the 32-bit types that the devices use."""
+        """Converts to the 32-bit types that the devices use, and refuses values that overflow."""
         return {name: self._narrowed(name, array, copy) for name, array in batch.items()}
 
     def _narrowed(self, name: str, array: np.ndarray, copy: bool) -> np.ndarray:
@@ -115,7 +111,7 @@ class Fields:
             )
 
     def _check_order(self, columns: Mapping[str, Any]) -> None:
-        """Rows are paired by position, where pandas would pair them by label."""
+        """Refuses columns that pandas would align by label, since rows are paired by position."""
         labels = [(name, c.index) for name, c in columns.items() if hasattr(c, "iloc")]
         for (name, index), (other, other_index) in itertools.pairwise(labels):
             if not index.equals(other_index) and index.isin(other_index).all():
@@ -125,7 +121,7 @@ class Fields:
                 )
 
     def _check_resolution(self, name: str, array: np.ndarray) -> None:
-        """Looks at a field's first values only, so that it costs nothing later."""
+        """Refuses values that float32 would merge. To be cheap, it sees only the first values."""
         scanned = self._scanned.get(name, 0)
         is_narrowed = array.dtype.kind in "fc" and device_dtype(array.dtype) != array.dtype
         if not is_narrowed or scanned >= _VALUES_SCANNED:
@@ -146,10 +142,10 @@ class Fields:
 
 
 def merged_in_float32(values: np.ndarray) -> tuple[float, float] | None:
-    """Two values that float32 cannot tell apart, if that is more than ordinary rounding.
+    """Returns two values that become one in float32, if that is more than ordinary rounding.
 
-    It is, if a fifth of the values merge where float32 skips whole numbers, as with timestamps,
-    or if smaller values all fall on one or two numbers.
+    That is when a fifth of the values merge where float32 skips whole numbers, as timestamps do,
+    or when smaller values all fall on one or two numbers.
     """
     values = np.unique(values)
     values = values[np.diff(values, prepend=-np.inf) > _FLOAT64_NOISE * abs(values)]
@@ -178,7 +174,7 @@ def _has_masked_values(column: Any) -> bool:
 
 
 def _unboxed(array: np.ndarray) -> np.ndarray:
-    """An array of Python objects as numbers, if all of them are numbers or equal arrays."""
+    """Converts an array of Python objects, if all of them are numbers or equal arrays."""
     if not array.size or isinstance(array.flat[0], str | bytes | Mapping):
         return array
     try:

@@ -1,4 +1,8 @@
-"""Reads this host's rows of each step, ahead of time and in parallel."""
+"""Reads each step's microbatches for this host's devices.
+
+The loader picks the examples, a `Source` reads them, and `lay_out` stacks them for the devices.
+`DataLoader.ahead` runs all that in the background, before the step needs it.
+"""
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -11,11 +15,11 @@ import numpy as np
 
 from quadriga.train.core.errors import TaskError
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
+from quadriga.train.data.fields import HostBatch
 from quadriga.train.data.microbatches import Microbatching
-from quadriga.train.data.prefetch import read_ahead, read_users_code_ahead
-from quadriga.train.data.seeding import Positions
+from quadriga.train.data.prefetch import prefetch, prefetch_user_code
 from quadriga.train.data.shuffle import Indices
-from quadriga.train.data.sources import HostBatch, Source
+from quadriga.train.data.sources.base import ReadRequest, Source
 
 Item = TypeVar("Item")
 
@@ -38,84 +42,69 @@ class DataLoader:
 
     def indices(self, step: int, index: int) -> Indices:
         """The examples of one microbatch."""
-        size, start = self.microbatching.microbatch_size, self._positions(step, index).first
+        size, start = self.microbatching.microbatch_size, self._start(step, index)
         if self.train:
             return self.source.training_indices(self.seed, start, size)
         return np.arange(start, min(start + size, self.source.size or 0))
 
     def microbatch(self, step: int, index: int, model_at: ModelAt | None) -> HostBatch:
-        positions = self._positions(step, index)
-        context: dict[str, Any] = {"step": step}
+        stream = KeyStream.TRAIN_DATA if self.train else KeyStream.EVAL_DATA
+        arguments: dict[str, Any] = {"step": step}
         if self.source.wants & {"rng", "model"}:
-            # Evaluation sees the same data every time.
-            counted = step if self.train else 0
-            context["rng"] = _data_key(self.seed, positions.stream, counted, index)
+            # Evaluation's key leaves out the step, so that it sees the same data every time.
+            arguments["rng"] = _data_key(self.seed, stream, step if self.train else 0, index)
         if self.needs_model:
             assert model_at
-            context["model"] = model_at(context["rng"])
-        return self.source.read(self.indices(step, index), positions, context)
+            arguments["model"] = model_at(arguments["rng"])
+        indices, start = self.indices(step, index), self._start(step, index)
+        return self.source.read(ReadRequest(indices, self.seed, stream, start, arguments))
 
     def ahead(
         self, read: Callable[[Item], HostBatch], items: Iterable[Item], most_at_once: int
     ) -> Generator[Future[HostBatch]]:
-        """`read` of each item, in order. It may be pickled, so it must not hold the trainer."""
-        if self.needs_model or not most_at_once:
-            return read_ahead(read, items, 0)
-        if self.source.runs_users_code:
-            return read_users_code_ahead(read, items, most_at_once, self.source.reader_failures)
-        return read_ahead(read, items, most_at_once)
+        """Prefetches `read` of each item. `read` may be pickled, so must not hold the trainer."""
+        workers = 0 if self.needs_model else most_at_once
+        if workers and self.source.runs_user_code:
+            return prefetch_user_code(read, items, workers, self.source.process_failures)
+        return prefetch(read, items, workers)
 
     def step_rows(
         self, devices: range, like: HostBatch, step: int, model_at: ModelAt | None = None
     ) -> HostBatch:
-        """What these devices take of a step, laid out as the microbatch `like` is."""
-        microbatching = self.microbatching
-        own = [
-            index
-            for index in microbatching.on_devices(devices)
-            if index < microbatching.microbatches
-        ]
+        """Reads these devices' share of a step. Each microbatch must be shaped as `like` is."""
+        sizes = self.microbatching
+        own = [index for index in sizes.on_devices(devices) if index < sizes.microbatches]
         rows = [self.microbatch(step, index, model_at) for index in own]
-        return lay_out(rows, like, len(devices), microbatching.per_device, f"step {step}")
+        return lay_out(rows, like, len(devices), sizes.per_device, f"step {step}")
 
     def whole_steps(self, steps: range, rows: int) -> HostBatch:
-        """As [device, step, round, example, ...], with `rows` steps and zeros where none is."""
-        microbatching = self.microbatching
-        start, count = (
-            (steps.start - 1) * microbatching.batch_size,
-            len(steps) * microbatching.batch_size,
-        )
-        indices = self.source.training_indices(self.seed, start, count)
-        batch = self.source.read(indices, self._positions(steps.start, 0), {})
+        """Reads [device, step, accumulation step, example, ...], padded to `rows` steps."""
+        sizes, start = self.microbatching, self._start(steps.start, 0)
+        indices = self.source.training_indices(self.seed, start, len(steps) * sizes.batch_size)
+        batch = self.source.read(ReadRequest(indices, self.seed, KeyStream.TRAIN_DATA, start))
 
-        def laid_out(column: np.ndarray) -> np.ndarray:
-            microbatch = (microbatching.microbatch_size, *column.shape[1:])
-            table = np.zeros(
-                (rows, microbatching.devices * microbatching.per_device, *microbatch), column.dtype
-            )
-            table[: len(steps), : microbatching.microbatches] = column.reshape(
-                len(steps), -1, *microbatch
-            )
-            return table.reshape(
-                rows, microbatching.devices, microbatching.per_device, *microbatch
-            ).swapaxes(0, 1)
+        def padded(column: np.ndarray) -> np.ndarray:
+            shape = (sizes.microbatch_size, *column.shape[1:])
+            table = np.zeros((rows, sizes.devices * sizes.per_device, *shape), column.dtype)
+            table[: len(steps), : sizes.microbatches] = column.reshape(len(steps), -1, *shape)
+            return table.reshape(rows, sizes.devices, sizes.per_device, *shape).swapaxes(0, 1)
 
-        return {name: laid_out(column) for name, column in batch.items()}
+        return {name: padded(column) for name, column in batch.items()}
 
-    def _positions(self, step: int, index: int) -> Positions:
-        before = (step - 1) * self.microbatching.batch_size if self.train else 0
-        stream = KeyStream.TRAIN_DATA if self.train else KeyStream.EVAL_DATA
-        return Positions(self.seed, stream, before + index * self.microbatching.microbatch_size)
+    def _start(self, step: int, index: int) -> int:
+        """How many examples come before this microbatch."""
+        earlier_steps = (step - 1) * self.microbatching.batch_size if self.train else 0
+        return earlier_steps + index * self.microbatching.microbatch_size
 
 
 def lay_out(
     microbatches: Sequence[HostBatch], like: HostBatch, devices: int, per_device: int, what: str
 ) -> HostBatch:
-    """Stacks microbatches as [device, round, example, ...], with zeros in the spare slots."""
+    """Stacks microbatches as [device, accumulation step, example, ...], padded with zeros."""
     laid_out = {}
     for name, first in like.items():
-        microbatching = np.zeros((devices * per_device, *first.shape), first.dtype)
-        for slot, microbatch in enumerate(microbatches):
+        stacked = np.zeros((devices * per_device, *first.shape), first.dtype)
+        for index, microbatch in enumerate(microbatches):
             found = microbatch.get(name)
             if not _fits(found, first):
                 raise TaskError(
@@ -123,8 +112,8 @@ def lay_out(
                     f"{_describe(first)} at first. The step is compiled for one shape and type: "
                     "pad to a fixed length and add a mask."
                 )
-            microbatching[slot] = found
-        laid_out[name] = microbatching.reshape(devices, per_device, *first.shape)
+            stacked[index] = found
+        laid_out[name] = stacked.reshape(devices, per_device, *first.shape)
     return laid_out
 
 

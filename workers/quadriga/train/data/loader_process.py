@@ -1,4 +1,4 @@
-"""Processes that read for a slow source, each with its own copy of the user's data code."""
+"""Loader processes read a slow source in parallel, each with a copy of the user's data code."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 import jax
 
 from quadriga.train.data.pickling import pickled
-from quadriga.train.data.read_lock import TURNS
+from quadriga.train.data.read_lock import READ_LOCK
 
 Read = Callable[[Any], Any]
 
@@ -44,42 +44,42 @@ main(*map(int, sys.argv[1:4]))
 """
 
 
-class ReaderError(Exception):
-    """A reader gave no batch. The trainer's own process may still be able to."""
+class LoaderError(Exception):
+    """A loader process gave no batch. The trainer's own process may still be able to."""
 
 
-class ReaderDiedError(ReaderError):
-    """It died while reading, perhaps of what it read."""
+class LoaderDiedError(LoaderError):
+    """A loader process died during a read, which may have been the cause."""
 
 
-class ReaderProcess:
-    """One thread calls `read` and then `close`. Any thread may call `kill`."""
+class LoaderProcess:
+    """The handle of a loader process. One thread calls `read` and `close`; any may call `kill`."""
 
     def __init__(self, pid: int, link: Connection, wait: Callable[[], int]) -> None:
         self._pid, self._link, self._wait = pid, link, wait
         self._status: int | None = None
         self._reaping = threading.Lock()
 
-    def read(self, item: Any, patience_seconds: float) -> Any:
+    def read(self, item: Any, timeout_seconds: float) -> Any:
         is_reading = False
         try:
             self._link.send(item)
             is_reading = True
-            if not self._link.poll(patience_seconds):
-                raise ReaderError(f"it gave no answer in {patience_seconds:.0f} s")
+            if not self._link.poll(timeout_seconds):
+                raise LoaderError(f"it gave no answer in {timeout_seconds:.0f} s")
             result, failure = self._link.recv()
         except (EOFError, OSError):
             status = self.kill()
             how = f"of signal {-status}" if status < 0 else f"with status {status}"
             # Slurm and systemd send SIGTERM to every process, and the trainer must go on to save.
             is_suspect = is_reading and status != -signal.SIGTERM
-            raise (ReaderDiedError if is_suspect else ReaderError)(f"it died {how}") from None
+            raise (LoaderDiedError if is_suspect else LoaderError)(f"it died {how}") from None
         if failure:
-            raise ReaderError(failure)
+            raise LoaderError(failure)
         return result
 
     def kill(self) -> int:
-        """Returns its exit status, or minus the signal that ended it."""
+        """Ends the process, and returns its exit status, or minus the signal that ended it."""
         with self._reaping:
             if self._status is None:
                 self._status = 0
@@ -94,25 +94,25 @@ class ReaderProcess:
         self._link.close()
 
 
-def forked(read: Read, count: int) -> Iterator[ReaderProcess]:
-    """Copies of this process. They start at once and share its memory, but cannot run JAX."""
+def forked(read: Read, count: int) -> Iterator[LoaderProcess]:
+    """Forks this process. The children start at once and share its memory, but cannot run JAX."""
     parent = os.getpid()
     for _ in range(count):
         ours, theirs = Pipe()
         sys.stdout.flush()
         sys.stderr.flush()
-        with theirs, TURNS.take(), warnings.catch_warnings():
-            # JAX and Python warn of deadlocks. The copy keeps out of JAX, and is replaced if stuck.
+        with theirs, READ_LOCK.acquire(), warnings.catch_warnings():
+            # JAX and Python warn of deadlocks. The child avoids JAX, and is replaced if stuck.
             warnings.filterwarnings("ignore", message=".*fork")
             offsets = _file_offsets()
             if not (pid := os.fork()):
-                _be_copy(read, theirs, parent, offsets)
-        yield ReaderProcess(pid, ours, functools.partial(_exit_status, pid))
+                _serve_after_fork(read, theirs, parent, offsets)
+        yield LoaderProcess(pid, ours, functools.partial(_exit_status, pid))
 
 
-def spawned(read: Read, count: int) -> Iterator[ReaderProcess]:
-    """Fresh interpreters, with JAX on the CPU. They take seconds to start."""
-    with TURNS.take():
+def spawned(read: Read, count: int) -> Iterator[LoaderProcess]:
+    """Starts fresh interpreters, with JAX on the CPU. That takes seconds."""
+    with READ_LOCK.acquire():
         settings = {name: jax.config.values[name] for name in _JAX_SETTINGS}
         file = pickled(settings, read)
     with file:
@@ -126,7 +126,7 @@ def spawned(read: Read, count: int) -> Iterator[ReaderProcess]:
                     stdin=subprocess.DEVNULL,
                     pass_fds=shared,
                 )
-            yield ReaderProcess(child.pid, ours, child.wait)
+            yield LoaderProcess(child.pid, ours, child.wait)
 
 
 def main(link: int, file: int, parent: int) -> NoReturn:
@@ -145,21 +145,23 @@ def main(link: int, file: int, parent: int) -> NoReturn:
 
 
 def use_one_torch_thread() -> None:
-    """On this thread. PyTorch's pool hangs after a fork, and its sums depend on its size."""
+    """Turns off PyTorch's thread pool, which hangs after a fork, and whose size changes sums."""
     if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
         torch.set_num_threads(1)
 
 
-def _be_copy(read: Read, link: Connection, parent: int, offsets: dict[int, int]) -> NoReturn:
+def _serve_after_fork(
+    read: Read, link: Connection, parent: int, offsets: dict[int, int]
+) -> NoReturn:
     try:
-        gc.freeze()  # The trainer's garbage holds device buffers and connections.
+        gc.freeze()  # Collecting the trainer's garbage would free its buffers and connections.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _unshare_descriptors(link, offsets)
         _end_with(parent)
         use_one_torch_thread()
-        # JAX's threads are gone, so running it would hang. While it traces, it raises instead.
+        # JAX's threads do not survive a fork, so a call would hang. Inside a trace it raises.
         with jax.transfer_guard("disallow_explicit"):
             jax.eval_shape(lambda: _serve(read, link))
     finally:
@@ -183,7 +185,7 @@ def _serve(read: Read, link: Connection) -> NoReturn:
 
 
 def _end_with(parent: int) -> None:
-    """Also when the trainer is killed while this process is stuck in a read."""
+    """Makes this process exit once the trainer is gone, even if a read is stuck."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -198,14 +200,14 @@ def _exit_status(pid: int) -> int:
 
 
 def _descriptors() -> Iterator[tuple[int, int]]:
-    """With their modes."""
+    """Yields each open file descriptor, with its mode."""
     for number in [int(path.name) for path in _DESCRIPTORS.iterdir()]:
         with contextlib.suppress(OSError):  # It has been closed since.
             yield number, os.fstat(number).st_mode
 
 
 def _file_offsets() -> dict[int, int]:
-    """Taken before the fork: after it, the trainer's next read moves them."""
+    """Records the open files' positions before a fork, since the trainer's reads will move them."""
     offsets = {}
     for number, mode in _descriptors():
         if stat.S_ISREG(mode) or stat.S_ISBLK(mode):

@@ -1,4 +1,4 @@
-"""Which device computes which microbatch."""
+"""Divides a step's microbatches among the devices."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from quadriga.wire.jobs.spec import accumulation_rounds
 
 @dataclass(frozen=True)
 class Microbatching:
-    """Each device takes `rounds` consecutive microbatches. The slots past the last are spare."""
+    """Each device accumulates `per_device` consecutive microbatches, or padding past the last."""
 
     microbatch_size: int
     microbatches: int
@@ -27,5 +27,5 @@ class Microbatching:
         return self.microbatch_size * self.microbatches
 
     def on_devices(self, devices: range) -> range:
-        """The slots of consecutive devices."""
+        """The numbers of the microbatches on these devices, padding included."""
         return range(devices.start * self.per_device, devices.stop * self.per_device)

@@ -13,17 +13,17 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
-from quadriga.train.data.reachable import is_users
+from quadriga.train.data.reachable import is_user_module
 
 MOST_BYTES = 2**28
-"""Every reader holds a copy."""
+"""The limit on the pickle, of which every loader process holds a copy."""
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
 def pickled(*values: Any) -> IO[bytes]:
-    """A nameless file with one pickle after the other."""
-    with contextlib.ExitStack() as on_failure, _users_modules_by_value():
+    """Returns a temporary file that holds one pickle for each value."""
+    with contextlib.ExitStack() as on_failure, _user_modules_by_value():
         file = on_failure.enter_context(tempfile.TemporaryFile())
         for value in values:
             _Pickler(_Bounded(file)).dump(value)
@@ -66,14 +66,14 @@ def memory_map_of(array: np.ndarray) -> np.memmap | None:
 
 
 @contextlib.contextmanager
-def _users_modules_by_value() -> Iterator[None]:
-    """Importing them anew would miss what the task's function has put in their globals."""
+def _user_modules_by_value() -> Iterator[None]:
+    """Pickles a user's modules whole: a new import would lack the globals that the task has set."""
     registered = cloudpickle.list_registry_pickle_by_value()
     modules = [
         module
         for name, module in list(sys.modules.items())
         if type(module) is type(sys) and module.__name__ == name and name not in registered
-        if str(vars(module).get("__file__")).endswith(".py") and is_users(vars(module))
+        if str(vars(module).get("__file__")).endswith(".py") and is_user_module(vars(module))
     ]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)

@@ -14,7 +14,7 @@ import numpy as np
 
 _MOST_OBJECTS = 100_000
 _MOST_ITEMS = 1_000
-"""Of one list or dict. A longer one holds examples, not the parts of a pipeline."""
+"""The limit for one list or dict. A longer one holds examples, not the parts of a pipeline."""
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PLAIN = (str, bytes, int, float, type(None), np.ndarray, np.generic)
@@ -23,27 +23,27 @@ _SELF_SEEDING = ("RngPool",)
 
 _Named = Iterable[tuple[object, Any]]
 _Filter = Callable[[Mapping[str, Any]], bool]
-"""Takes a module's globals."""
+"""Says, from a module's globals, whether to search that module."""
 
 
-def held_by(root: Any, *, in_libraries: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each object once, the nearest first, with a path that is the same in every process.
+def reachable_from(root: Any, *, in_libraries: bool = False) -> Iterator[tuple[str, Any]]:
+    """Yields each object once, nearest first, with a path that is the same in every process.
 
     The globals and class attributes of installed packages count only `in_libraries`.
     """
-    is_searched = _is_outside_standard_library if in_libraries else is_users
+    is_searched = _is_outside_standard_library if in_libraries else is_user_module
     queue, seen = collections.deque([("", root)]), {id(root): root}
     while queue:
         path, value = queue.popleft()
         yield path, value
-        for name, part in parts_of(value, is_searched) if len(seen) < _MOST_OBJECTS else ():
+        for name, part in references(value, is_searched) if len(seen) < _MOST_OBJECTS else ():
             if not issubclass(type(part), _PLAIN) and id(part) not in seen:
                 seen[id(part)] = part
                 queue.append((f"{path}/{name}", part))
 
 
-def parts_of(value: Any, is_searched: _Filter) -> _Named:
-    """Runs none of the object's own code, so a lazy property or a proxy stays untouched."""
+def references(value: Any, is_searched: _Filter) -> _Named:
+    """Lists what `value` refers to. None of its code runs, so a lazy property stays untouched."""
     kind = type(value)
     if kind is types.FunctionType:
         return [*_used_by(value, is_searched), *vars(value).items()]
@@ -65,7 +65,7 @@ def parts_of(value: Any, is_searched: _Filter) -> _Named:
     return () if kind.__name__ in _SELF_SEEDING else [*_items(value), *_attributes(value)]
 
 
-def is_users(names: Mapping[str, Any]) -> bool:
+def is_user_module(names: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a notebook or a user's file, and not of a library."""
     module, file = names.get("__name__") or "", names.get("__file__")
     if module.startswith("quadriga.") or module in sys.builtin_module_names:
@@ -82,7 +82,7 @@ def _is_outside_standard_library(names: Mapping[str, Any]) -> bool:
 def _used_by(function: types.FunctionType, is_searched: _Filter) -> Iterator[tuple[object, Any]]:
     code, names = function.__code__, function.__globals__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has no value yet.
+        with contextlib.suppress(ValueError):  # The cell is still empty.
             yield name, cell.cell_contents
     yield from enumerate(function.__defaults__ or ())
     yield from (function.__kwdefaults__ or {}).items()

@@ -1,7 +1,7 @@
 """Lets one read at a time run the user's data code in this process.
 
 Training and evaluation may share a file handle or a scratch array, and always share the global
-random generators.
+random generators. A plain lock will not do: it must be possible to revoke it from a stuck read.
 """
 
 import contextlib
@@ -10,47 +10,44 @@ import threading
 from collections.abc import Iterator
 
 
-class Turn:
-    def __init__(self) -> None:
-        self.thread = threading.current_thread()
-        self.undo = contextlib.ExitStack()
-        """What puts the process back as the read found it."""
-        self.is_over = False
+class Lease(contextlib.ExitStack):
+    """One read's hold on the lock. Its callbacks restore the process when the hold ends."""
+
+    has_ended = False
 
 
-class _Turns:
-    _current: Turn | None
-
+class _ReadLock:
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     @contextlib.contextmanager
-    def take(self) -> Iterator[Turn]:
-        turn = Turn()
+    def acquire(self) -> Iterator[Lease]:
+        lease = Lease()
         try:
             with self._changed:
-                self._changed.wait_for(lambda: self._current is None)
-                self._current = turn
-            yield turn
+                self._changed.wait_for(lambda: self._lease is None)
+                self._lease, self._owner = lease, threading.current_thread()
+            yield lease
         finally:
-            self._end(turn)
+            self._release(lease)
 
-    def take_from(self, thread: threading.Thread) -> None:
-        """Ends the turn of a read that is stuck, so that a later `fit` need not wait for it."""
-        if (turn := self._current) and turn.thread is thread:
-            self._end(turn)
-
-    def _end(self, turn: Turn) -> None:
+    def revoke(self, thread: threading.Thread) -> None:
+        """Takes the lock from a stuck thread, so that a later `fit` need not wait for it."""
         with self._changed:
-            if self._current is turn:
-                turn.is_over, self._current = True, None
+            if self._lease and self._owner is thread:
+                self._release(self._lease)
+
+    def _release(self, lease: Lease) -> None:
+        with self._changed:
+            if self._lease is lease:
+                lease.has_ended, self._lease = True, None
                 self._changed.notify_all()
-                turn.undo.close()
+                lease.close()
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._current = None
+        self._lease: Lease | None = None
 
 
-TURNS = _Turns()
+READ_LOCK = _ReadLock()

@@ -1,4 +1,4 @@
-"""Seeds the random generators that a user's data code draws from, and then puts them back."""
+"""Seeds the random generators that a user's data code draws from, and restores them afterwards."""
 
 import contextlib
 import functools
@@ -13,21 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from quadriga.train.data.reachable import held_by
-from quadriga.train.data.read_lock import Turn
+from quadriga.train.data.reachable import reachable_from
+from quadriga.train.data.read_lock import READ_LOCK, Lease
 
 Result = TypeVar("Result")
 
-Seed = Callable[[int], None]
-"""Seeds the generators for the example at this row of a read."""
-
-
-class Positions(NamedTuple):
-    """Where a read's examples lie in the run. Nothing else decides their random draws."""
-
-    seed: int
-    stream: int
-    first: int
+Reseed = Callable[[int], None]
+"""Seeds the generators for the example in this row of a read."""
 
 
 class _Controls(NamedTuple):
@@ -37,40 +29,47 @@ class _Controls(NamedTuple):
 
 
 class Generators:
-    """The global generators of Python, NumPy and PyTorch, and those that `data` holds.
+    """The global generators of Python, NumPy and PyTorch, and those that `data` can reach.
 
-    Seeding costs more than a cheap example does, so a generator is seeded only once it has been
-    seen to move. The read in which it first moves is done again.
+    Seeding costs more than a cheap example does, so a generator is seeded only once a read has
+    drawn from it. That read is then repeated.
     """
 
     def __init__(self, data: Any) -> None:
         self._data = data
-        self._moving: set[str] = set()
-        self._held: dict[str, Any] = {}
-        self.find_held()
+        self._used: set[str] = set()
+        self._reachable: dict[str, Any] = {}
+        self.discover()
 
     @property
     def are_used(self) -> bool:
-        return bool(self._moving)
+        return bool(self._used)
 
-    def find_held(self, *, in_libraries: bool = False) -> bool:
-        """Call it again after a read, which may have made one. Returns whether it has."""
-        before = self._held
+    def discover(self, *, in_libraries: bool = False) -> bool:
+        """Searches the data for generators, and returns whether they differ from those known."""
+        before = self._reachable
         shared = {id(generator) for generator in _global_generators().values()}
-        self._held = {
+        self._reachable = {
             path: value
-            for path, value in held_by(self._data, in_libraries=in_libraries)
+            for path, value in reachable_from(self._data, in_libraries=in_libraries)
             if id(value) not in shared and _controls(value)
         }
-        return self._held.keys() != before.keys()
+        return self._reachable.keys() != before.keys()
 
-    def run(self, read: Callable[[Seed], Result], positions: Positions, turn: Turn) -> Result:
-        """`read` must call its argument before each example, or once for a whole microbatch."""
-        entropy = turn.undo.enter_context(seeded_entropy(0))
+    def run(self, read: Callable[[Reseed], Result], seed: int, stream: int, start: int) -> Result:
+        """Runs `read` under the read lock, with draws that depend only on the other arguments.
+
+        `read` calls its argument before each example, or once for a whole microbatch.
+        """
+        with READ_LOCK.acquire() as lease:
+            return self._run(read, f"{seed} {stream:d}", start, lease)
+
+    def _run(self, read: Callable[[Reseed], Result], key: str, start: int, lease: Lease) -> Result:
+        entropy = lease.enter_context(seeded_entropy(0))
         watched: dict[str, tuple[_Controls, Any]] = {}
 
         def watch() -> set[str]:
-            found = _global_generators() | self._held | {"entropy": entropy}
+            found = _global_generators() | self._reachable | {"entropy": entropy}
             new = found.keys() - watched.keys()
             for name in new:
                 controls = _controls(found[name])
@@ -78,40 +77,40 @@ class Generators:
                 watched[name] = controls, controls.get_state()
             return new
 
-        def put_back() -> None:
-            for name in self._moving & watched.keys():
+        def restore() -> None:
+            for name in self._used & watched.keys():
                 controls, state = watched[name]
                 controls.set_state(state)
 
-        def seed(row: int) -> None:
-            if turn.is_over:
+        def reseed(row: int) -> None:
+            if lease.has_ended:
                 raise CancelledError
-            # Two may share their state, and a set's order differs between processes.
-            for name in sorted(self._moving & watched.keys()):
-                text = f"{positions.seed} {positions.stream:d} {positions.first + row} {name}"
+            # Sorted, because two generators may share a state, and a set's order varies by process.
+            for name in sorted(self._used & watched.keys()):
+                text = f"{key} {start + row} {name}"
                 digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
                 watched[name][0].seed(int.from_bytes(digest))
 
-        def note_moves() -> bool:
+        def found_new_draws() -> bool:
             imported = watch()  # The read itself may have imported PyTorch, and drawn from it.
-            moved = {
+            drawn_from = {
                 name
                 for name, (controls, state) in watched.items()
-                if name not in self._moving and not _same(controls.get_state(), state)
+                if name not in self._used and not _same(controls.get_state(), state)
             }
-            self._moving |= moved
-            return bool(moved or imported) and not turn.is_over
+            self._used |= drawn_from
+            return bool(drawn_from or imported) and not lease.has_ended
 
         watch()
-        turn.undo.callback(put_back)
+        lease.callback(restore)
         while True:
             try:
-                result = read(seed)
+                result = read(reseed)
             except BaseException as error:
-                if not note_moves() or not isinstance(error, Exception):
+                if not found_new_draws() or not isinstance(error, Exception):
                     raise
             else:
-                if not note_moves():
+                if not found_new_draws():
                     return result
 
 
@@ -142,7 +141,7 @@ def seeded_entropy(seed: int) -> Iterator[_Entropy]:
 
 @contextlib.contextmanager
 def seeded_from_the_start(seed: int) -> Iterator[None]:
-    """For code that builds a task. It may import PyTorch, and draw from it on the next line."""
+    """Seeds the code that builds a task, even if it imports PyTorch and draws from it at once."""
     random.seed(seed)
     np.random.seed(seed)
     if generator := _global_generators().get("torch"):
@@ -175,7 +174,7 @@ def _global_generators() -> dict[str, Any]:
 
 
 def _controls(value: Any) -> _Controls | None:
-    """None for what is no generator."""
+    """Returns the means to save, restore and seed `value`, or None if it is not a generator."""
     kind = type(value)
     if kind is _Entropy:
         set_state = functools.partial(setattr, value, "state")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SHUFFLE_VERSION = 1
-"""Recorded in checkpoints. Any change to the order below needs a new version."""
+"""Checkpoints record it. Any change to the order below needs a new version."""
 
 _ROUNDS = 6
 _BLOCK = 8192

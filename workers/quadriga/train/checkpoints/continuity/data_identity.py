@@ -12,19 +12,18 @@ import numpy as np
 from quadriga.train.core.keys import KeyStream
 from quadriga.train.data.fields import HostBatch, device_dtype
 from quadriga.train.data.pickling import memory_map_of
-from quadriga.train.data.seeding import Positions
 from quadriga.train.data.shuffle import Indices
-from quadriga.train.data.sources import Arrays, Source
+from quadriga.train.data.sources.base import ReadRequest, Source
 from quadriga.train.planning.plan import Plan
 
 FEWEST_EXAMPLES = 16
 MOST_EXAMPLES = 2**16
 SECONDS_FOR_EXAMPLES = 1.0
 MOST_SECONDS = 20.0
-"""For examples that take longer than expected, as when those that were timed came from a cache."""
+"""Reading stops after this long, in case the examples that were timed came from a cache."""
 MOST_MAPPED_BYTES = 2**32
-"""Of one memory-mapped field. Every attempt reads them before it trains."""
-READS_BEFORE_BLAME = 8
+"""The most that is read of one memory-mapped field, which every attempt does before it trains."""
+SEEDS_TRIED = 8
 FLOAT_TOLERANCE = 1e-5
 """Data that is computed may differ in its last bits from one kind of host to the next."""
 
@@ -37,13 +36,13 @@ _WEIGHTS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 Identity = dict[str, Any]
 """JSON with the `size`, and the task's `fingerprint` or else each field's `blocks`.
 
-Those cover so many evenly spaced `examples` of a data set, or the runs of an array's rows that its
-entry in `strides` picks. They end early if time ran out. Checkpoints of 0.1.0 have a `sample` in
-place of `blocks`.
+The blocks summarize that many evenly spaced `examples` of a data set, or every nth run of an
+array's rows, with n from `strides`. They end early if time ran out. Checkpoints of 0.1.0 have a
+`sample` in place of `blocks`.
 """
 
 _Summary = list[Any]
-"""A digest of what must be equal, then any sums that must be close, and their scale."""
+"""A digest that must be equal. For floats, two sums that must be close and their scale follow."""
 
 _Blocks = dict[str, list[_Summary | None]]
 
@@ -52,7 +51,7 @@ def identify(plan: Plan) -> Identity:
     source, fingerprint = plan.train_source, plan.task.data_fingerprint
     if fingerprint is not None or source.size is None:
         return {"size": source.size, "fingerprint": fingerprint}
-    if isinstance(source, Arrays):
+    if source.arrays is not None:
         strides = {name: _stride(array) for name, array in source.arrays.items()}
         cover: Identity = {"strides": strides}
     else:
@@ -61,13 +60,13 @@ def identify(plan: Plan) -> Identity:
 
 
 def is_complete(identity: Identity) -> bool:
-    """If not, a new one would cover more: some data was unreadable, or 0.1.0 wrote it."""
+    """Returns False if a new identity would cover more: data was unreadable, or 0.1.0 wrote it."""
     fields = identity.get("blocks", {}).values()
     return "fingerprint" in identity or (bool(fields) and all(map(all, fields)))
 
 
 def change_since(saved: Identity, plan: Plan, metadata: Mapping[str, Any] | None = None) -> str:
-    """What differs, or nothing. What only one side knows is no difference.
+    """Says how the data has changed, or returns "". What only one side knows is no change.
 
     `metadata` is the task's, as the same checkpoint recorded it.
     """
@@ -104,7 +103,7 @@ def _examples_in_time(source: Source) -> int:
 
 
 def _blocks(source: Source, cover: Identity) -> _Blocks:
-    if "strides" in cover and isinstance(source, Arrays):
+    if "strides" in cover and source.arrays is not None:
         return {
             name: [_summary(_runs(rows, stride)) for rows in _split(source.arrays[name])]
             for name, stride in cover["strides"].items()
@@ -126,7 +125,7 @@ def _split(rows: np.ndarray) -> list[np.ndarray]:
 
 
 def _runs(rows: np.ndarray, stride: int) -> Iterator[np.ndarray]:
-    """Every `stride`th run of about a million values, as the devices would get it."""
+    """Yields every `stride`th run of about a million values, as the devices would get it."""
     length = max(1, 2**20 // max(rows[0].size, 1))
     for start in range(0, len(rows), length * stride):
         with np.errstate(over="ignore"):
@@ -135,16 +134,16 @@ def _runs(rows: np.ndarray, stride: int) -> Iterator[np.ndarray]:
 
 
 def _evenly_spaced(source: Source, examples: int) -> Indices:
-    """The first and the last are among them."""
+    """Picks that many indices, the first and the last among them."""
     assert source.size
     count = min(examples, source.size)
     return np.arange(count) * (source.size - 1) // max(count - 1, 1)
 
 
 def _read(source: Source, indices: Indices, seed: int = 0) -> HostBatch:
-    """Nothing if they cannot be read: that is no change, and is for their own step to report."""
+    """Returns no fields if the read fails. That is no change, and training will report it."""
     with contextlib.suppress(Exception):
-        return source.read(indices, Positions(seed, KeyStream.DATA_IDENTITY, int(indices[0])), {})
+        return source.read(ReadRequest(indices, seed, KeyStream.DATA_IDENTITY, int(indices[0])))
     return {}
 
 
@@ -181,7 +180,7 @@ def _close(was: list[float], now: list[float]) -> bool:
 
 
 def _changed_in_sample(saved: Identity, source: Source) -> list[str]:
-    """0.1.0 seeded nothing, so a field whose values follow the seed says nothing."""
+    """Compares with a sample from 0.1.0. That was not seeded, so random fields are left out."""
     indices = _evenly_spaced(source, saved["examples"])
 
     def sample(seed: int) -> dict[str, Any]:
@@ -192,7 +191,7 @@ def _changed_in_sample(saved: Identity, source: Source) -> list[str]:
 
     now = sample(0)
     changed = [name for name, was in saved["sample"].items() if not agree(was, now.get(name, was))]
-    for seed in range(1, READS_BEFORE_BLAME + 1):
+    for seed in range(1, SEEDS_TRIED + 1):
         again = sample(seed) if changed else {}
         changed = [name for name in changed if again.get(name) == now[name]]
     return changed

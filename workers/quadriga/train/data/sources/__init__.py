@@ -1,0 +1,41 @@
+"""The kinds of data that a task may give. To add one, add a module here with a `Source` in it."""
+
+import importlib
+import inspect
+import pkgutil
+from typing import Literal
+
+from quadriga.train.core.errors import TaskError
+from quadriga.train.core.task import Task
+from quadriga.train.data.fields import Fields, HostBatch
+from quadriga.train.data.sources.base import Source
+
+__all__ = ["HostBatch", "Source", "open_source"]
+
+
+def open_source(task: Task, label: Literal["train_data", "eval_data"]) -> Source:
+    """Opens the task's data. The task's loss decides which of its fields are read."""
+    data = getattr(task, label)
+    kind = next((kind for kind in _kinds() if kind.matches(data)), None)
+    if kind is None:
+        raise TaskError(
+            f"{task.defined_at}: {label} is a {type(data).__name__}, which cannot be read at any "
+            "position, as resuming needs. Pass a dict of arrays, a data set with __len__ and "
+            "__getitem__ (for a DataLoader, its .dataset), or a function."
+        )
+    source = kind(data, Fields(f"{kind.defined_at(data) or task.defined_at}: {label}", task.loss))
+    if source.size == 0:
+        raise TaskError(f"{task.defined_at}: {label} has no examples.")
+    return source
+
+
+def _kinds() -> list[type[Source]]:
+    """Finds every concrete `Source` in this package's modules, highest precedence first."""
+    modules = (
+        importlib.import_module(m.name) for m in pkgutil.iter_modules(__path__, __name__ + ".")
+    )
+    classes = (
+        kind for module in modules for _, kind in inspect.getmembers(module, inspect.isclass)
+    )
+    kinds = [kind for kind in classes if Source in kind.__mro__ and not inspect.isabstract(kind)]
+    return sorted(kinds, key=lambda kind: -kind.precedence)

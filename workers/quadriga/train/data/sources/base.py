@@ -1,0 +1,72 @@
+"""The interface between a kind of data and the rest of the trainer."""
+
+import abc
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from quadriga.train.data.fields import Fields, HostBatch
+from quadriga.train.data.shuffle import Indices, shuffled_indices
+
+
+class ReadRequest(NamedTuple):
+    """The examples to read, and their place in the run, which alone decides their random draws."""
+
+    indices: Indices
+    seed: int
+    random_stream: int
+    start: int
+    """How many examples come before these, in training or in the evaluation set."""
+    arguments: Mapping[str, Any] = {}
+    """The values of `step`, `rng` and `model`, as far as the source wants them."""
+
+
+class Source(abc.ABC):
+    """Reads one kind of data. Callers go by these attributes, and never by the subclass."""
+
+    precedence: ClassVar[int]
+    """Of the kinds that match some data, the one with the highest precedence opens it."""
+    size: int | None = None
+    """The number of examples, or None if they never run out."""
+    arrays: HostBatch | None = None
+    """The whole data by field, if it lies in memory or in memory maps."""
+    wants: frozenset[str] = frozenset()
+    """The names that `read` needs among its request's arguments."""
+    runs_user_code = False
+    """If it does not, any number of threads may read at once."""
+
+    def __init__(self, data: Any, fields: Fields) -> None:
+        self._data, self._fields = data, fields
+        self.process_failures = Counter[object]()
+        """Failures of loader processes by start method, kept from one evaluation to the next."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def matches(data: Any) -> bool:
+        """Whether this class can read `data`."""
+
+    @abc.abstractmethod
+    def read(self, request: ReadRequest) -> HostBatch:
+        """Returns one row per index in each field. The same request gives the same batch."""
+
+    @staticmethod
+    def defined_at(data: Any) -> str | None:
+        """The line that errors name, if the data has one of its own. Else they name the Task's."""
+        return None
+
+    @property
+    def fields(self) -> list[str]:
+        """Every numeric field seen so far, whether the loss takes it or not."""
+        return self._fields.numeric_names
+
+    @property
+    def is_in_arrays(self) -> bool:
+        return self.arrays is not None
+
+    def training_indices(self, seed: int, start: int, count: int) -> Indices:
+        """The examples at `count` positions from `start` of the training order."""
+        if self.size is None:
+            return np.arange(start, start + count)
+        return shuffled_indices(self.size, seed, start, count)

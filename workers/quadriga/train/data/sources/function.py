@@ -1,0 +1,68 @@
+"""Reads from a data function, which returns one microbatch for each call."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+from quadriga.train.core.binding import by_name, check_data_function, parameter_names
+from quadriga.train.core.errors import last_line_of
+from quadriga.train.data.fields import Fields, HostBatch
+from quadriga.train.data.reachable import is_user_module, references
+from quadriga.train.data.seeding import Reseed
+from quadriga.train.data.sources.base import ReadRequest
+from quadriga.train.data.sources.user_code import STREAM_ADVICE, UserCodeSource
+
+
+class FunctionSource(UserCodeSource):
+    precedence = 10
+
+    def __init__(self, function: Callable[..., Any], fields: Fields) -> None:
+        super().__init__(function, fields)
+        check_data_function(function)
+        self._call = by_name(function)
+        self.wants = frozenset(parameter_names(function))
+        if not self.wants and _calls_next(function):
+            self._refuse_state("takes from an iterator")
+
+    @staticmethod
+    def matches(data: Any) -> bool:
+        return callable(data)
+
+    @staticmethod
+    def defined_at(data: Any) -> str:
+        return last_line_of(data)
+
+    def read(self, request: ReadRequest) -> HostBatch:
+        batch = super().read(request)
+        rows, wanted = len(next(iter(batch.values()))), len(request.indices)
+        if rows != wanted:
+            self._fields.refuse(
+                f"returns {rows} examples for a microbatch of {wanted}. Take the parameter "
+                "`indices`, and return len(indices) examples."
+            )
+        return batch
+
+    def _read(self, request: ReadRequest, reseed: Reseed) -> HostBatch:
+        reseed(0)
+        columns = self._call({**request.arguments, "indices": request.indices.copy()})
+        if isinstance(columns, Iterator):
+            self._fields.refuse(f"returns an iterator, not a dict of arrays. {STREAM_ADVICE}")
+        if not isinstance(columns, Mapping):
+            self._fields.refuse(f"returns a {type(columns).__name__}. Return a dict of arrays.")
+        return self._fields.narrowed(self._fields.numeric(columns), copy=True)
+
+    def _refuse_state(self, symptom: str) -> NoReturn:
+        self._fields.refuse(
+            f"{symptom}, so its data depends on more than its arguments. {STREAM_ADVICE} A "
+            "function gets `indices` and `step` for its position, and may draw from `rng`, NumPy, "
+            "`random` or PyTorch."
+        )
+
+
+def _calls_next(function: Any) -> bool:
+    """Detects an iterator from the code, since comparing reads misses one with equal batches."""
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return "next" in names and any(
+        isinstance(part, Iterator) and not isinstance(part, io.IOBase)
+        for _, part in references(function, is_user_module)
+    )
