@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from benchmarks.baselines.common import SIZES
 from quadriga.lm.model import attention
-from quadriga.lm.model.config import Config
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.train.analysis.flops import PEAK_FLOPS_PER_SECOND
 
 
@@ -34,7 +34,7 @@ def main() -> None:
     shape = (2, size.heads, size.context, size.width // size.heads)
     kernel = attention.choose_kernel(device, jnp.bfloat16, *shape[2:])
     dimensions = {k: v for k, v in size._asdict().items() if k != "batch"}
-    config = Config(vocabulary_size=50_304, architecture="gpt2", **dimensions)
+    config = TransformerConfig(vocabulary_size=50_304, architecture="gpt2", **dimensions)
     report = {
         "kind": device.device_kind,
         "peak_flops_per_second": PEAK_FLOPS_PER_SECOND.get(device.device_kind),

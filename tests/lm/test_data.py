@@ -11,14 +11,14 @@ import numpy as np
 import psutil
 import pytest
 
-from quadriga.corpus.opening import open_corpus
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.loading import open_corpus
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards import output, writer
-from quadriga.corpus.shards.format import MANIFEST, Manifest, ShardEntry, column_paths
+from quadriga.corpus.shards.format import INDEX_FILE, ShardEntry, ShardIndex, column_paths
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.corpus.tokenizers.base import Bytes, Characters
-from quadriga.corpus.tokenizers.choice import RECORD, load_tokenizer
-from quadriga.corpus.tokens import in_memory, pieces
+from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, load_tokenizer
+from quadriga.corpus.tokens import chunks, in_memory
 from quadriga.lm import build
 from quadriga.lm.data import open_data, open_eval_data
 from quadriga.train import Task
@@ -146,7 +146,7 @@ def test_an_answer_ends_with_the_end_of_text_and_no_record_is_split_for_evaluati
 
 def only_record(path, tokenizer):
     """The ids of a file's one record, and those of them that are learned."""
-    shard = open_corpus([path], tokenizer, Fields(), hold_out=False).shards[0].load()
+    shard = open_corpus([path], tokenizer, FieldNames(), hold_out=False).shards[0].load()
     row = open_eval_data(path, 64, tokenizer)[0]
     return shard.tokens.tolist(), row["targets"][row["mask"]].tolist()
 
@@ -204,7 +204,7 @@ def test_a_marker_that_a_text_spells_out_is_not_added_again(tmp_path, style, rec
 
 
 def test_a_long_text_that_spells_out_its_markers_has_each_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 512)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 512)
     library, text = spacing_tokenizer("prepend"), "<s>" + "id yes " * 500 + "</s>\n"
     path = write_texts(tmp_path / "a.jsonl", [text])
     ids, _ = only_record(path, load_tokenizer(saved(library, tmp_path)))
@@ -221,13 +221,13 @@ def test_shards_give_the_rows_and_fingerprint_of_their_files_wherever_they_lie(t
     direct, moved = open_data(name, 32), open_data(tmp_path / "moved", 32)
     np.testing.assert_equal(all_rows(moved.train), all_rows(direct.train))
     np.testing.assert_equal(all_rows(moved.eval), all_rows(direct.eval))
-    assert moved.fingerprint == direct.fingerprint
+    assert moved.corpus.fingerprint == direct.corpus.fingerprint
 
 
 def test_the_fingerprint_changes_with_a_token_an_edge_or_the_vocabulary(tmp_path):
     versions = [["abab", "ab"], ["abba", "ab"], ["ab", "abab"], ["acac", "ac"]]
     paths = (write_texts(tmp_path / "a.jsonl", texts * 9) for texts in versions)
-    assert len({open_data(path, 4).fingerprint for path in paths}) == len(versions)
+    assert len({open_data(path, 4).corpus.fingerprint for path in paths}) == len(versions)
 
 
 def test_with_eval_data_all_of_the_text_trains_and_both_have_the_same_fields(tmp_path):
@@ -242,7 +242,7 @@ def test_with_eval_data_all_of_the_text_trains_and_both_have_the_same_fields(tmp
 def test_a_field_is_not_chosen_in_vain_without_a_word(tmp_path):
     path = write_json_lines(tmp_path / "a.jsonl.txt", [{"body": "abc"}] * 9)
     with pytest.raises(InputError, match=r"a.jsonl.txt is plain text, which has no fields"):
-        tokenize([path], tmp_path / "out", "byte", Fields("body"))
+        tokenize([path], tmp_path / "out", "byte", FieldNames("body"))
     with pytest.raises(InputError, match="is plain text"):
         open_data(path, 4, text_field="body")
     records = write_json_lines(tmp_path / "b.jsonl", [{"body": "abc"}] * 9)
@@ -255,9 +255,11 @@ def test_with_eval_data_all_of_the_shards_train_and_none_is_then_called_held_out
     assert tokenize(["a.txt"], tmp_path / "out", "char").eval_tokens == 10
     data = open_data("out", 4, eval_data="b.txt")
     assert len(learned_pairs(data.train)) == 99
-    assert data.fingerprint == open_data("a.txt", 4, eval_data="b.txt").fingerprint
+    assert data.corpus.fingerprint == open_data("a.txt", 4, eval_data="b.txt").corpus.fingerprint
     with pytest.raises(InputError, match="trained on all of out"):
-        open_eval_data("out", 4, data.tokenizer, held_out=True, trained_on=data.fingerprint)
+        open_eval_data(
+            "out", 4, data.corpus.tokenizer, held_out=True, trained_on=data.corpus.fingerprint
+        )
 
 
 def test_a_job_s_log_counts_the_records_that_are_left_out(tmp_path, caplog):
@@ -302,11 +304,11 @@ def test_nanogpt_s_files_are_read_with_their_characters(tmp_path, name):
     write_bin("val.bin", [2, 2, 1])
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate("z\nb"))}))
     data = open_data(name, 4)
-    assert data.tokenizer.decode(data.train[0]["tokens"]) == "z\nbz"
+    assert data.corpus.tokenizer.decode(data.train[0]["tokens"]) == "z\nbz"
     assert len(learned_pairs(data.train)) == 11
     assert learned_pairs(data.eval) == [(2, 1), (2, 2)]
     write_bin("train.bin", [0, 2, 1] * 4)
-    assert open_data(name, 4).fingerprint != data.fingerprint
+    assert open_data(name, 4).corpus.fingerprint != data.corpus.fingerprint
 
 
 def test_nanogpt_s_files_are_refused_for_a_vocabulary_that_they_cannot_hold():
@@ -332,8 +334,8 @@ def test_a_trillion_tokens_are_shuffled_and_read_in_little_memory_and_few_files(
     size, count, context = 2**30, 1000, 1024
     entry = ShardEntry(size, starts=2, held_out_from=size - 2**24)
     entries = tuple(dataclasses.replace(entry, digest=str(number)) for number in range(count))
-    output.write_json(tmp_path / MANIFEST, Manifest(1, "documents", "uint16", 0, entries))
-    output.write_json(tmp_path / RECORD, load_tokenizer("byte").to_metadata())
+    output.write_json(tmp_path / INDEX_FILE, ShardIndex(1, "documents", "uint16", 0, entries))
+    output.write_json(tmp_path / TOKENIZER_FILE, load_tokenizer("byte").to_metadata())
     for number in range(count):
         tokens, starts, _ = column_paths(tmp_path, number)
         np.array([0, size - 2**24 - 3], "<i8").tofile(starts)

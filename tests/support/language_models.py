@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from quadriga.lm.model.config import Config
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.transformer import Transformer
 
 ARCHITECTURES = ("gpt2", "llama", "modern")
@@ -13,7 +13,8 @@ ARCHITECTURES = ("gpt2", "llama", "modern")
 def tiny_config(architecture, **changes):
     settings = {"vocabulary_size": 11, "layers": 2, "heads": 4, "width": 16, "context": 6}
     grouped = {} if architecture == "gpt2" else {"kv_heads": 2}
-    return Config(architecture=architecture, **settings | grouped | {"mlp_width": 24} | changes)
+    settings |= grouped | {"mlp_width": 24} | changes
+    return TransformerConfig(architecture=architecture, **settings)
 
 
 def random_model(config):

@@ -15,7 +15,7 @@ import pytest
 from quadriga.corpus.readers import records
 from quadriga.corpus.readers.documents import texts_of
 from quadriga.corpus.readers.inputs import find_inputs
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.wire.errors import InputError
 from tests.support.files import write_files
 
@@ -45,7 +45,7 @@ def zstd(text):
 
 def read(folder, name, content, **fields):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(texts_of([folder / name], Fields(**fields)))
+    return list(texts_of([folder / name], FieldNames(**fields)))
 
 
 LINES = as_json_lines() + "\n"

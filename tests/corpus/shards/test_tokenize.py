@@ -6,12 +6,12 @@ import tracemalloc
 import pytest
 import tokenizers
 
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards import output, writer
 from quadriga.corpus.shards import tokenize as tokenize_module
 from quadriga.corpus.shards.format import open_shards
 from quadriga.corpus.shards.tokenize import tokenize
-from quadriga.corpus.tokens import encoding, pieces
+from quadriga.corpus.tokens import chunks, encoding
 from quadriga.wire.errors import InputError
 from tests.support.corpora import (
     documents_in,
@@ -27,7 +27,7 @@ from tests.support.files import write_files
 @pytest.fixture
 def small_sizes(monkeypatch):
     """So that a few pages make many pieces, batches and shards."""
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 512)
+    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 512)
     monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 3000)
     monkeypatch.setattr(writer, "SHARD_TOKENS", 5000)
     monkeypatch.setattr(tokenize_module, "SAVE_INTERVAL_SECONDS", 0)
@@ -79,7 +79,7 @@ def test_so_it_does_with_published_tokenizers(tmp_path, small_sizes, name):
 
 
 def test_a_text_that_cannot_be_cut_is_refused_past_the_limit(tmp_path, small_sizes, monkeypatch):
-    monkeypatch.setattr(pieces, "MAX_PIECE_CHARACTERS", 5000)
+    monkeypatch.setattr(chunks, "MAX_CHUNK_CHARACTERS", 5000)
     data = write_texts(tmp_path / "a.jsonl", ["a", "x" * 9000])
     with pytest.raises(InputError, match="line 2: the text has over 5,000 characters in a row"):
         tokenize([data], tmp_path / "out", saved(train_tokenizer("gpt2"), tmp_path))
@@ -150,7 +150,7 @@ def test_other_inputs_or_options_need_overwrite(tmp_path, inputs, small_sizes, i
     before = contents(folder)
     if change.endswith(".txt"):
         write_files(inputs, {change: prose(900).swapcase()})
-    options = {"tokenizer": ["char"], "fields": ["byte", Fields("text")]}.get(change, ["byte"])
+    options = {"tokenizer": ["char"], "fields": ["byte", FieldNames("text")]}.get(change, ["byte"])
     with pytest.raises(InputError, match=f"{change} .*changed.*--overwrite"):
         tokenize([str(inputs)], folder, *options)
     assert contents(folder) == before

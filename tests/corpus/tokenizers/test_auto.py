@@ -6,8 +6,8 @@ import sys
 import pytest
 import tokenizers
 
-from quadriga.corpus.opening import open_corpus
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.loading import open_corpus
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.corpus.tokenizers.auto import check_read_back
 from quadriga.corpus.tokenizers.choice import load_tokenizer, tokenizer_from_metadata
@@ -102,7 +102,7 @@ def test_shards_do_not_pass_for_those_of_a_folder_that_splits_text_otherwise(tmp
     with pytest.raises(InputError, match=r"splits text in another way\. Add --overwrite"):
         tokenize(texts, shards, spaced)
     with pytest.raises(InputError, match="the model's is another"):
-        open_corpus([str(shards)], spaced, Fields(), hold_out=False)
+        open_corpus([str(shards)], spaced, FieldNames(), hold_out=False)
 
 
 def test_every_chat_template_is_saved(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from quadriga.lm import build
-from quadriga.lm.model.config import Config
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.transformer import Transformer, rotate, rotations
 from quadriga.lm.task import loss
 from quadriga.train.core.precision import computing_in
@@ -119,7 +119,9 @@ def test_bfloat16_stays_near_float32_and_gives_float32_gradients(architecture):
     model = random_model(tiny_config(architecture, layers=1, scan=True))
     exact, exact_gradient = jax.jit(jax.value_and_grad(total_loss))(model)
     with computing_in("bfloat16"):
-        assert jax.eval_shape(lambda model: model.features(TOKENS), model).dtype == jnp.bfloat16
+        assert (
+            jax.eval_shape(lambda model: model.hidden_states(TOKENS), model).dtype == jnp.bfloat16
+        )
         value, gradient = jax.jit(jax.value_and_grad(total_loss))(model)
     assert value != exact
     np.testing.assert_allclose(value, exact, rtol=0.01)
@@ -132,7 +134,7 @@ def test_bfloat16_stays_near_float32_and_gives_float32_gradients(architecture):
 def test_a_large_model_is_rematerialised_unless_told_otherwise():
     def temporary_bytes(remat):
         sizes = {"layers": 12, "heads": 12, "width": 768, "context": 1024, "remat": remat}
-        config = Config(vocabulary_size=50_257, architecture="gpt2", scan=True, **sizes)
+        config = TransformerConfig(vocabulary_size=50_257, architecture="gpt2", scan=True, **sizes)
         model = jax.eval_shape(lambda: Transformer(config, nnx.Rngs(0)))
         batch = {name: jax.ShapeDtypeStruct((8, 1024), BATCH[name].dtype) for name in BATCH}
         compiled = jax.jit(jax.grad(total_loss)).lower(model, batch).compile()

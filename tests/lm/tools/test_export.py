@@ -9,7 +9,7 @@ import safetensors.numpy
 from flax import nnx
 
 from quadriga.lm import build
-from quadriga.lm.model.leaves import checked_weights, leaf_shapes
+from quadriga.lm.model.weight_shapes import checked_weights, leaf_shapes
 from quadriga.lm.tools import sample
 from quadriga.lm.tools.evaluate import evaluate
 from quadriga.lm.tools.export import export

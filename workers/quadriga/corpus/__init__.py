@@ -1,1 +1,1 @@
-"""From files of text to rows of tokens, without JAX. See docs/researcher/data.md."""
+"""Turns text files into rows of tokens, without JAX. See docs/researcher/data.md."""

@@ -7,7 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.wire.errors import InputError
 
@@ -19,7 +19,7 @@ def main() -> None:
     try:
         summary = tokenize(
             folder=folder,
-            fields=Fields(*request.pop("fields")),
+            fields=FieldNames(*request.pop("fields")),
             on_progress=lambda *counts: _tell(progress=counts),
             **request,
         )

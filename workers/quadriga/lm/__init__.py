@@ -1,4 +1,4 @@
-"""The built-in language model: a Task like any user's."""
+"""The built-in language model, which the trainer runs as it does any user's Task."""
 
 from quadriga.lm.task import build
 

@@ -1,4 +1,4 @@
-"""Whether a language model's job may go on, or start, from what a checkpoint recorded."""
+"""Decides whether a language model's job may resume or start from a checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +8,17 @@ from quadriga.corpus.tokenizers.choice import tokenizer_from_metadata
 from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
 from quadriga.corpus.tokens.corpus import Corpus
 from quadriga.corpus.tokens.encoding import TOKENIZING_VERSION
-from quadriga.lm.model.config import Config
+from quadriga.lm.data import Datasets
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.wire.errors import InputError
 
 _LAYOUT_SETTINGS = ("architecture", "heads", "kv_heads", "head_size")
 """With another value, arrays of the same shapes may fit and yet compute nonsense."""
 
 
-def check_metadata(config: Config, tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> None:
+def check_metadata(
+    config: TransformerConfig, tokenizer: Tokenizer, metadata: Mapping[str, Any]
+) -> None:
     """Refuses a checkpoint whose weights would mean something else in this model."""
     if "lm" not in metadata:
         return
@@ -42,7 +45,7 @@ def check_metadata(config: Config, tokenizer: Tokenizer, metadata: Mapping[str, 
 
 
 def outgrown_tokenizer(tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> Tokenizer | None:
-    """The checkpoint's own, if 0.1.0 made it of a folder whose other files add tokens.
+    """Returns the checkpoint's tokenizer, if 0.1.0 left out tokens that its folder adds.
 
     The model has no rows for those tokens, so it can only go on without them.
     """
@@ -53,20 +56,19 @@ def outgrown_tokenizer(tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> Tok
     return None
 
 
-def data_change(
-    corpus: Corpus, has_eval_data: bool, fingerprint: str, metadata: Mapping[str, Any]
-) -> str:
-    """How the training data differs from a checkpoint's, and why. Empty if it does not."""
+def data_change(datasets: Datasets, fingerprint: str, metadata: Mapping[str, Any]) -> str:
+    """Says how the training data differs from a checkpoint's, or returns "" if it does not."""
+    corpus = datasets.corpus
     if fingerprint == corpus.fingerprint:
         return ""
     if "lm" not in metadata:
         return "its tokens differ"
     theirs = tokenizer_from_metadata(metadata)
-    # A tokenizer that is put together otherwise is no change while it gives the same tokens.
+    # A tokenizer with another digest is no change as long as it gives the same tokens.
     if fingerprint == corpus.fingerprint_with(theirs):
         return "its ids stand for other tokens" if theirs.first_conflict(corpus.tokenizer) else ""
     is_older = metadata.get("tokenizing_version", 1) < TOKENIZING_VERSION
-    if is_older and (reasons := _changed_rules(corpus, has_eval_data)):
+    if is_older and (reasons := _changed_rules(corpus, datasets.has_eval_data)):
         return (
             "its tokens or rows differ, as they may even for the same files, because this version "
             f"of Quadriga, unlike the one that saved it, {'; '.join(reasons)}"
@@ -75,7 +77,7 @@ def data_change(
 
 
 def _changed_rules(corpus: Corpus, has_eval_data: bool) -> list[str]:
-    """Those changes since the first version of tokenizing that bear on this corpus."""
+    """Lists the changes since version 1 of tokenizing that affect this corpus."""
     is_raw, is_hf = corpus.source == "files", isinstance(corpus.tokenizer, HfTokenizer)
     rules = {
         "holds out no part of the shards when a job has eval_data": (

@@ -1,4 +1,4 @@
-"""The language model's data: `args.data` and `args.eval_data` as rows of tokens."""
+"""Opens the language model's `args.data` and `args.eval_data` as rows of tokens."""
 
 import logging
 import os
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from quadriga.corpus.opening import open_corpus
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.loading import open_corpus
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokens.corpus import EVAL_TOKENS, Corpus, Span
-from quadriga.corpus.tokens.packing import Rows, Running, WholeRecords
+from quadriga.corpus.tokens.packing import ContiguousRows, PackedRows, RecordRows
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
 
@@ -20,20 +20,12 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Data:
-    train: Rows
-    eval: Rows | None
+class Datasets:
+    train: PackedRows
+    eval: PackedRows | None
     corpus: Corpus
     """What `train` is cut from."""
     has_eval_data: bool
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.corpus.tokenizer
-
-    @property
-    def fingerprint(self) -> str:
-        return self.corpus.fingerprint
 
 
 @dataclass(frozen=True)
@@ -48,8 +40,8 @@ class _Args:
     completion_field: str | None = None
 
     @property
-    def fields(self) -> Fields:
-        return Fields(self.text_field, self.prompt_field, self.completion_field)
+    def fields(self) -> FieldNames:
+        return FieldNames(self.text_field, self.prompt_field, self.completion_field)
 
     @property
     def eval_rows(self) -> int:
@@ -64,8 +56,8 @@ def open_data(
     eval_data: Paths | None = None,
     vocabulary_size: int | None = None,
     **options: Any,
-) -> Data:
-    """Rows to train on, and `eval_data` or else the held-out part to evaluate on.
+) -> Datasets:
+    """Opens the rows to train on, and `eval_data` or else the held-out part to evaluate on.
 
     `tokenizer` and `vocabulary_size` are the model's, if it has them already. `options` are
     `eval_tokens`, `text_field`, `prompt_field` and `completion_field`.
@@ -81,7 +73,7 @@ def open_data(
         other = open_corpus(
             args.eval_data, corpus.tokenizer, args.fields, hold_out=False, companion=args.data
         )
-    # The loss is traced for one set of fields.
+    # The loss is traced once, so training and evaluation batches need the same fields.
     segments = corpus.layout != "text" or other.layout != "text"
     train = _rows(corpus, corpus.train, args.context, vocabulary_size, segments)
     is_short = corpus.layout == "text" and _size(corpus.train) <= args.context
@@ -91,7 +83,7 @@ def open_data(
     held_out = _rows(other, spans, args.context, vocabulary_size, segments, args.eval_rows)
     if args.eval_data and not held_out:
         raise _too_few(other, "evaluate")
-    return Data(train, held_out or None, corpus, bool(args.eval_data))
+    return Datasets(train, held_out or None, corpus, bool(args.eval_data))
 
 
 def open_eval_data(
@@ -103,8 +95,8 @@ def open_eval_data(
     trained_on: str | None = None,
     vocabulary_size: int | None = None,
     **options: Any,
-) -> Rows:
-    """All of `data`, or with `held_out` the part that a job on it does not train on.
+) -> PackedRows:
+    """Opens all of `data`, or with `held_out` the part that a job on it does not train on.
 
     `trained_on` is the fingerprint of the model's training data, if that is known.
     """
@@ -141,10 +133,10 @@ def _rows(
     vocabulary_size: int | None,
     segments: bool,
     max_rows: int | None = None,
-) -> Rows:
-    packings: Sequence[Running | WholeRecords]
+) -> PackedRows:
+    packings: Sequence[ContiguousRows | RecordRows]
     if corpus.layout == "answers":
-        packings = records = [WholeRecords(span, context) for span in spans]
+        packings = records = [RecordRows(span, context) for span in spans]
         shortened = sum(packing.shortened for packing in records)
         left_out = sum(packing.left_out for packing in records)
         if shortened or left_out:
@@ -154,9 +146,9 @@ def _rows(
                 f"and {left_out:,} are left out because the prompt alone fills it."
             )
     else:
-        packings = [Running(span, context) for span in spans]
+        packings = [ContiguousRows(span, context) for span in spans]
     limit = vocabulary_size or corpus.tokenizer.vocabulary_size
-    rows = Rows(packings, context, limit, segments=segments, max_rows=max_rows)
+    rows = PackedRows(packings, context, limit, segments=segments, max_rows=max_rows)
     if len(rows) < rows.available:
         _log.warning(f"{corpus.name}: evaluating {len(rows):,} of {rows.available:,} rows.")
     return rows

@@ -1,4 +1,4 @@
-"""`task: lm`."""
+"""Builds the Task behind `task: lm`: a transformer, its loss and its data."""
 
 import dataclasses
 import functools
@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from quadriga.corpus.tokenizers.base import Tokenizer
+from quadriga.corpus.tokenizers.choice import load_tokenizer
 from quadriga.corpus.tokens.encoding import TOKENIZING_VERSION
 from quadriga.lm import continuity
-from quadriga.lm.data import Data, Paths, open_data
+from quadriga.lm.data import Datasets, Paths, open_data
 from quadriga.lm.hf.generation import Generation, fine_tuned, from_scratch
-from quadriga.lm.hf.pretrained import pretrained_config, pretrained_tokenizer, pretrained_weights
-from quadriga.lm.model.config import Config
+from quadriga.lm.hf.pretrained import pretrained_config, pretrained_weights
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.cross_entropy import cross_entropy
 from quadriga.lm.model.transformer import Transformer
 from quadriga.train import Mean, Perplexity, Task
@@ -27,8 +28,8 @@ _log = logging.getLogger(__name__)
 
 
 def loss(model: Transformer, batch: Mapping[str, jax.Array]) -> tuple[Mean, dict[str, Perplexity]]:
-    features, mask = model.features(batch["tokens"], batch.get("segments")), batch["mask"].ravel()
-    total = cross_entropy(features, model.output_kernel(), batch["targets"].ravel(), mask)
+    x, mask = model.hidden_states(batch["tokens"], batch.get("segments")), batch["mask"].ravel()
+    total = cross_entropy(x, model.output_kernel(), batch["targets"].ravel(), mask)
     count = mask.sum()
     nll = total / jnp.where(count, count, 1)
     return Mean(nll, weight=count), {"perplexity": Perplexity(nll, weight=count)}
@@ -57,22 +58,9 @@ def build(
     prompt_field: str | None = None,
     completion_field: str | None = None,
 ) -> Task:
-    """A transformer that learns `data`. Sizes default to Config's, or the pretrained model's."""
-    settings = {
-        "architecture": architecture,
-        "layers": layers,
-        "heads": heads,
-        "width": width,
-        "context": context,
-        "dropout": dropout,
-        "kv_heads": kv_heads,
-        "head_size": head_size,
-        "mlp_width": mlp_width,
-        "rope_theta": rope_theta,
-        "tie_embeddings": tie_embeddings,
-        "scan": scan,
-        "remat": remat,
-    }
+    """Builds the task of learning `data`. Sizes default to the pretrained model's, if any."""
+    shape_args = {field.name for field in dataclasses.fields(TransformerConfig)}
+    settings = {name: value for name, value in locals().items() if name in shape_args}
     open_corpus = functools.partial(
         open_data,
         data,
@@ -83,48 +71,51 @@ def build(
         completion_field=completion_field,
     )
     if pretrained is None:
-        open_with = functools.partial(open_corpus, Config.context if context is None else context)
-        return _from_scratch(settings, open_with, tokenizer)
+        context = TransformerConfig.context if context is None else context
+        return _from_scratch(settings, functools.partial(open_corpus, context), tokenizer)
     model = str(pretrained)
     config = pretrained_config(model, settings)
-    own = None if tokenizer else pretrained_tokenizer(model)
-    opened = open_corpus(config.context, own or tokenizer, vocabulary_size=config.vocabulary_size)
-    generation = fine_tuned(model, opened.corpus, own is not None)
+    own = None if tokenizer else load_tokenizer(model)
+    datasets = open_corpus(config.context, own or tokenizer, vocabulary_size=config.vocabulary_size)
+    generation = fine_tuned(model, datasets.corpus, own is not None)
     # Shards carry a tokenizer with the same ids, but perhaps without the model's chat template.
-    task = _task(config, opened, own or opened.tokenizer, generation)
+    task = _task(config, datasets, own or datasets.corpus.tokenizer, generation)
     return dataclasses.replace(task, weights=functools.partial(pretrained_weights, model, config))
 
 
 def _from_scratch(
     settings: Mapping[str, Any],
-    open_with: Callable[[Tokenizer | str | None], Data],
-    tokenizer: Tokenizer | str | None,
+    open_with: Callable[[Tokenizer | str | None], Datasets],
+    wanted: Tokenizer | str | None,
 ) -> Task:
-    opened = open_with(tokenizer)
-    coder = opened.tokenizer
-    config = schema.read(Config, {**settings, "vocabulary_size": coder.vocabulary_size}, "args.")
+    datasets = open_with(wanted)
+    tokenizer = datasets.corpus.tokenizer
+    size = tokenizer.vocabulary_size
+    config = schema.read(TransformerConfig, {**settings, "vocabulary_size": size}, "args.")
 
     def resumed_as(metadata: Mapping[str, Any]) -> Task | None:
-        if not (recorded := continuity.outgrown_tokenizer(coder, metadata)):
+        if not (recorded := continuity.outgrown_tokenizer(tokenizer, metadata)):
             return None
         _log.warning(
-            f"{coder.name} has {coder.vocabulary_size:,} tokens, and the checkpoint's model only "
+            f"{tokenizer.name} has {size:,} tokens, and the checkpoint's model only "
             f"the {recorded.vocabulary_size:,} of its tokenizer.json. The job goes on with those."
         )
         return _from_scratch(settings, open_with, recorded)
 
-    task = _task(config, opened, coder, from_scratch(coder))
+    task = _task(config, datasets, tokenizer, from_scratch(tokenizer))
     # Shards have the tokenizer that made them, whichever the job names.
-    is_fixed = opened.corpus.source == "shards"
+    is_fixed = datasets.corpus.source == "shards"
     return task if is_fixed else dataclasses.replace(task, resumed_as=resumed_as)
 
 
-def _task(config: Config, opened: Data, coder: Tokenizer, generation: Generation) -> Task:
+def _task(
+    config: TransformerConfig, datasets: Datasets, tokenizer: Tokenizer, generation: Generation
+) -> Task:
     return Task(
         init=lambda rng: Transformer(config, nnx.Rngs(rng)),
         loss=loss,
-        train_data=opened.train,
-        eval_data=opened.eval,
+        train_data=datasets.train,
+        eval_data=datasets.eval,
         read_threads=1,
         tokens_per_example=config.context,
         flops_per_example=config.flops_per_token * config.context,
@@ -132,9 +123,9 @@ def _task(config: Config, opened: Data, coder: Tokenizer, generation: Generation
             "lm": dataclasses.asdict(config),
             "generation": generation.to_metadata(),
             "tokenizing_version": TOKENIZING_VERSION,
-            **coder.to_metadata(),
+            **tokenizer.to_metadata(),
         },
-        data_fingerprint=opened.fingerprint,
-        data_change=functools.partial(continuity.data_change, opened.corpus, opened.has_eval_data),
-        check_metadata=functools.partial(continuity.check_metadata, config, coder),
+        data_fingerprint=datasets.corpus.fingerprint,
+        data_change=functools.partial(continuity.data_change, datasets),
+        check_metadata=functools.partial(continuity.check_metadata, config, tokenizer),
     )

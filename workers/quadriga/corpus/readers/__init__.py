@@ -1,1 +1,1 @@
-"""From files of any supported format to documents."""
+"""Reads documents from files of every supported format."""

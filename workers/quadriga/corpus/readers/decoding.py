@@ -11,13 +11,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from quadriga.corpus.extra import require
+from quadriga.corpus.optional_imports import require
 from quadriga.corpus.readers.inputs import compression_of
 from quadriga.wire.errors import InputError
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _BLOCK_CHARACTERS = 2**16
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+# Not fsspec's table, whose codecs vary with what is installed: isal's errors are none of the
+# above, and zstandard reads a truncated file without complaint.
+_DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def open_file(path: Path) -> BinaryIO:
@@ -29,7 +32,7 @@ def open_file(path: Path) -> BinaryIO:
 
 @contextlib.contextmanager
 def decoded(path: Path, file: BinaryIO) -> Iterator[TextIO]:
-    """Unpacked, without a byte order mark, and with every line ending in a line feed."""
+    """Decompresses and decodes a file, dropping its byte order mark and unifying line endings."""
     try:
         with _text(path, file, "strict") as text:
             yield text
@@ -45,29 +48,24 @@ def decoded(path: Path, file: BinaryIO) -> Iterator[TextIO]:
         ) from None
 
 
-def blocks_of(text: TextIO) -> Iterator[str]:
-    return iter(lambda: without_nul(text.read(_BLOCK_CHARACTERS)), "")
+def text_blocks(path: Path, file: BinaryIO) -> Iterator[str]:
+    with decoded(path, file) as text:
+        yield from iter(lambda: without_nul(text.read(_BLOCK_CHARACTERS)), "")
 
 
 def without_nul(part: str) -> str:
-    """For use under `decoded`, which adds the place."""
+    """Refuses a NUL character. Call it inside `decoded`, which adds the line to the error."""
     if "\0" in part:
         raise UnicodeError("it has a NUL character, as UTF-16 and archives do")
     return part
 
 
 def _text(path: Path, file: BinaryIO, errors: str) -> TextIO:
-    stream: Any = file
-    match compression_of(path):
-        case ".gz":
-            stream = gzip.GzipFile(fileobj=file)
-        case ".bz2":
-            stream = bz2.BZ2File(file)
-        case ".xz":
-            stream = lzma.LZMAFile(file)  # noqa: SIM115
-        case ".zst" | ".zstd":
-            stream = require("pyarrow", f"Reading {path}").CompressedInputStream(file, "zstd")
-    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors=errors)
+    if (suffix := compression_of(path)) in _DECOMPRESSORS:
+        file = _DECOMPRESSORS[suffix](file)
+    elif suffix:
+        file = require("pyarrow", f"Reading {path}").CompressedInputStream(file, "zstd")
+    return io.TextIOWrapper(file, encoding="utf-8-sig", errors=errors)
 
 
 def _first_bad_line(path: Path) -> int:

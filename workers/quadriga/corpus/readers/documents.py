@@ -1,4 +1,4 @@
-"""The documents in a file of any format: the whole of a text file, or else each record."""
+"""Reads the documents of a file: a text file is one, and in other formats each record is."""
 
 import re
 import reprlib
@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
 from quadriga.corpus.readers import records
-from quadriga.corpus.readers.decoding import blocks_of, decoded, open_file
+from quadriga.corpus.readers.decoding import open_file, text_blocks
 from quadriga.corpus.readers.inputs import format_of
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.wire.errors import InputError
 
 Layout = Literal["text", "documents", "answers"]
-"""One running text without edges; documents; or prompts with their answers."""
+"""A corpus is one continuous text, separate documents, or prompts with their answers."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _READERS = {
@@ -33,9 +33,9 @@ class Document(NamedTuple):
     """A CSV row that repeats its header, and is left out."""
 
 
-def read_documents(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Document]:
+def read_documents(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[Document]:
     if (format_ := format_of(path)) == "text":
-        yield Document(1, _text_blocks(path, file))
+        yield Document(1, text_blocks(path, file))
         return
     for line, values in _READERS[format_](path, file, fields):
         if not values:
@@ -46,31 +46,25 @@ def read_documents(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Docum
         yield Document(line, blocks, prompt[0] if prompt else None)
 
 
-def texts_of(paths: Iterable[Path], fields: Fields) -> Iterator[str]:
-    """Everything in the files that becomes tokens."""
-    for path in paths:
-        with open_file(path) as file:
-            for document in read_documents(path, file, fields):
-                yield from document.blocks
-                if document.blocks and document.prompt:
-                    yield document.prompt
+def texts_of(paths: Iterable[Path], fields: FieldNames) -> Iterator[str]:
+    """Yields all the text in the files that becomes tokens."""
+    for document in _all_documents(paths, fields):
+        yield from document.blocks
+        if document.blocks and document.prompt:
+            yield document.prompt
 
 
-def layout_of(paths: Sequence[Path], fields: Fields) -> Layout:
-    """The first document decides."""
+def layout_of(paths: Sequence[Path], fields: FieldNames) -> Layout:
+    """Tells the layout of a corpus by its first document."""
     if len(paths) == 1 and format_of(paths[0]) == "text":
         return "text"
-    for path in paths:
-        with open_file(path) as file:
-            for document in read_documents(path, file, fields):
-                if not document.is_header:
-                    return "documents" if document.prompt is None else "answers"
-    return "documents"
+    prompts = (each.prompt for each in _all_documents(paths, fields) if not each.is_header)
+    return "documents" if next(prompts, None) is None else "answers"
 
 
-def check_fields_are_used(paths: Sequence[Path], fields: Fields) -> None:
-    """Refuses a choice of fields if no file has any, as one that was saved as data.jsonl.txt."""
-    if fields != Fields() and all(format_of(path) == "text" for path in paths):
+def check_fields_are_used(paths: Sequence[Path], fields: FieldNames) -> None:
+    """Refuses a choice of fields if no file has any, as when saved as data.jsonl.txt."""
+    if fields != FieldNames() and all(format_of(path) == "text" for path in paths):
         raise InputError(
             f"By its name {paths[0]} is plain text, which has no fields to choose. If it holds "
             "records, end its name in .jsonl, .csv or .parquet. If not, choose no field."
@@ -81,9 +75,10 @@ def place_of(path: Path, line: int) -> str:
     return f"{path}, {'row' if format_of(path) == 'parquet' else 'line'} {line}"
 
 
-def _text_blocks(path: Path, file: BinaryIO) -> Iterator[str]:
-    with decoded(path, file) as text:
-        yield from blocks_of(text)
+def _all_documents(paths: Iterable[Path], fields: FieldNames) -> Iterator[Document]:
+    for path in paths:
+        with open_file(path) as file:
+            yield from read_documents(path, file, fields)
 
 
 def _checked(value: object, path: Path, line: int) -> str:

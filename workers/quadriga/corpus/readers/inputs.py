@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from quadriga.corpus.tokenizers.choice import RECORD
+from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE
 from quadriga.wire.errors import InputError, one_of
 
 Format = Literal["text", "jsonl", "csv", "parquet"]
@@ -36,14 +36,12 @@ _NOT_DATA = re.compile(
 
 @dataclass(frozen=True)
 class Inputs:
-    files: list[Path]
-    """In the order given, and by name within a folder or a glob."""
-
+    files: list[Path]  # In the order given, and by name within a folder or a glob.
     passed_over: list[Path]
 
 
-def compression_of(path: Path) -> str | None:
-    return path.suffix.lower() if path.suffix.lower() in COMPRESSIONS else None
+def compression_of(path: Path) -> str:
+    return path.suffix.lower() if path.suffix.lower() in COMPRESSIONS else ""
 
 
 def format_of(path: Path) -> Format:
@@ -51,7 +49,7 @@ def format_of(path: Path) -> Format:
 
 
 def find_inputs(patterns: Iterable[str]) -> Inputs:
-    """A file that is named twice is read once."""
+    """Expands the patterns to files. A file that is named twice is listed once."""
     files: dict[Path, Path] = {}
     passed_over: list[Path] = []
     for pattern in patterns:
@@ -76,7 +74,7 @@ def _expand(pattern: str) -> Inputs:
             f"{pattern or repr('')} cannot be read: no file matches. Name a file, a folder or a "
             "glob; in a job, one in the job's folder or an absolute path that workers can reach."
         )
-    shard_folders = {match.parent for match in matches if match.name == RECORD}
+    shard_folders = {match.parent for match in matches if match.name == TOKENIZER_FILE}
     found = Inputs([], [])
     for match in matches:
         if match.parent not in shard_folders:
@@ -93,13 +91,13 @@ def _expand(pattern: str) -> Inputs:
 
 
 def _matches(pattern: Path) -> list[Path]:
-    """The visible files that match. Brackets in a folder that exists are taken as they are."""
+    """Lists the visible files that match. Brackets in an existing folder's name are literal."""
     root = next(itertools.dropwhile(lambda folder: not folder.is_dir(), pattern.parents))
     # Unlike Path.glob, this leaves out hidden files and follows links.
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     paths = sorted(root / name for name in names)
     for folder in filter(Path.is_dir, [root, *paths]):
-        # glob takes a folder that it may not list for an empty one. A disk's own is no loss.
+        # glob treats an unreadable folder as empty. Only lost+found is sure to hold no data.
         if folder.name != "lost+found" and not os.access(folder, os.R_OK | os.X_OK):
             raise InputError(f"{folder} cannot be listed. Allow reading it, or move it away.")
     return [path for path in paths if not path.is_dir()]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from quadriga.corpus.extra import require
+from quadriga.corpus.optional_imports import require
 from quadriga.corpus.readers.decoding import decoded, without_nul
 from quadriga.wire.errors import InputError
 
@@ -19,13 +19,13 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _PARQUET_BATCH_ROWS = 256
 
-Record = tuple[int, Sequence[object]]
-"""Its line or row, and its text or its prompt and completion. A repeated header has neither."""
+RawRecord = tuple[int, Sequence[object]]
+"""A line or row number with a text, a prompt and completion, or (a repeated header) nothing."""
 
 
 @dataclass(frozen=True)
-class Fields:
-    """The fields that the user chose, if any."""
+class FieldNames:
+    """The names of the record fields that the user chose to read, if any."""
 
     text: str | None = None
     prompt: str | None = None
@@ -36,7 +36,7 @@ class Fields:
             raise InputError("Choose a text field, or prompt and completion fields, but not both.")
 
     def find(self, names: Iterable[str]) -> list[str] | None:
-        """Those of a file's `names` that are to be read, or None if it lacks them."""
+        """Picks from a file's field `names` those to read, or returns None if it lacks them."""
         exact = {name: name for name in names}
         known = {name.strip().casefold(): name for name in exact} | exact
         for choice in self._choices():
@@ -64,11 +64,11 @@ class Fields:
         return [pair] if self.prompt or self.completion else [pair, ("text",)]
 
 
-def read_json_lines(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Record]:
+def read_json_lines(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[RawRecord]:
     chosen = None
     with decoded(path, file) as text:
         for number, line in enumerate(_lines(path, text), 1):
-            # Joining files with `cat` leaves their byte order marks at the starts of lines.
+            # utf-8-sig drops only the first byte order mark, and `cat` leaves one for each file.
             if not (line := line.removeprefix("\ufeff")) or line.isspace():
                 continue
             try:
@@ -97,7 +97,7 @@ def _not_a_record(line: str, parsed: object) -> str:
     return f'{problem}. Write one whole object on each line, as in {{"text": "..."}}.'
 
 
-def read_csv(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Record]:
+def read_csv(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[RawRecord]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     with decoded(path, file) as text:
         rows = _csv_rows(path, _lines(path, text), fields)
@@ -117,13 +117,15 @@ def read_csv(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Record]:
 
 
 def _repeats(row: list[str], header: list[str]) -> bool:
-    """Joining files with `cat` repeats the header, behind any byte order mark."""
+    """Spots a header that `cat` repeated. In mid-file, utf-8-sig keeps its byte order mark."""
     first = row[0][1:].strip('"') if row[0].startswith("\ufeff") else row[0]
     return first == header[0] and row[1:] == header[1:]
 
 
-def _csv_rows(path: Path, lines: Iterator[str], fields: Fields) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with its first line."""
+def _csv_rows(
+    path: Path, lines: Iterator[str], fields: FieldNames
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields the rows that are not empty, each with the number of its first line."""
     skipped = 0
     for header in lines:
         # Excel's note of the separator may come before the header.
@@ -152,8 +154,8 @@ def _csv_rows(path: Path, lines: Iterator[str], fields: Fields) -> Iterator[tupl
         ) from None
 
 
-def _delimiter(header: str, fields: Fields) -> str:
-    """The one that sets the wanted columns apart, or else the commonest. One column has none."""
+def _delimiter(header: str, fields: FieldNames) -> str:
+    """Picks the delimiter that separates the wanted columns, or else the commonest, if any."""
 
     def fit(delimiter: str) -> tuple[bool, int]:
         names = next(csv.reader([header], delimiter=delimiter))
@@ -162,7 +164,7 @@ def _delimiter(header: str, fields: Fields) -> str:
     return max(_NO_DELIMITER + _DELIMITERS, key=fit)
 
 
-def read_parquet(path: Path, file: BinaryIO, fields: Fields) -> Iterator[Record]:
+def read_parquet(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[RawRecord]:
     arrow = require("pyarrow", f"Reading {path}")
     parquet = require("pyarrow.parquet", f"Reading {path}")
     try:

@@ -1,4 +1,4 @@
-"""The folder that `quadriga tokenize` writes. docs/researcher/data.md gives its format."""
+"""Reads the folder that `quadriga tokenize` writes. docs/researcher/data.md gives its format."""
 
 import functools
 import json
@@ -9,16 +9,16 @@ import numpy as np
 
 from quadriga.corpus.readers.documents import Layout
 from quadriga.corpus.tokenizers.base import Tokenizer
-from quadriga.corpus.tokenizers.choice import RECORD, recorded_tokenizer
-from quadriga.corpus.tokens.corpus import PLACE_TYPE, Corpus, Shard, Span, TokenType, map_file
+from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, recorded_tokenizer
+from quadriga.corpus.tokens.corpus import OFFSET_TYPE, Corpus, Shard, Span, TokenType, map_file
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
 
 FORMAT_VERSION = 1
-MANIFEST = "shards.json"
+INDEX_FILE = "shards.json"
 COLUMNS = ("tokens", "starts", "answers")
 
-# Each holds up to three files open.
+# Each mapped shard holds up to three files open.
 _MAPPED_SHARDS = 48
 
 
@@ -31,12 +31,12 @@ class ShardEntry:
     digest: str = ""
 
     def sizes_in_bytes(self, token_type: str) -> list[int]:
-        widths = (np.dtype(token_type).itemsize, PLACE_TYPE.itemsize, PLACE_TYPE.itemsize)
+        widths = (np.dtype(token_type).itemsize, OFFSET_TYPE.itemsize, OFFSET_TYPE.itemsize)
         return [getattr(self, name) * width for name, width in zip(COLUMNS, widths, strict=True)]
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ShardIndex:
     version: int
     layout: Layout
     token_type: TokenType
@@ -54,17 +54,17 @@ def shard_files(folder: Path) -> list[Path]:
 
 
 def is_shard_folder(path: Path) -> bool:
-    return (path / MANIFEST).exists() or (path / RECORD).exists()
+    return (path / INDEX_FILE).exists() or (path / TOKENIZER_FILE).exists()
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+def read_index(folder: Path) -> ShardIndex:
+    path = folder / INDEX_FILE
     if not path.exists():
         raise InputError(f"{folder} is not finished. Run the same `quadriga tokenize` again.")
     try:
         raw = json.loads(path.read_bytes())
         if (version := raw["version"]) == FORMAT_VERSION:
-            return schema.read(Manifest, raw)
+            return schema.read(ShardIndex, raw)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy or tokenize it again.") from None
     raise InputError(
@@ -74,18 +74,18 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def open_shards(folder: Path) -> Corpus:
-    return as_corpus(folder, read_manifest(folder), recorded_tokenizer(folder))
+    return as_corpus(folder, read_index(folder), recorded_tokenizer(folder))
 
 
-def as_corpus(folder: Path, manifest: Manifest, tokenizer: Tokenizer) -> Corpus:
+def as_corpus(folder: Path, index: ShardIndex, tokenizer: Tokenizer) -> Corpus:
     """Checks the files' sizes but reads no token, so it is quick for shards of any size."""
     spans = []
-    for number, entry in enumerate(manifest.shards):
-        check_sizes(folder, number, entry, manifest.token_type)
-        load = functools.partial(_mapped, folder.absolute(), number, manifest.token_type, entry)
+    for number, entry in enumerate(index.shards):
+        check_sizes(folder, number, entry, index.token_type)
+        load = functools.partial(_mapped, folder.absolute(), number, index.token_type, entry)
         spans.append(Span(load, entry.digest, 0, entry.tokens))
-    cuts = [entry.held_out_from for entry in manifest.shards]
-    return Corpus(str(folder), tokenizer, manifest.layout, spans, cuts, "shards")
+    cuts = [entry.held_out_from for entry in index.shards]
+    return Corpus(str(folder), tokenizer, index.layout, spans, cuts, "shards")
 
 
 def check_sizes(folder: Path, number: int, entry: ShardEntry, token_type: str) -> None:
@@ -93,16 +93,16 @@ def check_sizes(folder: Path, number: int, entry: ShardEntry, token_type: str) -
     for path, size in zip(column_paths(folder, number), sizes, strict=True):
         if (found := path.stat().st_size if path.exists() else 0) != size:
             raise InputError(
-                f"{path} has {found:,} bytes, but {MANIFEST} says {size:,}. Copy the whole "
+                f"{path} has {found:,} bytes, but {INDEX_FILE} says {size:,}. Copy the whole "
                 "folder again, or tokenize again with --overwrite."
             )
 
 
 @functools.lru_cache(_MAPPED_SHARDS)
 def _mapped(folder: Path, number: int, token_type: str, entry: ShardEntry) -> Shard:
-    """The digest in `entry` keeps a shard that was written again from being found in the cache."""
+    """Maps a shard. The digest in `entry` keeps the cache from serving one that was rewritten."""
     paths = column_paths(folder, number)
-    types = (np.dtype(token_type).newbyteorder("<"), PLACE_TYPE, PLACE_TYPE)
+    types = (np.dtype(token_type).newbyteorder("<"), OFFSET_TYPE, OFFSET_TYPE)
     columns = [
         map_file(path, dtype) if getattr(entry, name) else np.zeros(0, dtype)
         for name, path, dtype in zip(COLUMNS, paths, types, strict=True)

@@ -1,4 +1,4 @@
-"""nanoGPT's train.bin and val.bin: 16-bit ids with no header, and perhaps a meta.pkl."""
+"""Reads nanoGPT's train.bin and val.bin: 16-bit ids with no header, and perhaps a meta.pkl."""
 
 import hashlib
 import pickle
@@ -9,16 +9,7 @@ import numpy as np
 
 from quadriga.corpus.readers.decoding import open_file
 from quadriga.corpus.tokenizers.base import Characters, Tokenizer
-from quadriga.corpus.tokens.corpus import (
-    Corpus,
-    Shard,
-    Span,
-    check_ids,
-    default_eval_share,
-    held_out_cut,
-    map_file,
-    token_type,
-)
+from quadriga.corpus.tokens.corpus import Corpus, Shard, Span, default_eval_share, map_file
 from quadriga.wire.errors import InputError
 
 DEFAULT_TOKENIZER = "openai-community/gpt2"
@@ -30,7 +21,7 @@ _CHECKED_AT_START_TOKENS = 2**23
 
 
 def find_bin(path: Path) -> Path | None:
-    """The file of tokens that `path` names, itself or as its folder."""
+    """Finds the file of tokens that `path` names, itself or as its folder."""
     file = path / "train.bin" if path.is_dir() else path
     return file if file.suffix.lower() == ".bin" and file.is_file() else None
 
@@ -57,7 +48,7 @@ def own_tokenizer(file: Path) -> Tokenizer | None:
 
 def open_bin(file: Path, tokenizer: Tokenizer, *, hold_out: bool) -> Corpus:
     """With `hold_out`, evaluation gets the val.bin beside a train.bin, or else the file's end."""
-    if token_type(tokenizer.vocabulary_size) != "uint16":
+    if tokenizer.vocabulary_size > 2**16:
         raise InputError(
             f"{file} is read as 16-bit ids, which cannot hold the {tokenizer.vocabulary_size:,} "
             f"tokens of {tokenizer.name}. Run `quadriga tokenize` on the text instead."
@@ -68,7 +59,7 @@ def open_bin(file: Path, tokenizer: Tokenizer, *, hold_out: bool) -> Corpus:
         spans = [span, _open(beside, tokenizer)]
         return Corpus(str(file), tokenizer, "text", spans, [span.end, 0], "nanogpt")
     share = default_eval_share(span.end) if hold_out else 0
-    cut = held_out_cut(span.load(), share)
+    cut = span.load().held_out_cut(share)
     return Corpus(str(file), tokenizer, "text", [span], [cut], "nanogpt")
 
 
@@ -78,12 +69,12 @@ def _open(path: Path, tokenizer: Tokenizer) -> Span:
         raise InputError(f"{path} has an odd number of bytes, so it is not whole 16-bit tokens.")
     shard = Shard(str(path), map_file(path, "<u2"))
     # The rest is checked as it is read.
-    check_ids(shard, 0, _CHECKED_AT_START_TOKENS, tokenizer.vocabulary_size)
+    shard.check_ids(0, _CHECKED_AT_START_TOKENS, tokenizer.vocabulary_size)
     return Span(lambda: shard, digest, 0, len(shard.tokens))
 
 
 def _sampled_digest(path: Path) -> str:
-    """Of the size and of evenly spaced blocks, which cover all of a small file."""
+    """Hashes the size and evenly spaced blocks, which cover all of a small file."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     offsets = np.linspace(0, max(size - _SAMPLE_BYTES, 0), _SAMPLES, dtype=np.int64)

@@ -1,4 +1,4 @@
-"""The output folder of `quadriga tokenize`: who may write it, and where to go on from."""
+"""Locks the output folder of `quadriga tokenize`, and records where a later run can resume."""
 
 import contextlib
 import dataclasses
@@ -10,53 +10,55 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quadriga.corpus.shards.format import MANIFEST, ShardEntry, is_shard_folder, shard_files
+from quadriga.corpus.shards.format import INDEX_FILE, ShardEntry, is_shard_folder, shard_files
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokenizers.choice import recorded_tokenizer
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
 
-RECIPE = "recipe.json"
+PROVENANCE_FILE = "recipe.json"
 PROGRESS = "progress.json"
 
 
 @dataclass(frozen=True)
-class Stamp:
+class FileVersion:
     path: str
     size_bytes: int
     modified: str
 
     @staticmethod
-    def of(path: Path) -> "Stamp":
+    def of(path: Path) -> "FileVersion":
         try:
             status = path.stat()
         except OSError as error:
             raise InputError(f"{path} cannot be read ({error.strerror}).") from None
-        return Stamp(ascii(str(path.resolve()))[1:-1], status.st_size, str(status.st_mtime_ns))
+        return FileVersion(
+            ascii(str(path.resolve()))[1:-1], status.st_size, str(status.st_mtime_ns)
+        )
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Provenance:
     """Everything that decides the tokens."""
 
     options: dict[str, str]
-    inputs: tuple[Stamp, ...]
+    inputs: tuple[FileVersion, ...]
 
 
 @dataclass(frozen=True)
 class Progress:
     files: int = 0
-    pieces: int = 0
+    pieces: int = 0  # Chunks of the next file. The name is part of the stored format.
     blank_records: int = 0
     shards: tuple[ShardEntry, ...] = ()
     repeated_headers: int = 0
 
 
-def difference(old: Recipe, new: Recipe, files_begun: int | None) -> str | None:
-    """Why work done by one recipe is of no use to the other. Files not yet begun may change."""
+def difference(old: Provenance, new: Provenance, files_begun: int | None) -> str | None:
+    """Says why earlier work cannot be reused, if so. Files not yet begun may have changed."""
     before, after = old.inputs[:files_begun], new.inputs[:files_begun]
-    for stamp in sorted(set(before) ^ set(after), key=lambda stamp: stamp.path):
-        return f"{stamp.path} was changed, added or left out"
+    for version in sorted(set(before) ^ set(after), key=lambda version: version.path):
+        return f"{version.path} was changed, added or left out"
     if before != after:
         return "the files were in another order"
     for name, value in new.options.items():
@@ -66,7 +68,7 @@ def difference(old: Recipe, new: Recipe, files_begun: int | None) -> str | None:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     if not is_shard_folder(folder) and any(folder.glob("[!.]*")):
         raise InputError(f"{folder} has other files in it. Give --out a new or empty folder.")
@@ -82,20 +84,20 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def clear(folder: Path) -> None:
-    """The lists go first, so that none ever names a file that is gone."""
-    for path in (folder / MANIFEST, folder / PROGRESS, *shard_files(folder)):
+    """Removes the shards, after the files that list them, so no list names a missing shard."""
+    for path in (folder / INDEX_FILE, folder / PROGRESS, *shard_files(folder)):
         path.unlink(missing_ok=True)
 
 
-def saved_progress(folder: Path, recipe: Recipe, tokenizer: Tokenizer) -> Progress:
-    """Refuses a folder with work that was done by another recipe or tokenizer."""
-    is_finished = (folder / MANIFEST).exists()
+def saved_progress(folder: Path, provenance: Provenance, tokenizer: Tokenizer) -> Progress:
+    """Refuses a folder with work that was done from other inputs or by another tokenizer."""
+    is_finished = (folder / INDEX_FILE).exists()
     if not is_finished and not (folder / PROGRESS).exists():
         return Progress()
     try:
         progress = Progress() if is_finished else schema.read(Progress, _read(folder / PROGRESS))
-        old = schema.read(Recipe, _read(folder / RECIPE))
-        cause = difference(old, recipe, None if is_finished else progress.files + 1)
+        old = schema.read(Provenance, _read(folder / PROVENANCE_FILE))
+        cause = difference(old, provenance, None if is_finished else progress.files + 1)
         if not cause and not recorded_tokenizer(folder).encodes_like(tokenizer):
             cause = "the tokenizer now splits text in another way"
     except (OSError, ValueError) as error:
@@ -108,14 +110,14 @@ def saved_progress(folder: Path, recipe: Recipe, tokenizer: Tokenizer) -> Progre
     return progress
 
 
-def check_unchanged(paths: Sequence[Path], recipe: Recipe) -> None:
-    for path, stamp in zip(paths, recipe.inputs, strict=True):
-        if Stamp.of(path) != stamp:
+def check_unchanged(paths: Sequence[Path], provenance: Provenance) -> None:
+    for path, version in zip(paths, provenance.inputs, strict=True):
+        if FileVersion.of(path) != version:
             raise InputError(f"{path} changed while it was read. Run the command again.")
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Whole or not at all."""
+    """Replaces a file atomically."""
     draft = path.with_name(f".{path.name}")
     with draft.open("w") as file:
         json.dump(value, file, indent=1, default=dataclasses.asdict)

@@ -1,4 +1,4 @@
-"""`quadriga tokenize`: from files to a folder of shards, going on from wherever it stopped."""
+"""Tokenizes files into a folder of shards, resuming wherever an earlier run stopped."""
 
 import dataclasses
 import time
@@ -8,22 +8,22 @@ from pathlib import Path
 
 from quadriga.corpus.readers.documents import check_fields_are_used, layout_of, texts_of
 from quadriga.corpus.readers.inputs import find_inputs
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards import output
 from quadriga.corpus.shards.format import (
     FORMAT_VERSION,
-    MANIFEST,
-    Manifest,
+    INDEX_FILE,
+    ShardIndex,
     as_corpus,
-    read_manifest,
+    read_index,
 )
-from quadriga.corpus.shards.output import Progress, Recipe, Stamp
+from quadriga.corpus.shards.output import FileVersion, Progress, Provenance
 from quadriga.corpus.shards.writer import ShardWriter
-from quadriga.corpus.tokenizers.choice import RECORD, load_tokenizer
+from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, load_tokenizer
 from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
-from quadriga.corpus.tokens.corpus import Corpus, default_eval_share, held_out_cut, token_type
+from quadriga.corpus.tokens.chunks import ChunkReader, Position
+from quadriga.corpus.tokens.corpus import Corpus, default_eval_share, token_type
 from quadriga.corpus.tokens.encoding import TOKENIZING_VERSION, encode
-from quadriga.corpus.tokens.pieces import PieceReader, Position
 from quadriga.wire.errors import InputError
 
 SAVE_INTERVAL_SECONDS = 1.0
@@ -33,7 +33,7 @@ OnProgress = Callable[[int, int, int], None]
 
 
 @dataclass(frozen=True)
-class Summary:
+class TokenizeResult:
     folder: str
     tokenizer: str
     vocabulary_size: int
@@ -55,94 +55,94 @@ def tokenize(
     patterns: Sequence[str],
     folder: Path,
     tokenizer: str,
-    fields: Fields = Fields(),  # noqa: B008
+    fields: FieldNames = FieldNames(),  # noqa: B008
     *,
     eval_share: float | None = None,
     overwrite: bool = False,
     on_progress: OnProgress = lambda *_: None,
-) -> Summary:
+) -> TokenizeResult:
     if eval_share is not None and not 0 <= eval_share < 1:
         raise InputError(f"--eval-share is {eval_share}. Use at least 0 and below 1, as in 0.01.")
     inputs = find_inputs(patterns)
     check_fields_are_used(inputs.files, fields)
-    stamps = tuple(map(Stamp.of, inputs.files))
-    coder = load_tokenizer(tokenizer, texts_of(inputs.files, fields), "--tokenizer")
+    versions = tuple(map(FileVersion.of, inputs.files))
+    loaded = load_tokenizer(tokenizer, texts_of(inputs.files, fields), "--tokenizer")
     layout = layout_of(inputs.files, fields)
     options = {
         "format's version": str(FORMAT_VERSION),
         "choice of fields": ascii(dataclasses.astuple(fields)),
-        "tokenizer": f"{coder.digest} {coder.end_of_text}",
+        "tokenizer": f"{loaded.digest} {loaded.end_of_text}",
         "kind of data": layout,
     }
-    if layout == "answers" and isinstance(coder, HfTokenizer):
+    if layout == "answers" and isinstance(loaded, HfTokenizer):
         options["way that Quadriga joins prompts and completions"] = str(TOKENIZING_VERSION)
-    recipe = Recipe(options, stamps)
-    with output.claimed(folder):
+    provenance = Provenance(options, versions)
+    with output.locked(folder):
         if overwrite:
             output.clear(folder)
-        progress = output.saved_progress(folder, recipe, coder)
-        if (folder / MANIFEST).exists():
-            manifest = read_manifest(folder)
-            reused = manifest.shards
+        progress = output.saved_progress(folder, provenance, loaded)
+        if (folder / INDEX_FILE).exists():
+            index = read_index(folder)
+            reused = index.shards
         else:
-            output.write_json(folder / RECORD, coder.to_metadata())
-            output.write_json(folder / output.RECIPE, recipe)
+            output.write_json(folder / TOKENIZER_FILE, loaded.to_metadata())
+            output.write_json(folder / output.PROVENANCE_FILE, provenance)
             start = Position(progress.files, progress.pieces, progress.repeated_headers)
-            reader = PieceReader(inputs.files, fields, layout, coder, start)
-            manifest = _write_shards(folder, reader, progress, on_progress)
-            if not manifest.shards[0].tokens:
+            reader = ChunkReader(inputs.files, fields, layout, loaded, start)
+            index = _write_shards(folder, reader, progress, on_progress)
+            if not index.shards[0].tokens:
                 raise InputError(f"{', '.join(patterns)}: there is no text to tokenize.")
-            output.check_unchanged(inputs.files, recipe)
+            output.check_unchanged(inputs.files, provenance)
             reused = progress.shards
-        manifest = _held_out(manifest, as_corpus(folder, manifest, coder), eval_share)
-        output.write_json(folder / MANIFEST, manifest)
+        index = _held_out(index, as_corpus(folder, index, loaded), eval_share)
+        output.write_json(folder / INDEX_FILE, index)
         (folder / output.PROGRESS).unlink(missing_ok=True)
-    return Summary(
+    return TokenizeResult(
         folder=str(folder),
-        tokenizer=coder.name,
-        vocabulary_size=coder.vocabulary_size,
-        end_of_text=None if layout == "text" else coder.end_of_text,
+        tokenizer=loaded.name,
+        vocabulary_size=loaded.vocabulary_size,
+        end_of_text=None if layout == "text" else loaded.end_of_text,
         layout=layout,
         files=len(inputs.files),
         passed_over=[str(path) for path in inputs.passed_over],
-        documents=sum(entry.starts for entry in manifest.shards),
-        blank_records=manifest.blank_records,
-        repeated_headers=manifest.repeated_headers,
-        tokens=sum(entry.tokens for entry in manifest.shards),
-        eval_tokens=sum(entry.tokens - entry.held_out_from for entry in manifest.shards),
+        documents=sum(entry.starts for entry in index.shards),
+        blank_records=index.blank_records,
+        repeated_headers=index.repeated_headers,
+        tokens=sum(entry.tokens for entry in index.shards),
+        eval_tokens=sum(entry.tokens - entry.held_out_from for entry in index.shards),
         reused_tokens=sum(entry.tokens for entry in reused),
-        shards=len(manifest.shards),
-        fingerprint=as_corpus(folder, manifest, coder).fingerprint,
+        shards=len(index.shards),
+        fingerprint=as_corpus(folder, index, loaded).fingerprint,
     )
 
 
 def _write_shards(
-    folder: Path, reader: PieceReader, progress: Progress, on_progress: OnProgress
-) -> Manifest:
+    folder: Path, reader: ChunkReader, progress: Progress, on_progress: OnProgress
+) -> ShardIndex:
     type_ = token_type(reader.tokenizer.vocabulary_size)
     writer = ShardWriter(folder, type_, progress.shards)
     tokens, blanks = sum(entry.tokens for entry in progress.shards), progress.blank_records
     saved_at = time.monotonic()
-    for encoded, position, bytes_read in encode(reader):
+    for encoded in encode(reader):
         writer.append(encoded)
         tokens, blanks = tokens + len(encoded.tokens), blanks + encoded.blanks
         if time.monotonic() - saved_at >= SAVE_INTERVAL_SECONDS:
             writer.sync()
-            files, pieces, headers = position
-            progress = Progress(files, pieces, blanks, tuple(writer.entries), headers)
+            files, chunks, headers = encoded.position
+            progress = Progress(files, chunks, blanks, tuple(writer.entries), headers)
             output.write_json(folder / output.PROGRESS, progress)
             saved_at = time.monotonic()
-        on_progress(bytes_read, reader.total_bytes, tokens)
+        on_progress(encoded.bytes_read, reader.total_bytes, tokens)
     writer.seal()
     headers = reader.position.repeated_headers
-    return Manifest(FORMAT_VERSION, reader.layout, type_, blanks, tuple(writer.entries), headers)
+    return ShardIndex(FORMAT_VERSION, reader.layout, type_, blanks, tuple(writer.entries), headers)
 
 
-def _held_out(manifest: Manifest, corpus: Corpus, share: float | None) -> Manifest:
+def _held_out(index: ShardIndex, corpus: Corpus, share: float | None) -> ShardIndex:
     if share is None:
-        share = default_eval_share(sum(entry.tokens for entry in manifest.shards))
+        share = default_eval_share(sum(entry.tokens for entry in index.shards))
     entries = (
-        dataclasses.replace(entry, held_out_from=held_out_cut(span.load(), share))
-        for entry, span in zip(manifest.shards, corpus.shards, strict=True)
+        dataclasses.replace(entry, held_out_from=span.load().held_out_cut(share))
+        for entry, span in zip(index.shards, corpus.shards, strict=True)
     )
-    return dataclasses.replace(manifest, shards=tuple(entries))
+    return dataclasses.replace(index, shards=tuple(entries))

@@ -15,14 +15,14 @@ from quadriga.corpus.shards.format import (
     column_paths,
     shard_files,
 )
-from quadriga.corpus.tokens.corpus import PLACE_TYPE, digest_of
-from quadriga.corpus.tokens.encoding import Encoded
+from quadriga.corpus.tokens.corpus import OFFSET_TYPE, digest_of
+from quadriga.corpus.tokens.encoding import EncodedChunks
 
 SHARD_TOKENS = 2**28
 
 
 class ShardWriter:
-    """A shard ends with the piece that fills it, so the files do not depend on the batches."""
+    """A shard ends with the chunk that fills it, so the files do not depend on the batches."""
 
     def __init__(self, folder: Path, token_type: str, saved: Sequence[ShardEntry]) -> None:
         """The last of `saved` is still growing. Whatever was written after it is dropped."""
@@ -38,7 +38,7 @@ class ShardWriter:
         for number, entry in enumerate(self.entries):
             check_sizes(folder, number, entry, token_type)
 
-    def append(self, encoded: Encoded) -> None:
+    def append(self, encoded: EncodedChunks) -> None:
         begin = 0
         while begin < len(encoded.tokens):
             if self.entries[-1].tokens >= SHARD_TOKENS:
@@ -50,7 +50,7 @@ class ShardWriter:
             begin = end
 
     def sync(self) -> None:
-        """After this, `entries` holds even if the power fails."""
+        """Flushes to disk, so that `entries` stays true even if the power fails."""
         for path in self._paths:
             with path.open("ab") as file:
                 os.fsync(file.fileno())
@@ -67,13 +67,13 @@ class ShardWriter:
     def _paths(self) -> list[Path]:
         return column_paths(self._folder, len(self.entries) - 1)
 
-    def _write(self, encoded: Encoded, begin: int, end: int) -> None:
+    def _write(self, encoded: EncodedChunks, begin: int, end: int) -> None:
         entry = self.entries[-1]
         own = slice(*encoded.starts.searchsorted([begin, end]))
         columns = (
             encoded.tokens[begin:end].astype(np.dtype(self._token_type).newbyteorder("<")),
-            (encoded.starts[own] + entry.tokens - begin).astype(PLACE_TYPE),
-            (encoded.answers[own] + entry.tokens - begin).astype(PLACE_TYPE),
+            (encoded.starts[own] + entry.tokens - begin).astype(OFFSET_TYPE),
+            (encoded.answers[own] + entry.tokens - begin).astype(OFFSET_TYPE),
         )
         lengths = {}
         for name, path, column in zip(COLUMNS, self._paths, columns, strict=True):

@@ -10,16 +10,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from quadriga.corpus.extra import require
+from quadriga.corpus.optional_imports import require
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokenizers.hugging_face import DEFINITION, SETTINGS, HfTokenizer
 from quadriga.wire.errors import InputError
 
-_OF_THIS_LOAD = ("is_local", "local_files_only")
+_MACHINE_SPECIFIC_KEYS = ("is_local", "local_files_only")
 
 
 def auto_tokenizer(location: str, name: str) -> HfTokenizer:
-    """The tokenizer of a folder or a Hub repository, which messages call `name`."""
+    """Loads the tokenizer of a folder or a Hub repository, which messages call `name`."""
     theirs = _load(location, name)
     try:
         tokenizer = HfTokenizer(name, _files(theirs), "transformers")
@@ -37,7 +37,7 @@ def auto_tokenizer(location: str, name: str) -> HfTokenizer:
 
 
 def check_read_back(tokenizer: Tokenizer, folder: Path) -> None:
-    """For some types of model, `transformers` rebuilds a saved tokenizer by rules of its own."""
+    """Refuses a saved tokenizer that `transformers` rebuilds so that it gives other tokens."""
     theirs = _load(str(folder), f"the saved {tokenizer.name}")
     if not _agree(tokenizer, theirs):
         raise InputError(
@@ -53,8 +53,9 @@ def _load(location: str, name: str) -> Any:
     library = require("transformers", f"The tokenizer {name}")
     try:
         return library.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-    except Exception as error:  # It raises every kind.
+    except Exception as error:  # `transformers` raises errors of many unrelated types here.
         cause = " ".join(str(error).split())
+        # This refusal is a plain ValueError, so only its text tells it from a damaged file.
         if "trust_remote_code" in cause:
             raise InputError(
                 f"The tokenizer {name} needs code of its own, which Quadriga never runs. Name one "
@@ -81,7 +82,7 @@ def _files(theirs: Any) -> dict[str, str]:
             path.relative_to(scratch).as_posix(): path.read_text(encoding="utf-8")
             for path in sorted(Path(scratch).rglob("*.jinja"))
         }
-    settings = {key: value for key, value in settings.items() if key not in _OF_THIS_LOAD}
+    settings = {key: value for key, value in settings.items() if key not in _MACHINE_SPECIFIC_KEYS}
     return {DEFINITION: definition, SETTINGS: json.dumps(settings), **templates}
 
 

@@ -1,4 +1,4 @@
-"""What every tokenizer does, and the two that are built in: `char` and `byte`."""
+"""The interface of all tokenizers, and the two that are built in: `char` and `byte`."""
 
 import abc
 import functools
@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quadriga.corpus.extra import require
+from quadriga.corpus.optional_imports import require
 from quadriga.wire.errors import InputError
 
 Tokens = NDArray[np.int32]
 
-CUT_CONTEXT_CHARACTERS = 256
-"""How far on each side of a place the text may affect the tokens there."""
+CUT_CONTEXT = 256
+"""This many characters on each side of an offset may affect the tokens there."""
 
 _SAMPLED_TOKENS = 512
 
@@ -42,66 +42,66 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> Tokens:
-        """All of the text and nothing else: no prefix, end-of-text, padding or truncation."""
+        """Encodes exactly the text, with no prefix, end-of-text, padding or truncation."""
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
 
     @abc.abstractmethod
     def to_metadata(self) -> dict[str, Any]:
-        """JSON from which `tokenizer_from_metadata` rebuilds it, with no file or network."""
+        """Returns JSON from which `tokenizer_from_metadata` rebuilds it without any file."""
 
     @abc.abstractmethod
     def transformers_files(self) -> Mapping[str, str]:
-        """The texts of the files that `transformers` reads, by name."""
+        """Returns the contents of the files that `transformers` reads, by name."""
 
     def encode_batch(self, texts: Sequence[str]) -> Iterator[Tokens]:
         return map(self.encode, texts)
 
     def prefix_for(self, text: str, ids: Tokens) -> tuple[int, ...]:
-        """What to put before a text with these ids: nothing if it spells out the prefix."""
+        """Gives the ids to put before a text: none if the text spells out the prefix itself."""
         return ()
 
     def ends_itself(self, text: str, ids: Tokens) -> bool:
-        """Whether a text with these ids spells out the end-of-text, with only space after it."""
+        """Tells whether a text ends by spelling out the end-of-text, apart from white space."""
         return False
 
     def encodes_like(self, other: "Tokenizer") -> bool:
-        """The digest covers the vocabulary, and the samples how a text is split into it."""
+        """Compares the vocabularies by their digests, and the splitting rules on sample texts."""
         return self.digest == other.digest and all(
             self.try_encode(text) == other.try_encode(text) for text in self.sample_texts()
         )
 
     def suits(self, other: "Tokenizer") -> bool:
-        """Whether a model with the one can learn from the tokens of the other."""
+        """Tells whether a model with one of the tokenizers can train on the other's tokens."""
         return self.encodes_like(other)
 
     def sample_texts(self) -> list[str]:
-        """A long one of tokens from all over the vocabulary, and some of those tokens alone."""
+        """Makes a long text of tokens from all over the vocabulary, and some of single tokens."""
         ids = range(0, self.vocabulary_size, max(self.vocabulary_size // _SAMPLED_TOKENS, 1))
         alone = (self.decode([id_]) for id_ in ids[::16])
         return [self.decode([*ids, *sorted(self.special_ids)]), *alone]
 
     def try_encode(self, text: str) -> list[int] | None:
-        """None if it cannot: one without an unknown token may fail on its own decoded text."""
+        """Returns None on failure, as a tokenizer with no unknown token may fail on a sample."""
         try:
             return list(self.encode(text).tolist())
         except InputError:
             return None
 
     def first_conflict(self, other: "Tokenizer") -> tuple[int, str, str] | None:
-        """The lowest id that stands for different tokens in the two, with both spellings."""
+        """Finds the lowest id that stands for different tokens in the two, and both spellings."""
         theirs = {id_: token for token, id_ in other.vocabulary.items()}
         pairs = ((id_, token, theirs.get(id_, token)) for token, id_ in self.vocabulary.items())
         return min((pair for pair in pairs if pair[1] != pair[2]), default=None)
 
     def find_cut(self, text: str, start: int) -> int | None:
-        """A place from `start` on that no token spans, if there is one near."""
+        """Finds an offset at or soon after `start` that no token spans, if there is one."""
         return start
 
     @functools.cached_property
     def digest(self) -> str:
-        """Equal for tokenizers that give the same ids, whatever their names."""
+        """This is equal for tokenizers that give the same ids, whatever their names."""
         return hashlib.sha256(json.dumps(self._identity()).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
@@ -127,7 +127,7 @@ class Characters(Tokenizer):
 
     @staticmethod
     def of(texts: Iterable[str]) -> "Characters":
-        """With the characters of these texts as its vocabulary."""
+        """Makes the tokenizer whose vocabulary is the characters of these texts."""
         seen = np.zeros(0x110000, bool)
         for text in texts:
             seen[_code_points(text)] = True
@@ -182,7 +182,7 @@ class Bytes(Tokenizer):
 
 
 def transformers_settings(settings: Mapping[str, Any]) -> str:
-    """A tokenizer_config.json. Any other class would rebuild tokenizer.json by its own rules."""
+    """Makes a tokenizer_config.json that has `transformers` use tokenizer.json as it is."""
     fixed = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,

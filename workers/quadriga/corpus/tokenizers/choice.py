@@ -9,24 +9,19 @@ from typing import Any
 
 from quadriga.corpus.tokenizers.auto import auto_tokenizer
 from quadriga.corpus.tokenizers.base import Bytes, Characters, Tokenizer
-from quadriga.corpus.tokenizers.hugging_face import (
-    DEFINITION,
-    MODEL_SETTINGS,
-    SETTINGS,
-    HfTokenizer,
-)
+from quadriga.corpus.tokenizers.hugging_face import DEFINITION, SETTINGS, HfTokenizer
 from quadriga.wire.errors import InputError
 
-RECORD = "quadriga-tokenizer.json"
-"""In a folder of shards, their tokenizer's metadata."""
+TOKENIZER_FILE = "quadriga-tokenizer.json"
+"""The file in a folder of shards that holds their tokenizer's metadata."""
 
 _TEMPLATE = "chat_template.jinja"
-_COMPANIONS = (SETTINGS, MODEL_SETTINGS, "special_tokens_map.json", "added_tokens.json")
+_COMPANIONS = (SETTINGS, "config.json", "special_tokens_map.json", "added_tokens.json")
 """The files beside a tokenizer.json that may change its tokens."""
 
 
 def load_tokenizer(name: str, texts: Iterable[str] = (), key: str = "args.tokenizer") -> Tokenizer:
-    """`char`, `byte`, a path or a Hugging Face name. Only `char` reads `texts`."""
+    """Loads `char`, `byte`, a path or a Hugging Face name. Only `char` reads `texts`."""
     if not name:
         raise InputError(f"{key} is empty. Use char, byte, a Hugging Face name or a path.")
     path = Path(name).expanduser()
@@ -34,7 +29,7 @@ def load_tokenizer(name: str, texts: Iterable[str] = (), key: str = "args.tokeni
         return Characters.of(texts)
     if name == Bytes.name:
         return Bytes()
-    if (path / RECORD).exists():
+    if (path / TOKENIZER_FILE).exists():
         return recorded_tokenizer(path)
     if path.exists() or path.suffix == ".json" or name.startswith((".", "/", "~")):
         return _from_path(path)
@@ -44,7 +39,7 @@ def load_tokenizer(name: str, texts: Iterable[str] = (), key: str = "args.tokeni
 
 
 def tokenizer_from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
-    """The reverse of `Tokenizer.to_metadata`. Other keys may stand beside its own."""
+    """Reverses `Tokenizer.to_metadata`, ignoring any other keys."""
     if "tokenizer" in metadata:
         return HfTokenizer(**metadata["tokenizer"])
     return Bytes() if metadata["characters"] is None else Characters(metadata["characters"])
@@ -52,10 +47,10 @@ def tokenizer_from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
 
 def recorded_tokenizer(folder: Path) -> Tokenizer:
     try:
-        return tokenizer_from_metadata(json.loads((folder / RECORD).read_bytes()))
+        return tokenizer_from_metadata(json.loads((folder / TOKENIZER_FILE).read_bytes()))
     except (OSError, json.JSONDecodeError, KeyError) as error:
         raise InputError(
-            f"{folder / RECORD} cannot be read ({error}). Copy the whole folder again."
+            f"{folder / TOKENIZER_FILE} cannot be read ({error}). Copy the whole folder again."
         ) from None
 
 
@@ -76,7 +71,7 @@ def _from_path(path: Path) -> HfTokenizer:
             tokenizer = auto_tokenizer(scratch, str(path))
     if SETTINGS in files or tokenizer.end_of_text is not None:
         return tokenizer
-    # Never saved by `transformers`, so its silence on the end-of-text token is nobody's choice.
+    # `transformers` did not save it, so it may name no end-of-text by oversight: look for one.
     return HfTokenizer(str(path), files | tokenizer.files, "file")
 
 

@@ -9,18 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from quadriga.corpus.extra import require
-from quadriga.corpus.tokenizers.base import (
-    CUT_CONTEXT_CHARACTERS,
-    Tokenizer,
-    Tokens,
-    transformers_settings,
-)
+from quadriga.corpus.optional_imports import require
+from quadriga.corpus.tokenizers.base import CUT_CONTEXT, Tokenizer, Tokens, transformers_settings
 from quadriga.wire.errors import InputError
 
 DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
-MODEL_SETTINGS = "config.json"
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 _TEMPLATE = re.compile(r"(additional_chat_templates/)?[^/]+\.jinja")
@@ -75,8 +69,8 @@ class HfTokenizer(Tokenizer):
         return str(self._library.decode([int(id_) for id_ in ids], skip_special_tokens=False))
 
     def find_cut(self, text: str, start: int) -> int | None:
-        """The end of a word, if what follows leaves the tokens before it as they are."""
-        reach = CUT_CONTEXT_CHARACTERS
+        """Finds a word's end where the text that follows does not change the tokens before."""
+        reach = CUT_CONTEXT
         for match in itertools.islice(
             _WORD_END.finditer(text, start, len(text) - reach), _CUTS_TRIED
         ):
@@ -134,11 +128,11 @@ class HfTokenizer(Tokenizer):
         }
 
     def settings(self, file: str) -> dict[str, Any]:
-        """The content of one of its JSON files, which is empty if it has no such file."""
+        """Parses one of its JSON files, or returns an empty dict if it has no such file."""
         return dict(json.loads(self.files.get(file, "{}")))
 
     def _identity(self) -> object:
-        # Not the file, which differs with each program that saves it.
+        # The file itself would not do, since it differs with each program that saves it.
         probe = self._library.normalizer.normalize_str(_PROBE) if self._library.normalizer else None
         return sorted(self.vocabulary.items()), probe or _PROBE, self.prefix
 
@@ -146,14 +140,14 @@ class HfTokenizer(Tokenizer):
         return list(self.encode(text).tolist())
 
     def _find_prefix(self) -> tuple[int, ...]:
-        """What its own template puts before a text."""
+        """Finds the ids that the tokenizer's post-processor puts before a text."""
         marked = self._library.encode(self._library.id_to_token(0) or "")
         opening = itertools.takewhile(lambda sequence: sequence is None, marked.sequence_ids)
         return tuple(marked.ids[: len(list(opening))])
 
     def _find_end_of_text(self) -> int | None:
         token = self.settings(SETTINGS).get("eos_token")
-        ids = self.settings(MODEL_SETTINGS).get("eos_token_id")
+        ids = self.settings("config.json").get("eos_token_id")
         if token:
             named = [_spelling(token)]
         elif ids is not None:
@@ -166,6 +160,6 @@ class HfTokenizer(Tokenizer):
 
 
 def _spelling(setting: object) -> str | None:
-    """Of the token that a setting names, as a text or as a mapping with its options."""
+    """Gives the token that a setting names, either as text or as a mapping with options."""
     token = setting.get("content") if isinstance(setting, dict) else setting
     return token if isinstance(token, str) else None

@@ -1,1 +1,1 @@
-"""From documents to tokens, and from tokens to packed rows."""
+"""Encodes documents as tokens, and packs the tokens into rows."""

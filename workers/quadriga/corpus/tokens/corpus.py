@@ -1,4 +1,4 @@
-"""Tokens with their documents' edges, whether in memory, in shards or in nanoGPT's files."""
+"""A corpus is tokens with document boundaries: in memory, in shards or in nanoGPT's files."""
 
 import hashlib
 import json
@@ -14,14 +14,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from quadriga.corpus.readers.documents import Layout
 from quadriga.corpus.tokenizers.base import Tokenizer
-from quadriga.corpus.tokens.encoding import Places
+from quadriga.corpus.tokens.encoding import Offsets
 from quadriga.wire.errors import InputError
 
 EVAL_SHARE = 0.1
 EVAL_TOKENS = 10_000_000
 """By default, no more than this is held out or evaluated."""
 
-PLACE_TYPE = np.dtype("<i8")
+OFFSET_TYPE = np.dtype("<i8")
 
 TokenType = Literal["uint16", "uint32"]
 
@@ -29,11 +29,31 @@ TokenType = Literal["uint16", "uint32"]
 class Shard(NamedTuple):
     name: str
     tokens: NDArray[Any]
-    starts: Places = np.zeros(0, PLACE_TYPE)
-    """Each document's first token."""
+    starts: Offsets = np.zeros(0, OFFSET_TYPE)
+    """The offset of each document's first token."""
 
-    answers: Places = np.zeros(0, PLACE_TYPE)
+    answers: Offsets = np.zeros(0, OFFSET_TYPE)
     """Each document's first token after its prompt. Empty unless they have prompts."""
+
+    def held_out_cut(self, share: float) -> int:
+        """Finds where the last `share` starts: at a near document boundary, never in a record."""
+        size = len(self.tokens)
+        cut = int(size * (1 - share))
+        after = int(self.starts.searchsorted(cut))
+        edges = [int(at) for at in self.starts[max(after - 1, 0) : after + 1] if 0 < at < size]
+        if not len(self.answers) or not share:
+            edges = [edge for edge in edges if abs(edge - cut) <= (size - cut) / 2] or [cut]
+        return min(edges, key=lambda edge: abs(edge - cut), default=size)
+
+    def check_ids(self, begin: int, end: int, vocabulary_size: int) -> None:
+        ids = self.tokens[begin:end]
+        if int(ids.max(initial=0)) >= vocabulary_size:
+            first = int((ids >= vocabulary_size).argmax())
+            raise InputError(
+                f"{self.name}: token {ids[first]} at position {begin + first} is outside the "
+                f"vocabulary of {vocabulary_size}. Use the tokenizer and the model that the data "
+                "was made for."
+            )
 
 
 class Span(NamedTuple):
@@ -56,7 +76,7 @@ class Corpus:
 
     source: Literal["files", "shards", "nanogpt"] = "files"
     repeated_headers: int = 0
-    """Of CSV files that were read just now."""
+    """How many repeated CSV headers were left out, if the source is files."""
 
     @property
     def train(self) -> list[Span]:
@@ -68,16 +88,16 @@ class Corpus:
 
     @property
     def whole(self) -> "Corpus":
-        """The same with nothing held out."""
+        """The same corpus with nothing held out."""
         return replace(self, cuts=[span.end for span in self.shards])
 
     @property
     def fingerprint(self) -> str:
-        """Of what is trained on, wherever it lies and whenever it was written."""
+        """Identifies the training tokens, wherever they lie and whenever they were written."""
         return self.fingerprint_with(self.tokenizer)
 
     def fingerprint_with(self, tokenizer: Tokenizer) -> str:
-        """The fingerprint that it would have if `tokenizer` had made these very tokens."""
+        """Gives the fingerprint that it would have if `tokenizer` had made these very tokens."""
         spans = [(span.digest, span.end) for span in self.train if span.end]
         return digest_of([tokenizer.digest, json.dumps(spans)])
 
@@ -90,34 +110,12 @@ def default_eval_share(tokens: int) -> float:
     return min(EVAL_SHARE, EVAL_TOKENS / max(tokens, 1))
 
 
-def held_out_cut(shard: Shard, share: float) -> int:
-    """Where the last `share` starts: at a document's edge if one is near, and never in a record."""
-    size = len(shard.tokens)
-    cut = int(size * (1 - share))
-    after = int(shard.starts.searchsorted(cut))
-    edges = [int(edge) for edge in shard.starts[max(after - 1, 0) : after + 1] if 0 < edge < size]
-    if not len(shard.answers) or not share:
-        edges = [edge for edge in edges if abs(edge - cut) <= (size - cut) / 2] or [cut]
-    return min(edges, key=lambda edge: abs(edge - cut), default=size)
-
-
-def check_ids(shard: Shard, begin: int, end: int, vocabulary_size: int) -> None:
-    ids = shard.tokens[begin:end]
-    if int(ids.max(initial=0)) >= vocabulary_size:
-        first = int((ids >= vocabulary_size).argmax())
-        raise InputError(
-            f"{shard.name}: token {ids[first]} at position {begin + first} is outside the "
-            f"vocabulary of {vocabulary_size}. Use the tokenizer and the model that the data was "
-            "made for."
-        )
-
-
 def digest_of(parts: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
 def map_file(path: Path, dtype: DTypeLike) -> NDArray[Any]:
-    """The file stays open for as long as the array lives."""
+    """Maps a file into memory. It stays open for as long as the array lives."""
     with path.open("rb", buffering=0) as file:
         if not os.fstat(file.fileno()).st_size:
             return np.zeros(0, dtype)

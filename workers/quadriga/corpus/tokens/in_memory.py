@@ -1,4 +1,4 @@
-"""Small inputs, tokenized into memory as a job starts."""
+"""Tokenizes small inputs into memory as a job starts."""
 
 import hashlib
 import logging
@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from quadriga.corpus.readers.documents import layout_of, texts_of
-from quadriga.corpus.readers.records import Fields
+from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.tokenizers.base import Tokenizer
-from quadriga.corpus.tokens.corpus import Corpus, Shard, Span, digest_of, held_out_cut, token_type
+from quadriga.corpus.tokens.chunks import ChunkReader, Position
+from quadriga.corpus.tokens.corpus import Corpus, Shard, Span, digest_of, token_type
 from quadriga.corpus.tokens.encoding import encode
-from quadriga.corpus.tokens.pieces import PieceReader, Position
 from quadriga.wire.errors import InputError
 
 MAX_RAW_BYTES = 100_000_000
@@ -20,8 +20,8 @@ MAX_RAW_BYTES = 100_000_000
 _log = logging.getLogger(__name__)
 
 
-def small_texts(name: str, paths: Sequence[Path], fields: Fields) -> Iterator[str]:
-    """Like `texts_of`, but refuses more than a job takes directly, packed or unpacked."""
+def small_texts(name: str, paths: Sequence[Path], fields: FieldNames) -> Iterator[str]:
+    """Like `texts_of`, but refuses more than a job takes directly, compressed or not."""
     _check_size(name, sum(path.stat().st_size for path in paths if path.exists()))
     size = 0
     for text in texts_of(paths, fields):
@@ -29,8 +29,8 @@ def small_texts(name: str, paths: Sequence[Path], fields: Fields) -> Iterator[st
         yield text
 
 
-def read_raw(
-    name: str, paths: Sequence[Path], fields: Fields, tokenizer: Tokenizer, eval_share: float
+def tokenize_in_memory(
+    name: str, paths: Sequence[Path], fields: FieldNames, tokenizer: Tokenizer, eval_share: float
 ) -> Corpus:
     # Reading is far quicker than tokenizing, so a fault or too much text is found first.
     if not sum(map(len, small_texts(name, paths, fields))):
@@ -39,8 +39,8 @@ def read_raw(
     dtype = token_type(tokenizer.vocabulary_size)
     tokens, starts, answers = [], [], []
     size = blanks = 0
-    reader = PieceReader(paths, fields, layout, tokenizer, Position())
-    for encoded, _, _ in encode(reader):
+    reader = ChunkReader(paths, fields, layout, tokenizer, Position())
+    for encoded in encode(reader):
         tokens.append(encoded.tokens.astype(dtype))
         starts.append(encoded.starts + size)
         answers.append(encoded.answers + size)
@@ -53,9 +53,8 @@ def read_raw(
     shard = Shard(name, *columns)
     digest = digest_of(hashlib.sha256(column.data).hexdigest() for column in columns)
     span = Span(lambda: shard, digest, 0, size)
-    return Corpus(
-        name, tokenizer, layout, [span], [held_out_cut(shard, eval_share)], "files", headers
-    )
+    cut = shard.held_out_cut(eval_share)
+    return Corpus(name, tokenizer, layout, [span], [cut], "files", headers)
 
 
 def _check_size(name: str, size: int) -> None:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quadriga.corpus.tokens.corpus import Shard, Span, check_ids
-from quadriga.corpus.tokens.encoding import Places
+from quadriga.corpus.tokens.corpus import Shard, Span
+from quadriga.corpus.tokens.encoding import Offsets
 
 Columns = dict[str, np.ndarray]
 
 
-class Running(NamedTuple):
+class ContiguousRows(NamedTuple):
     """Rows that follow one another, so that every token but the first is a target once."""
 
     span: Span
@@ -28,7 +28,7 @@ class Running(NamedTuple):
         return begin, min(begin + self.context + 1, self.span.end)
 
 
-class WholeRecords:
+class RecordRows:
     """Rows of as many whole records as fit, so that no answer is parted from its prompt."""
 
     def __init__(self, span: Span, context: int) -> None:
@@ -55,7 +55,7 @@ class WholeRecords:
         return self._begins.item(row), self._ends.item(row)
 
 
-class Rows:
+class PackedRows:
     """A data set of `tokens`, `targets`, `mask` and, if asked for, `segments`.
 
     Past `max_rows`, it keeps that many, evenly spaced.
@@ -65,7 +65,7 @@ class Rows:
 
     def __init__(
         self,
-        packings: Sequence[Running | WholeRecords],
+        packings: Sequence[ContiguousRows | RecordRows],
         context: int,
         vocabulary_size: int,
         *,
@@ -92,15 +92,15 @@ class Rows:
             rows = (rows * (self.available / self._size)).astype(np.int64)
         ids, edges, answers = np.zeros((3, len(rows), self._context + 1), np.int32)
         lengths = np.empty((len(rows), 1), np.int32)
-        # Shuffled rows lie in different shards, so each is copied by itself. The rest is done once.
-        for row, (shard, begin, end) in enumerate(self._places(rows)):
+        # Shuffled rows lie in different shards, so each is copied alone. The rest is vectorised.
+        for row, (shard, begin, end) in enumerate(self._locate(rows)):
             lengths[row] = end - begin
             ids[row, : end - begin] = shard.tokens[begin:end]
             _mark(shard, begin, end, edges[row], answers[row])
         if ids.view(np.uint32).max() >= self._vocabulary_size:
-            for shard, begin, end in self._places(rows):
-                check_ids(shard, begin, end, self._vocabulary_size)
-        # The mask goes by place and never by id, since padding may look like any token.
+            for shard, begin, end in self._locate(rows):
+                shard.check_ids(begin, end, self._vocabulary_size)
+        # The mask goes by position and never by id, since padding may look like any token.
         has_target = np.arange(1, self._context + 1, dtype=np.int32) < lengths
         segments = edges.cumsum(axis=1, dtype=np.int32)
         mask = has_target & (edges[:, 1:] == 0)
@@ -109,8 +109,8 @@ class Rows:
         batch = {"tokens": ids[:, :-1] * has_target, "targets": ids[:, 1:], "mask": mask}
         return batch | {"segments": segments[:, :-1]} if self._segments else batch
 
-    def _places(self, rows: Places) -> Iterator[tuple[Shard, int, int]]:
-        """Where each row lies, with one token more as its last target."""
+    def _locate(self, rows: Offsets) -> Iterator[tuple[Shard, int, int]]:
+        """Yields each row's shard and bounds, which include one more token as its last target."""
         owners = self._first_rows.searchsorted(rows, "right") - 1
         numbers = rows - self._first_rows[owners]
         for owner, number in zip(owners.tolist(), numbers.tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face Hub."""
+"""Finds and opens a model's files, in a folder or on the Hugging Face Hub."""
 
 import functools
 import json
@@ -7,9 +7,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from quadriga.corpus.extra import require
+from quadriga.corpus.optional_imports import require
 from quadriga.lm.hf import settings
-from quadriga.lm.hf.views import View
+from quadriga.lm.lazy_arrays import LazyArray
 from quadriga.wire.errors import InputError
 
 WEIGHTS = "model.safetensors"
@@ -19,7 +19,7 @@ _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat
 
 
 def find_file(model: str, name: str) -> Path | None:
-    """On this machine, downloaded if need be. None if the model offers no such file."""
+    """Gives a file's local path, after any download, or None if the model has no such file."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder / name if (folder / name).is_file() else None
     if folder.exists():
@@ -38,7 +38,9 @@ def find_file(model: str, name: str) -> Path | None:
         ) from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(model: str, name: str) -> dict[str, Any] | None:
+    if not (path := find_file(model, name)):
+        return None
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -48,10 +50,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def open_tensors(model: str) -> dict[str, View]:
-    """Every tensor of the model, each read only as far as it is sliced."""
+def open_tensors(model: str) -> dict[str, LazyArray]:
+    """Opens every tensor of the model. Only the slices that are asked for are read."""
     library = require("safetensors", f"The model {model}")
-    tensors: dict[str, View] = {}
+    tensors: dict[str, LazyArray] = {}
     for path in _weight_files(model):
         try:
             with library.safe_open(path, "numpy") as file:
@@ -63,7 +65,7 @@ def open_tensors(model: str) -> dict[str, View]:
                 raise InputError(f"{model} has the tensor {name} in two files. Save it again.")
             dtype = jnp.dtype(_FLOATS.get(stored.get_dtype(), "void"))
             read = functools.partial(_read, library, path, name)
-            tensors[name] = View(tuple(stored.get_shape()), dtype, read)
+            tensors[name] = LazyArray(tuple(stored.get_shape()), dtype, read)
     return tensors
 
 
@@ -76,13 +78,13 @@ def _read(library: Any, path: Path, name: str, index: tuple[slice, ...]) -> Any:
 def _weight_files(model: str) -> list[Path]:
     if whole := find_file(model, WEIGHTS):
         return [whole]
-    if not (index := find_file(model, INDEX)):
+    if (index := read_json(model, INDEX)) is None:
         raise InputError(
             f"{model} has no {WEIGHTS} or {INDEX} within reach. Other formats are not read: load "
             "the model with transformers, and write it with save_pretrained."
         )
     paths = []
-    for name in sorted(set(read_json(index).get("weight_map", {}).values())):
+    for name in sorted(set(index.get("weight_map", {}).values())):
         if not (path := find_file(model, name)):
             raise InputError(f"{model} lacks {name}, which {INDEX} lists. Fetch it again.")
         paths.append(path)

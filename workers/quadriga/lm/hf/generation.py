@@ -1,4 +1,4 @@
-"""How a model generates: its special tokens' ids, and the settings that it was published with."""
+"""Carries a model's generation settings and special token ids from import to export."""
 
 import dataclasses
 import logging
@@ -11,8 +11,8 @@ from quadriga.corpus.tokenizers.choice import load_tokenizer
 from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
 from quadriga.corpus.tokens.corpus import Corpus
 from quadriga.lm.hf import settings
-from quadriga.lm.hf.files import find_file, read_json
-from quadriga.lm.model.config import Config
+from quadriga.lm.hf.files import read_json
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.wire.errors import InputError
 
 FILE = "generation_config.json"
@@ -49,11 +49,13 @@ def from_scratch(tokenizer: Tokenizer) -> Generation:
 
 
 def pretrained_generation(model: str) -> Generation:
-    return Generation(_about_generating(_read(model, settings.FILE) or {}), _read(model, FILE))
+    return Generation(
+        _generation_keys(read_json(model, settings.FILE) or {}), read_json(model, FILE)
+    )
 
 
 def fine_tuned(model: str, corpus: Corpus, has_own_tokenizer: bool) -> Generation:
-    """The published settings, made to stop also at the token that ends the training texts."""
+    """Gives the published settings, made to stop also at the token that ends the training texts."""
     tokenizer = corpus.tokenizer
     generation = published = pretrained_generation(model)
     if not has_own_tokenizer and not _keeps_meaning(published.stop_tokens, model, tokenizer):
@@ -62,11 +64,11 @@ def fine_tuned(model: str, corpus: Corpus, has_own_tokenizer: bool) -> Generatio
         generation = Generation(
             _without_ids(published.config) | own, file and _without_ids(file) | own
         )
-    return generation if corpus.layout == "text" else _stopping_at(generation, tokenizer)
+    return _with_stops(generation, None if corpus.layout == "text" else tokenizer.end_of_text)
 
 
 def recorded_generation(
-    metadata: Mapping[str, Any], config: Config, tokenizer: Tokenizer
+    metadata: Mapping[str, Any], config: TransformerConfig, tokenizer: Tokenizer
 ) -> Generation:
     if "generation" in metadata:
         return Generation(**metadata["generation"])
@@ -75,19 +77,19 @@ def recorded_generation(
     own = settings.write_settings(config)
     if any(beside.get(key) != own[key] for key in _SHAPE if key in own):
         return from_scratch(tokenizer)
-    generation = _stopping_at(Generation(_about_generating(beside)), tokenizer)
+    generation = _with_stops(Generation(_generation_keys(beside)), tokenizer.end_of_text)
     return dataclasses.replace(generation, unrecorded=(tokenizer.name, beside))
 
 
 def completed(generation: Generation) -> Generation:
-    """With the generation_config.json that a checkpoint did not record, if it can still be had."""
+    """Adds the generation_config.json that a checkpoint did not record, if it is within reach."""
     if generation.unrecorded is None:
         return generation
     model, recorded = generation.unrecorded
     try:
-        if _read(model, settings.FILE) != recorded:
+        if read_json(model, settings.FILE) != recorded:
             raise InputError(f"{model} has another {settings.FILE} than the job saw.")
-        file = _read(model, FILE)
+        file = read_json(model, FILE)
     except InputError as error:
         _log.warning(
             f"The export lacks the {FILE} of {model}, which this checkpoint did not record. If "
@@ -101,7 +103,7 @@ def completed(generation: Generation) -> Generation:
 
 
 def _keeps_meaning(stops: list[int], model: str, tokenizer: Tokenizer) -> bool:
-    """A model may also stop at an ordinary token, such as a line break."""
+    """Tells whether the stop ids, which may be ordinary tokens, mean the same in `tokenizer`."""
     if tokenizer.special_ids.issuperset(stops):
         return True
     try:
@@ -110,22 +112,17 @@ def _keeps_meaning(stops: list[int], model: str, tokenizer: Tokenizer) -> bool:
         return False
 
 
-def _stopping_at(generation: Generation, tokenizer: Tokenizer) -> Generation:
-    return _with_stops(generation, _ids(tokenizer.end_of_text))
-
-
-def _with_stops(generation: Generation, ids: list[int]) -> Generation:
+def _with_stops(generation: Generation, ids: int | list[int] | None) -> Generation:
     stops = generation.stop_tokens
-    if not (new := [id_ for id_ in ids if id_ not in stops]):
+    if not (new := [id_ for id_ in _ids(ids) if id_ not in stops]):
         return generation
-    file = (
-        generation.config if generation.generation_config is None else generation.generation_config
-    )
+    published = generation.generation_config
+    file = generation.config if published is None else published
     return Generation(generation.config, file | {_STOPS: [*stops, *new]})
 
 
-def _about_generating(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if settings.OF_GENERATING.fullmatch(key)}
+def _generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if settings.GENERATION_KEYS.fullmatch(key)}
 
 
 def _without_ids(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,8 +131,3 @@ def _without_ids(content: Mapping[str, Any]) -> dict[str, Any]:
 
 def _ids(value: int | list[int] | None) -> list[int]:
     return [] if value is None else value if isinstance(value, list) else [value]
-
-
-def _read(model: str, name: str) -> dict[str, Any] | None:
-    path = find_file(model, name)
-    return read_json(path) if path else None

@@ -8,49 +8,43 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.corpus.tokenizers.base import Tokenizer
-from quadriga.corpus.tokenizers.choice import load_tokenizer
+from quadriga.lm.families import HEAD
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.files import find_file, open_tensors, read_json
-from quadriga.lm.hf.names import HEAD, body_prefix, is_transposed, their_name
-from quadriga.lm.hf.views import stack_layers, transposed
-from quadriga.lm.model.config import Config
-from quadriga.lm.model.leaves import leaf_shapes, listed
+from quadriga.lm.lazy_arrays import stack_layers, transposed
+from quadriga.lm.model.config import TransformerConfig
+from quadriga.lm.model.weight_shapes import leaf_shapes, listed
 from quadriga.train.core.arrays import Sliceable, Weights
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
 
 _ADAPTER = "adapter_config.json"
-_FREE_ARGS = ("context", "dropout", "scan", "remat")
+_ADJUSTABLE_ARGS = ("context", "dropout", "scan", "remat")
 _DERIVED_BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 """Older checkpoints store the causal mask and the rotary rates, and `transformers` skips them."""
 _ROWS_COMPARED_AT_ONCE = 4096
 
 
-def pretrained_config(model: str, args: Mapping[str, Any]) -> Config:
-    """The model's shape, with the job's arguments. Those that are None were not given."""
-    if not (path := find_file(model, settings.FILE)):
+def pretrained_config(model: str, args: Mapping[str, Any]) -> TransformerConfig:
+    """Reads the model's shape, and applies those of the job's arguments that are not None."""
+    if (described := read_json(model, settings.FILE)) is None:
         raise InputError(
             f"{model} has no {settings.FILE}. Name a model that transformers saved; to start from "
             "a job's checkpoint, use init_from."
         )
-    own = dataclasses.asdict(settings.read_settings(read_json(path), model))
+    own = dataclasses.asdict(settings.read_settings(described, model))
     given = {name: value for name, value in args.items() if value is not None}
     for name, value in given.items():
-        if name not in _FREE_ARGS and value != own[name]:
+        if name not in _ADJUSTABLE_ARGS and value != own[name]:
             raise InputError(
                 f"args.{name} is {value!r}, but {model} has {own[name]!r}. Remove args.{name}."
             )
-    return schema.read(Config, own | given, "args.")
+    return schema.read(TransformerConfig, own | given, "args.")
 
 
-def pretrained_tokenizer(model: str) -> Tokenizer:
-    return load_tokenizer(model)
-
-
-def pretrained_weights(model: str, config: Config) -> Weights:
-    """Under our names. A tensor that is missing, misshapen or left over is refused."""
-    prefix = body_prefix(config)
+def pretrained_weights(model: str, config: TransformerConfig) -> Weights:
+    """Opens the tensors under our names, and refuses any that is missing, misshapen or extra."""
+    family, prefix = config.family, config.family.body_prefix  # Some files leave out the prefix.
     if find_file(model, _ADAPTER):
         raise InputError(
             f"{model} has an {_ADAPTER}, whose weights transformers would add to the model's. "
@@ -63,15 +57,15 @@ def pretrained_weights(model: str, config: Config) -> Weights:
         for name, tensor in stored.items()
         if not _DERIVED_BUFFER.fullmatch(name)
     }
-    shapes = leaf_shapes(dataclasses.replace(config, scan=False, dropout=0.0))
-    names = {name: their_name(config, name) for name in shapes}
+    shapes = leaf_shapes(dataclasses.replace(config, scan=False))
+    names = {name: family.tensor_name(name) for name in shapes}
     copies = {HEAD} if config.tie_embeddings else set()
     _refuse_any(model, "has unsupported tensors", tensors.keys() - names.values() - copies)
     _refuse_any(model, "lacks tensors", names.values() - tensors.keys())
     quantized = [name for name, x in tensors.items() if not jnp.issubdtype(x.dtype, jnp.floating)]
     _refuse_any(model, "has tensors that are not floats of 16 bits or more", quantized)
     weights = {
-        ours: transposed(tensors[theirs]) if is_transposed(config, ours) else tensors[theirs]
+        ours: transposed(tensors[theirs]) if family.is_transposed(ours) else tensors[theirs]
         for ours, theirs in names.items()
     }
     misshapen = [names[name] for name, shape in shapes.items() if weights[name].shape != shape]

@@ -22,7 +22,7 @@ MASKED = -1e30
 _SHORT_CONTEXT = 128
 _QUERY_BLOCK = 64
 _MOST_QUERY_BLOCKS = 8
-"""Each is compiled apart, and eight already skip 7/16 of the scores."""
+"""Each block adds to the compile time, and eight already skip 7/16 of the scores."""
 _SCORES_AT_ONCE = {"cpu": 2**16, "gpu": 2**28, "tpu": 2**27}
 _SPLASH_BLOCKS = (128, 512)
 
@@ -66,15 +66,15 @@ def split_by_heads(
 
 
 def whole(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
-    """All scores at once, which is fastest for a short context."""
-    queries, keys, values, documents = _head_by_head(q, k, v, segments)
+    """Computes all scores at once, which is fastest for a short context."""
+    queries, keys, values, documents = _flatten_heads(q, k, v, segments)
     scores = queries @ keys.mT * q.shape[-1] ** -0.5
-    mixed: jax.Array = _weights(scores, documents) @ values
+    mixed: jax.Array = _masked_softmax(scores, documents) @ values
     return mixed.reshape(q.shape).astype(q.dtype)
 
 
 def blocked(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
-    """A few heads at a time, each block of queries against only the keys up to its end.
+    """Takes a few heads at a time, and scores each block of queries only against earlier keys.
 
     The backward pass computes the scores again, so none are kept.
     """
@@ -88,12 +88,12 @@ def blocked(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
         for start in range(0, length, block):
             seen = slice(start + block)
             scores = matmul(queries[start : start + block] * size**-0.5, keys[seen].T)
-            weights = _weights(scores, None if documents is None else documents[seen])
+            weights = _masked_softmax(scores, None if documents is None else documents[seen])
             mixed.append(matmul(weights, values[seen]))
         return jnp.concatenate(mixed)
 
     at_once = _SCORES_AT_ONCE[jax.default_backend()] // length**2
-    heads = _head_by_head(q, k, v, segments)
+    heads = _flatten_heads(q, k, v, segments)
     mixed: jax.Array = jax.lax.map(one_head, heads, batch_size=at_once if at_once > 1 else None)
     return mixed.reshape(q.shape).astype(q.dtype)
 
@@ -105,7 +105,7 @@ def cudnn(
     segments: jax.Array | None,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> jax.Array:
-    """NVIDIA's flash attention. It takes documents as one [position, position] mask for a row."""
+    """Runs NVIDIA's flash attention, with a [position, position] mask for a row's documents."""
     mask = None if segments is None else _same_document(segments, q.shape[2])[:, None]
     q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
     mixed = jax.nn.dot_product_attention(
@@ -117,7 +117,7 @@ def cudnn(
 def splash(
     q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, interpret: bool = False
 ) -> jax.Array:
-    """Pallas's flash attention for TPUs. With `interpret`, it runs on any device."""
+    """Runs Pallas's flash attention for TPUs or, with `interpret`, on any device."""
     # Imported here since Pallas is slow to load.
     from jax.experimental.pallas.ops.tpu import splash_attention as pallas
 
@@ -138,10 +138,10 @@ def splash(
     return jnp.asarray(mixed)
 
 
-def _head_by_head(
+def _flatten_heads(
     q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
 ) -> tuple[Any, ...]:
-    """Each of the four with one leading row for every query head of the batch, in float32."""
+    """Merges the batch and head axes, repeating keys, values and segments for each query head."""
     heads = q.shape[1]
     parts = (jnp.float32(p).reshape(-1, *q.shape[2:]) for p in (q, *_repeat_heads(heads, k, v)))
     return *parts, None if segments is None else segments.repeat(heads, axis=0)
@@ -151,8 +151,8 @@ def _repeat_heads(heads: int, *parts: jax.Array) -> list[jax.Array]:
     return [part.repeat(heads // part.shape[1], axis=1) for part in parts]
 
 
-def _weights(scores: jax.Array, documents: jax.Array | None) -> jax.Array:
-    """The softmax of [..., query, key] scores, whose queries stand at the last of the keys."""
+def _masked_softmax(scores: jax.Array, documents: jax.Array | None) -> jax.Array:
+    """Takes the causal softmax of [..., query, key] scores. The queries are the last positions."""
     queries, keys = scores.shape[-2:]
     # A small mask is fastest as a constant of the program, and a large one would swell it.
     tri: Any = np.tri if keys <= _SHORT_CONTEXT else jnp.tri

@@ -1,4 +1,4 @@
-"""The output layer and its loss in one, so that the logits of a large batch never all exist."""
+"""Fuses the output layer with its loss, so that a large batch's logits are never all in memory."""
 
 import functools
 import math
@@ -16,12 +16,12 @@ _LOGITS_AT_ONCE = {"cpu": 2**25, "gpu": 2**29, "tpu": 2**28}
 def cross_entropy(
     x: jax.Array, kernel: jax.Array, targets: jax.Array, weights: jax.Array, chunks: int = 0
 ) -> jax.Array:
-    """Σ weight · nll over tokens, of the logits `x @ kernel`. By default, chunks go by size."""
+    """Sums weight · nll for the logits `x @ kernel`. By default, their size sets `chunks`."""
     tokens, weights = len(x), jax.lax.stop_gradient(jnp.float32(weights))
     chunks = chunks or math.ceil(tokens * kernel.shape[1] / _LOGITS_AT_ONCE[jax.default_backend()])
     if chunks == 1:
         return _total(matmul(x, kernel), targets, weights)
-    # A power of two divides the usual batch, and leaves chunks of a size that matmuls like.
+    # A power of two divides the usual batch, and leaves chunks of a size that multiplies fast.
     chunks = min(2 ** math.ceil(math.log2(chunks)), tokens)
 
     def cut(array: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Three operations with hand-written gradients. Each gives what its plain form would, sooner.
+"""Matrix product, GELU and normalisation, with hand-written gradients that are faster.
 
 A small model is limited by memory traffic, so they keep less for the backward pass than
 automatic differentiation does. They give their input's type, and work in float32 within.
@@ -19,13 +19,13 @@ Arrays = tuple[jax.Array, ...]
 
 @jax.custom_vjp
 def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """x @ kernel, for two matrices."""
+    """Multiplies two matrices."""
     return x @ kernel
 
 
 def _matmul_backward(saved: Arrays, grad: jax.Array) -> Arrays:
     x, kernel = saved
-    # XLA's fast CPU kernel takes no transposed left side, so the narrower one is really copied.
+    # XLA's fast CPU kernel takes no transposed left side, so the narrower operand is copied.
     stored: Any = jax.lax.optimization_barrier if jax.default_backend() == "cpu" else jnp.asarray
     if x.shape[1] <= grad.shape[1]:
         return grad @ kernel.T, stored(x.T) @ grad
@@ -37,7 +37,7 @@ matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
 
 @jax.custom_vjp
 def gelu(x: jax.Array) -> jax.Array:
-    """GPT-2's tanh approximation."""
+    """Computes GELU by GPT-2's tanh approximation."""
     return jax.nn.gelu(jnp.float32(x)).astype(x.dtype)
 
 

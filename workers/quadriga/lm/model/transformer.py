@@ -1,8 +1,4 @@
-"""A decoder-only transformer, in three flavours.
-
-gpt2:   learned positions, LayerNorm, biases, GELU, and the embedding reused as the output layer.
-llama:  rotary positions, RMSNorm, SwiGLU, and a matrix each for queries, keys and values.
-modern: rotary positions, RMSNorm, normalised queries and keys, ReLU².
+"""A decoder-only transformer, assembled from the features that its family chooses.
 
 Activations stay [tokens, width] throughout, since XLA's CPU kernels are fastest on plain matrices.
 They are in the job's precision, and weights are cast to it where they are used.
@@ -18,33 +14,44 @@ import numpy as np
 from flax import nnx
 
 from quadriga.lm.model.attention import attention
-from quadriga.lm.model.config import Config
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.kernels import gelu, matmul, normalize
 from quadriga.train.core.precision import compute_dtype
 from quadriga.train.parallel.mesh import TENSOR_AXIS
 
 Keys = Iterator[jax.Array]
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Mixes queries, keys and values of the shape [batch, head, position, feature]."""
+"""Computes attention from queries, keys and values, each [batch, head, position, feature]."""
 
 _CPU_ACTIVATION_BYTES = 2**30
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": gelu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
 
 
 def split_along(*axes: str | None) -> dict[str, Any]:
-    """Flax's note of how a parameter is split under `tensor`. Without a mesh it does nothing."""
+    """Annotates a parameter for tensor parallelism. Without a mesh it has no effect."""
     return {"out_sharding": axes, "eager_sharding": False}
 
 
 class Linear(nnx.Module):
     def __init__(
-        self, config: Config, shape: tuple[int, int], key: jax.Array, *, last: bool, bias: bool
+        self,
+        config: TransformerConfig,
+        shape: tuple[int, int],
+        key: jax.Array,
+        *,
+        last: bool,
+        bias: bool,
     ) -> None:
-        """`last` marks a layer that writes to the residual stream. It starts small."""
-        if config.architecture == "modern":
+        """`last` marks a layer that writes to the residual stream, and so starts small."""
+        if config.features.zero_init:
             deviation = 0.0 if last else 1 / math.sqrt(shape[0])
         else:
             deviation = 0.02 / math.sqrt(2 * config.layers) if last else 0.02
-        # Splitting one layer by columns and the next by rows leaves one sum to exchange.
+        # Splitting one layer by columns and the next by rows needs only one all-reduce.
         rows, columns = (TENSOR_AXIS, None) if last else (None, TENSOR_AXIS)
         stack = (None,) if config.scan else ()
         kernel = deviation * jax.random.normal(key, shape)
@@ -57,22 +64,20 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """LayerNorm for gpt2, and else RMSNorm."""
-
-    def __init__(self, config: Config, size: int) -> None:
+    def __init__(self, config: TransformerConfig, size: int) -> None:
         self.epsilon = config.norm_epsilon
         self.scale = nnx.Param(jnp.ones(size))
-        self.bias = nnx.Param(jnp.zeros(size)) if config.is_gpt2 else None
+        self.bias = nnx.Param(jnp.zeros(size)) if config.features.layer_norm else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = normalize(x, self.bias is not None, self.epsilon) * self.scale[...]
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
-def rotations(config: Config, length: int) -> np.ndarray:
-    """[cos and sin, position, pair of features]. Angles never pass through a narrow type."""
+def rotations(config: TransformerConfig, length: int) -> np.ndarray:
+    """Gives RoPE's table, [cos and sin, position, channel pair], from float64 angles."""
     rates = config.rope_theta ** -np.linspace(0, 1, config.head_size // 2, endpoint=False)
-    if scaling := config.rope_scaling:  # Slows the pairs that turned little in the first context.
+    if scaling := config.rope_scaling:  # Slows the frequencies too low for the first context.
         turns = rates * scaling.original_max_position_embeddings / (2 * np.pi)
         kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
         rates = rates * (kept + (1 - kept) / scaling.factor)
@@ -87,55 +92,53 @@ def rotate(x: jax.Array, rotation: Any) -> jax.Array:
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: Config, keys: Keys) -> None:
-        self.config, width, bias = config, config.width, config.is_gpt2 or config.qkv_bias
-        queries, shared = config.heads * config.head_size, config.kv_heads * config.head_size
-        if config.is_llama:
-            self.q, self.k, self.v = (
-                Linear(config, (width, size), next(keys), last=False, bias=bias)
-                for size in (queries, shared, shared)
-            )
+    def __init__(self, config: TransformerConfig, keys: Keys) -> None:
+        self.config, width, biases = config, config.width, config.features.biases
+        q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
+        widths, bias = (q_width, kv_width, kv_width), biases or config.qkv_bias
+        if config.features.fused_qkv:
+            self.qkv = Linear(config, (width, sum(widths)), next(keys), last=False, bias=bias)
         else:
-            shape = (width, queries + 2 * shared)
-            self.qkv = Linear(config, shape, next(keys), last=False, bias=bias)
+            self.q, self.k, self.v = (
+                Linear(config, (width, size), next(keys), last=False, bias=bias) for size in widths
+            )
         if config.qk_norm:
             self.q_norm, self.k_norm = (Norm(config, config.head_size) for _ in "qk")
-        self.out = Linear(config, (queries, width), next(keys), last=True, bias=config.is_gpt2)
+        self.out = Linear(config, (q_width, width), next(keys), last=True, bias=biases)
 
     def __call__(self, x: jax.Array, rotation: Any, attend: Attend) -> jax.Array:
         config, length, size = self.config, rotation.shape[1], self.config.head_size
-        if config.is_llama:
-            parts = [self.q(x), self.k(x), self.v(x)]
-        else:
+        if config.features.fused_qkv:
             ends = [config.heads * size, (config.heads + config.kv_heads) * size]
             parts = jnp.split(self.qkv(x), ends, axis=-1)
+        else:
+            parts = [self.q(x), self.k(x), self.v(x)]
         q, k, v = (p.reshape(len(x) // length, length, -1, size).swapaxes(1, 2) for p in parts)
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        if config.architecture == "modern":
+        if config.features.parameter_free_qk_norm:
             q, k = (normalize(part, False, config.norm_epsilon) for part in (q, k))
-        if not config.is_gpt2:
+        if config.features.rotary_positions:
             q, k = rotate(q, rotation), rotate(k, rotation)
         return self.out(attend(q, k, v).swapaxes(1, 2).reshape(len(x), -1))
 
 
 class Mlp(nnx.Module):
-    def __init__(self, config: Config, keys: Keys) -> None:
-        self.config, shape, bias = config, (config.width, config.mlp_width), config.is_gpt2
-        if config.is_llama:
+    def __init__(self, config: TransformerConfig, keys: Keys) -> None:
+        self.config, shape, bias = config, (config.width, config.mlp_width), config.features.biases
+        if config.features.gated_mlp:
             self.gate = Linear(config, shape, next(keys), last=False, bias=bias)
         self.up = Linear(config, shape, next(keys), last=False, bias=bias)
         self.down = Linear(config, shape[::-1], next(keys), last=True, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        up = self.up(x)
-        if self.config.is_llama:
-            return self.down(jax.nn.silu(self.gate(x)) * up)
-        return self.down(gelu(up) if self.config.is_gpt2 else jnp.square(jax.nn.relu(up)))
+        features = self.config.features
+        up, activation = self.up(x), _ACTIVATIONS[features.activation]
+        return self.down(activation(self.gate(x)) * up if features.gated_mlp else activation(up))
 
 
-class Block(nnx.Module):
-    def __init__(self, config: Config, keys: Keys) -> None:
+class TransformerBlock(nnx.Module):
+    def __init__(self, config: TransformerConfig, keys: Keys) -> None:
         self.rate = config.dropout
         self.attention_norm = Norm(config, config.width)
         self.attention = Attention(config, keys)
@@ -143,7 +146,7 @@ class Block(nnx.Module):
         self.mlp = Mlp(config, keys)
 
     def __call__(self, x: jax.Array, rotation: Any, attend: Attend, key: Any = None) -> jax.Array:
-        """With a random key, it drops out."""
+        """Applies dropout only if it is given a random key."""
         dropout = nnx.Dropout(self.rate, deterministic=key is None)
         first, second = (None, None) if key is None else jax.random.split(key)
         x += dropout(self.attention(self.attention_norm(x), rotation, attend), rngs=first)
@@ -151,36 +154,38 @@ class Block(nnx.Module):
 
 
 class Head(nnx.Module):
-    def __init__(self, config: Config, key: jax.Array) -> None:
-        deviation = 0.0 if config.architecture == "modern" else 0.02
+    def __init__(self, config: TransformerConfig, key: jax.Array) -> None:
+        deviation = 0.0 if config.features.zero_init else 0.02
         kernel = deviation * jax.random.normal(key, (config.width, config.vocabulary_size))
         self.kernel = nnx.Param(kernel, **split_along(None, TENSOR_AXIS))
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        is_plain_lookup = config.architecture == "modern" and not config.tie_embeddings
-        init = nnx.initializers.normal(1.0 if is_plain_lookup else 0.02)
+        has_unit_scale = config.features.zero_init and not config.tie_embeddings
+        init = nnx.initializers.normal(1.0 if has_unit_scale else 0.02)
         table: dict[str, Any] = {"features": config.width, "embedding_init": init, "rngs": rngs}
         by_token = split_along(TENSOR_AXIS, None)
         self.embed = nnx.Embed(config.vocabulary_size, embedding_metadata=by_token, **table)
-        if config.is_gpt2:
+        if not config.features.rotary_positions:
             self.position = nnx.Embed(config.max_positions, **table)
         if not config.tie_embeddings:
             self.head = Head(config, rngs.params())
-        matrices = 7 if config.is_llama else 4
+        matrices = (2 if config.features.fused_qkv else 4) + config.mlp_matrices
         keys = [[rngs.params() for _ in range(matrices)] for _ in range(config.layers)]
         if config.scan:
-            self.blocks: Any = jax.vmap(lambda own: Block(config, iter(own)))(jnp.array(keys))
+            self.blocks: Any = jax.vmap(lambda own: TransformerBlock(config, iter(own)))(
+                jnp.array(keys)
+            )
         else:
-            self.blocks = nnx.List([Block(config, iter(own)) for own in keys])
+            self.blocks = nnx.List([TransformerBlock(config, iter(own)) for own in keys])
         self.final_norm = Norm(config, config.width)
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs if config.dropout else None)
 
     def __call__(self, tokens: jax.Array, segments: jax.Array | None = None) -> jax.Array:
         """Maps [batch, position] token ids to logits for each next token."""
-        logits = matmul(self.features(tokens, segments), self.output_kernel())
+        logits = matmul(self.hidden_states(tokens, segments), self.output_kernel())
         return logits.astype(jnp.float32).reshape(*tokens.shape, -1)
 
     def output_kernel(self) -> jax.Array:
@@ -190,12 +195,12 @@ class Transformer(nnx.Module):
 
     def embed_tokens(self, tokens: jax.Array, positions: Any) -> jax.Array:
         x = self.embed(tokens)
-        if self.config.is_gpt2:
+        if not self.config.features.rotary_positions:
             x += self.position.embedding[...][positions]
         return x.reshape(-1, self.config.width).astype(compute_dtype())
 
-    def features(self, tokens: jax.Array, segments: jax.Array | None = None) -> jax.Array:
-        """What the output layer reads, as [tokens, width]."""
+    def hidden_states(self, tokens: jax.Array, segments: jax.Array | None = None) -> jax.Array:
+        """Gives the hidden states that the output layer reads, as [tokens, width]."""
         config, length = self.config, tokens.shape[1]
         positions = slice(length) if segments is None else positions_in_documents(segments)
         x = self.dropout(self.embed_tokens(tokens, positions))
@@ -204,7 +209,9 @@ class Transformer(nnx.Module):
         stream = None if self.dropout.deterministic else self.dropout.rngs
         keys = None if stream is None else jax.random.split(stream(), config.layers)
 
-        def layer(x: jax.Array, block_and_key: tuple[Block, Any]) -> tuple[jax.Array, None]:
+        def layer(
+            x: jax.Array, block_and_key: tuple[TransformerBlock, Any]
+        ) -> tuple[jax.Array, None]:
             block, key = block_and_key
             return block(x, rotation, lambda q, k, v: attention(q, k, v, segments), key), None
 
@@ -223,11 +230,11 @@ def positions_in_documents(segments: jax.Array) -> jax.Array:
     return places - jax.lax.cummax(starts, axis=1)
 
 
-def needs_remat(config: Config, x: jax.Array) -> bool:
-    """By default, whether the blocks would keep over a third of an accelerator's memory."""
+def needs_remat(config: TransformerConfig, x: jax.Array) -> bool:
+    """By default, blocks are recomputed if their activations would fill a third of the device."""
     if config.remat is not None:
         return config.remat
-    per_token = 8 * config.width + (3 if config.is_llama else 2) * config.mlp_width
+    per_token = 8 * config.width + config.mlp_matrices * config.mlp_width
     kept_bytes = config.layers * len(x) * per_token * x.dtype.itemsize
     memory = jax.local_devices()[0].memory_stats() or {}
     return bool(kept_bytes > (memory.get("bytes_limit", 0) / 3 or _CPU_ACTIVATION_BYTES))

@@ -22,11 +22,11 @@ Cache = list[tuple[jax.Array, jax.Array]]
 def sample(
     checkpoint: str, prompt: str, tokens: int, temperature: float, top_k: int, seed: int
 ) -> str:
-    """The prompt and its continuation."""
+    """Returns the prompt followed by its continuation."""
     stored = open_model(checkpoint)
     tokenizer = stored.tokenizer
     ids = tokenizer.encode(prompt)
-    start = [*tokenizer.prefix_for(prompt, ids), *ids.tolist()] or _opening(tokenizer)
+    start = [*tokenizer.prefix_for(prompt, ids), *ids.tolist()] or _start_tokens(tokenizer)
     if (highest := max(start)) >= stored.config.vocabulary_size:
         raise InputError(
             f"The prompt has the token {tokenizer.decode([highest])!r}, whose id {highest} is "
@@ -50,7 +50,7 @@ def generate(
     stop_tokens: Collection[int] = (),
     choices: int | None = None,
 ) -> list[int]:
-    """Up to `count` more tokens, with ids below `choices`.
+    """Samples up to `count` more tokens, with ids below `choices`.
 
     Temperature 0 takes the likeliest, and top_k 0 considers all.
     """
@@ -61,7 +61,7 @@ def generate(
     def next_token(
         leaves: list[jax.Array], tokens: jax.Array, last: int, index: int, cache: Cache | None
     ) -> tuple[jax.Array, Cache]:
-        logits, cache = _advance(jax.tree.unflatten(structure, leaves), tokens, last, cache)
+        logits, cache = _decode(jax.tree.unflatten(structure, leaves), tokens, last, cache)
         logits = logits[:choices]
         if not temperature:
             return jnp.argmax(logits), cache
@@ -72,7 +72,7 @@ def generate(
     tokens, cache = list(prompt), None
     for index in range(count):
         recent = np.array(tokens[-window:], np.int32)
-        # Once the window slides, each token in it has another past, so nothing cached holds.
+        # Once the window slides, every token in it has another context, so the cache is stale.
         if cache is None or len(tokens) > window:
             given, cache = np.pad(recent, (0, window - len(recent))), None
         else:
@@ -84,10 +84,10 @@ def generate(
     return tokens[len(prompt) :]
 
 
-def _advance(
+def _decode(
     model: Transformer, tokens: jax.Array, last: int, cache: Cache | None
 ) -> tuple[jax.Array, Cache]:
-    """The logits at position `last`. It takes a whole window, or a cache and that one token."""
+    """Computes the logits at position `last`, from a whole window or a cache and one token."""
     window = cache[0][0].shape[2] if cache else len(tokens)
     positions = jnp.array([last]) if cache else jnp.arange(window)
     rotation = jnp.asarray(rotations(model.config, window))[:, positions]
@@ -111,8 +111,8 @@ def _advance(
     return model.final_norm(x[0 if cache else last]) @ model.output_kernel(), updated
 
 
-def _opening(tokenizer: Tokenizer) -> list[int]:
-    """Without a prompt, start as after a document, a line break or else the lowest token."""
+def _start_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Stands in for an empty prompt: the end-of-text token, a line break, or else token 0."""
     if tokenizer.end_of_text is not None:
         return [tokenizer.end_of_text]
     has_lines = "\n" in getattr(tokenizer, "characters", "\n")

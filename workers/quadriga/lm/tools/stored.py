@@ -1,4 +1,4 @@
-"""A trained model outside training: in a job's checkpoint, a `transformers` folder or the Hub."""
+"""Opens a trained model from a job's checkpoint, a `transformers` folder or the Hub."""
 
 import dataclasses
 import re
@@ -6,17 +6,16 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from quadriga.corpus.tokenizers.base import Tokenizer
-from quadriga.corpus.tokenizers.choice import tokenizer_from_metadata
+from quadriga.corpus.tokenizers.choice import load_tokenizer, tokenizer_from_metadata
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.generation import Generation, pretrained_generation, recorded_generation
-from quadriga.lm.hf.pretrained import pretrained_config, pretrained_tokenizer, pretrained_weights
-from quadriga.lm.hf.views import unstack_layers
-from quadriga.lm.model.config import Config
-from quadriga.lm.model.leaves import checked_weights
+from quadriga.lm.hf.pretrained import pretrained_config, pretrained_weights
+from quadriga.lm.lazy_arrays import unstack_layers
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.transformer import Transformer
+from quadriga.lm.model.weight_shapes import abstract_model, checked_weights
 from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.core.arrays import Weights
@@ -30,36 +29,35 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    config: Config
+    config: TransformerConfig
     tokenizer: Tokenizer
     weights: Weights
-    """Not read yet, and with the layers apart."""
+    """They are read on demand, and their layers are not stacked."""
     generation: Generation
     is_averaged: bool = False
     trained_on: str | None = None
     """The fingerprint of its job's training data."""
 
     def load(self) -> Transformer:
-        """Whole, in float32, on the first device."""
-        config = dataclasses.replace(self.config, dropout=0.0)
-        shapes = jax.eval_shape(lambda: Transformer(config, nnx.Rngs(0)))
+        """Reads the whole model onto the first device, in float32."""
+        shapes = abstract_model(self.config)
         leaves = [jnp.float32(read_whole(self.weights[name])) for name in named_leaves(shapes, "")]
         model: Transformer = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
         return model
 
 
 def open_model(location: str, ema: bool | None = None) -> StoredModel:
-    """By default with the averaged weights if the job kept any, as in its own evaluations."""
+    """Takes the averaged weights by default if the job kept any, as its own evaluations do."""
     if _is_from_transformers(location):
         if ema:
             raise InputError(f"{location} has no averaged weights. Only a job's checkpoint can.")
-        config, tokenizer = pretrained_config(location, {}), pretrained_tokenizer(location)
+        config, tokenizer = pretrained_config(location, {}), load_tokenizer(location)
         weights = pretrained_weights(location, config)
         return StoredModel(config, tokenizer, weights, pretrained_generation(location))
     folder, manifest = find_checkpoint(location)
     if "lm" not in manifest.metadata:
         raise InputError(f"{folder.url} is from the task {manifest.job['task']}, not from lm.")
-    config = schema.read(Config, manifest.metadata["lm"])
+    config = schema.read(TransformerConfig, manifest.metadata["lm"])
     ema = manifest.job["ema"] is not None if ema is None else ema
     weights = checked_weights(open_weights(folder.url, ema), config, folder.url)
     tokenizer = tokenizer_from_metadata(manifest.metadata)

@@ -1,4 +1,4 @@
-"""Rearranges weights without reading them."""
+"""Transposes, slices and stacks weights without reading them from storage."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ _BLOCKS = "blocks/"
 
 
 @dataclass(frozen=True)
-class View:
+class LazyArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[Index], Any]
@@ -25,19 +25,19 @@ class View:
         return self.read(index)
 
 
-def transposed(array: Sliceable) -> View:
-    return View(array.shape[::-1], array.dtype, lambda index: array[index[::-1]].T)
+def transposed(array: Sliceable) -> LazyArray:
+    return LazyArray(array.shape[::-1], array.dtype, lambda index: array[index[::-1]].T)
 
 
-def columns(matrix: Sliceable, start: int, count: int) -> View:
+def columns(matrix: Sliceable, start: int, count: int) -> LazyArray:
     def read(index: Index) -> Any:
         return matrix[index[0], slice(start + index[1].start, start + index[1].stop)]
 
-    return View((matrix.shape[0], count), matrix.dtype, read)
+    return LazyArray((matrix.shape[0], count), matrix.dtype, read)
 
 
 def stack_layers(weights: Weights) -> Weights:
-    """As `scan` holds them: blocks/0/x, blocks/1/x and so on become the rows of blocks/x."""
+    """Makes blocks/0/x, blocks/1/x and so on the rows of blocks/x, as `scan` needs them."""
     stacks: dict[str, dict[int, Sliceable]] = defaultdict(dict)
     others = {}
     for name, array in weights.items():
@@ -57,12 +57,14 @@ def unstack_layers(weights: Weights) -> Weights:
     }
 
 
-def _stacked(rows: Sequence[Sliceable]) -> View:
+def _stacked(rows: Sequence[Sliceable]) -> LazyArray:
     def read(index: Index) -> Any:
         return np.stack([row[index[1:]] for row in rows[index[0]]])
 
-    return View((len(rows), *rows[0].shape), rows[0].dtype, read)
+    return LazyArray((len(rows), *rows[0].shape), rows[0].dtype, read)
 
 
-def _row(stack: Sliceable, row: int) -> View:
-    return View(stack.shape[1:], stack.dtype, lambda index: stack[slice(row, row + 1), *index][0])
+def _row(stack: Sliceable, row: int) -> LazyArray:
+    return LazyArray(
+        stack.shape[1:], stack.dtype, lambda index: stack[slice(row, row + 1), *index][0]
+    )

@@ -1,4 +1,4 @@
-"""The libraries of the `hf` extra, imported only by the work that needs them."""
+"""Imports a library of the `hf` extra when it is needed, or says how to install it."""
 
 import importlib
 from typing import Any

@@ -1,0 +1,103 @@
+"""Cuts documents into chunks of bounded size that give the same tokens as the whole."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from quadriga.corpus.readers.decoding import open_file
+from quadriga.corpus.readers.documents import Document, Layout, place_of, read_documents
+from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.tokenizers.base import CUT_CONTEXT, Tokenizer
+from quadriga.wire.errors import InputError
+
+CHUNK_CHARACTERS = 2**15
+MAX_CHUNK_CHARACTERS = 2**24
+
+
+class TextChunk(NamedTuple):
+    path: Path
+    line: int
+    text: str  # Empty for a blank document.
+    before: str = ""
+    """The text just before the chunk, since many tokenizers treat the start of a text specially."""
+
+    is_last: bool = True
+    prompt: str | None = None
+
+
+class Position(NamedTuple):
+    """How many files are done, and how many chunks of the next."""
+
+    files: int = 0
+    chunks: int = 0
+    repeated_headers: int = 0  # In the files that are done.
+
+
+class ChunkReader:
+    """Yields the chunks of all files from a position on. They depend on the arguments alone."""
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        fields: FieldNames,
+        layout: Layout,
+        tokenizer: Tokenizer,
+        start: Position,
+    ) -> None:
+        self.layout, self.tokenizer = layout, tokenizer
+        self._paths, self._fields = paths, fields
+        self._files, self._chunks, self._headers = start
+        self._sizes = [path.stat().st_size for path in paths]
+        self.bytes_read, self.total_bytes = sum(self._sizes[: start.files]), sum(self._sizes)
+
+    @property
+    def position(self) -> Position:
+        """The position just after the chunk that was yielded last."""
+        return Position(self._files, self._chunks, self._headers)
+
+    def __iter__(self) -> Iterator[TextChunk]:
+        for path in self._paths[self._files :]:
+            file_start, self._headers_in_file = self.bytes_read, 0
+            with open_file(path) as file:
+                documents = read_documents(path, file, self._fields)
+                chunks = (chunk for document in documents for chunk in self._cut(path, document))
+                for chunk in itertools.islice(chunks, self._chunks, None):
+                    self._chunks += 1
+                    if not file.closed:
+                        self.bytes_read = file_start + file.tell()
+                    yield chunk
+            self.bytes_read = file_start + self._sizes[self._files]
+            self._files, self._chunks = self._files + 1, 0
+            self._headers += self._headers_in_file
+
+    def _cut(self, path: Path, document: Document) -> Iterator[TextChunk]:
+        line, blocks, prompt, is_header = document
+        if is_header:
+            self._headers_in_file += 1
+            return
+        if (prompt is not None) != (self.layout == "answers"):
+            raise InputError(
+                f"{place_of(path, line)}: plain texts and prompts with completions cannot be in "
+                "one data set. Give only files of one kind."
+            )
+        if prompt is not None:
+            yield TextChunk(path, line, "".join(blocks), prompt=prompt)
+            return
+        text = before = ""
+        search_from = CHUNK_CHARACTERS
+        for block in blocks:
+            for start in range(0, len(block), CHUNK_CHARACTERS):
+                text += block[start : start + CHUNK_CHARACTERS]
+                if len(text) < search_from + CHUNK_CHARACTERS:
+                    continue
+                if cut := self.tokenizer.find_cut(text, search_from):
+                    yield TextChunk(path, line, text[:cut], before, is_last=False)
+                    before, text = text[cut - CUT_CONTEXT : cut], text[cut:]
+                    search_from = CHUNK_CHARACTERS
+                elif (search_from := search_from + CHUNK_CHARACTERS) > MAX_CHUNK_CHARACTERS:
+                    raise InputError(
+                        f"{place_of(path, line)}: the text has over {MAX_CHUNK_CHARACTERS:,} "
+                        "characters in a row without the end of a word. Break it into lines."
+                    )
+        yield TextChunk(path, line, text, before)

@@ -1,0 +1,92 @@
+"""The model families. Every module of this package defines one, under the name `FAMILY`."""
+
+import functools
+import importlib
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from quadriga.train.core.arrays import Weights
+from quadriga.wire.errors import InputError, suggest
+
+Settings = Mapping[str, Any]
+"""The fields of a TransformerConfig, by name."""
+
+HEAD = "lm_head.weight"
+_LEAF_NAME = re.compile(r"(?:blocks/(\d+)/)?(.+)/(\w+)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """The choices that the transformer offers a family. The defaults are Llama's."""
+
+    rotary_positions: bool = True  # Or else learned position embeddings.
+    layer_norm: bool = False  # Or else RMSNorm.
+    biases: bool = False
+    fused_qkv: bool = False
+    parameter_free_qk_norm: bool = False
+    gated_mlp: bool = True
+    activation: Literal["silu", "gelu", "relu2"] = "silu"
+    ties_embeddings: bool = False  # Unless `tie_embeddings` is set.
+    zero_init: bool = False  # Output layers start at zero, and the others at unit gain.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """What a family of models computes, and how `transformers` stores one."""
+
+    name: str  # Its `args.architecture`, and the `model_type` of its config.json.
+    features: Features
+    fixed_args: tuple[str, ...] = ()  # Those that a job may not change from their defaults.
+    stored_as: Settings = field(default_factory=dict)  # If it is a variant of another architecture.
+    exported_as: str | None = None  # Another `model_type`, if `transformers` lacks this one.
+
+    class_name: str
+    setting_keys: Mapping[str, str]  # The key in config.json for each of our settings.
+    defaults: Settings = field(default_factory=dict)  # For the keys that a config.json leaves out.
+    supported_values: Mapping[str, tuple[Any, ...]]  # For keys that we have no setting for.
+    ignored_keys: tuple[str, ...] = ()
+    exported_keys: Callable[[Settings], dict[str, Any]]  # What else an export's config.json says.
+
+    body_prefix: str  # It opens every tensor's name but the head's.
+    blocks_name: str
+    module_names: Mapping[str, str]
+    transposes_kernels: bool = True  # PyTorch's Linear stores [output, input].
+    exported_weights: Callable[[Weights, Settings], Weights] = lambda weights, _: weights
+
+    @property
+    def identity(self) -> Settings:
+        """The settings that mark a model, and so its checkpoints, as one of this family."""
+        return self.stored_as or {"architecture": self.name}
+
+    def tensor_name(self, leaf: str) -> str:
+        """Gives the name under which `transformers` stores one of our leaves."""
+        ((layer, module, kind),) = _LEAF_NAME.findall(leaf)
+        if module == "head":
+            return HEAD
+        prefix = self.body_prefix + (f"{self.blocks_name}.{layer}." if layer else "")
+        return f"{prefix}{self.module_names[module]}.{'bias' if kind == 'bias' else 'weight'}"
+
+    def is_transposed(self, leaf: str) -> bool:
+        return leaf == "head/kernel" or (leaf.endswith("/kernel") and self.transposes_kernels)
+
+
+@functools.cache
+def all_families() -> list[Family]:
+    modules = pkgutil.iter_modules(__path__, f"{__name__}.")
+    return [importlib.import_module(module.name).FAMILY for module in modules]
+
+
+def architectures() -> dict[str, Family]:
+    """Lists the families that `args.architecture` can name."""
+    return {family.name: family for family in all_families() if not family.stored_as}
+
+
+def family_of(settings: Settings) -> Family:
+    """Finds a model's family. A variant wins over the architecture that it is stored as."""
+    if (name := settings["architecture"]) not in (known := architectures()):
+        raise InputError(f"args.architecture cannot be {name!r}. {suggest(name, known)}")
+    matches = (f for f in all_families() if f.identity.items() <= settings.items())
+    return max(matches, key=lambda family: len(family.identity))
