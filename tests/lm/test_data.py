@@ -1,8 +1,5 @@
 import dataclasses
 import gzip
-import itertools
-import os
-import pickle
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -11,14 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
-from quadriga.corpus.loading import open_corpus
 from quadriga.corpus.readers.records import FieldNames
-from quadriga.corpus.shards import output, writer
+from quadriga.corpus.shards import output
 from quadriga.corpus.shards.format import INDEX_FILE, ShardEntry, ShardIndex, column_paths
 from quadriga.corpus.shards.tokenize import tokenize
-from quadriga.corpus.tokenizers.base import Bytes, Characters
 from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, load_tokenizer
-from quadriga.corpus.tokens import chunks, in_memory
+from quadriga.corpus.tokens import in_memory
 from quadriga.lm import build
 from quadriga.lm.data import open_data, open_eval_data
 from quadriga.train import Task
@@ -27,48 +22,20 @@ from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
 from quadriga.wire.errors import InputError
 from tests.support.corpora import (
-    END,
     all_rows,
+    learned_pairs,
     prose,
-    saved,
-    train_tokenizer,
+    write_bin,
     write_json_lines,
+    write_pairs,
     write_texts,
 )
 from tests.support.files import write_files
-from tests.support.tokenizer_folders import spacing_tokenizer
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def learned_pairs(*sources):
-    """Every token that is a target, after the token before it."""
-    return sorted(
-        pair
-        for rows in map(all_rows, sources)
-        for pair in zip(
-            *(rows[f][rows["mask"]].tolist() for f in ("tokens", "targets")), strict=True
-        )
-    )
-
-
-def shown(rows):
-    """Rows of bytes as text: what the model reads, and its targets with a dot for the masked."""
-    batch = all_rows(rows)
-    targets = np.where(batch["mask"], batch["targets"], ord("."))
-    texts = [[bytes(row).decode() for row in part.tolist()] for part in (batch["tokens"], targets)]
-    return [(read.replace("\0", "_"), learned) for read, learned in zip(*texts, strict=True)]
-
-
-def write_pairs(path, pairs):
-    return write_json_lines(path, ({"prompt": p, "completion": c} for p, c in pairs))
-
-
-def write_bin(path, ids):
-    np.array(ids, "<u2").tofile(path)
 
 
 def test_the_last_tenth_of_a_text_is_held_out_and_real_zeros_count_unlike_the_padding(tmp_path):
@@ -82,133 +49,6 @@ def test_the_last_tenth_of_a_text_is_held_out_and_real_zeros_count_unlike_the_pa
             "targets": [*part[1:], *padding],
             "mask": [True] * (len(part) - 1) + padding,
         }
-
-
-def test_documents_are_packed_and_no_target_lies_across_an_edge(tmp_path):
-    write_texts(tmp_path / "a.jsonl", ["abc", "d", "efghijk", "lm", "nop"])
-    rows = open_eval_data("a.jsonl", 6, Bytes())
-    assert shown(rows) == [("abcdef", "bc..fg"), ("ghijkl", "hijk.m"), ("mno___", ".op...")]
-    assert all_rows(rows)["segments"].tolist() == [
-        [0, 0, 0, 1, 2, 2],
-        [0, 0, 0, 0, 0, 1],
-        [0, 1, 1, 1, 1, 1],
-    ]
-
-
-@pytest.mark.parametrize("context", [1, 7, 64])
-def test_each_token_is_learned_once_over_shards_even_if_it_is_the_padding_s(
-    tmp_path, monkeypatch, context
-):
-    monkeypatch.setattr(writer, "SHARD_TOKENS", 1500)
-    library, texts = train_tokenizer("gpt2"), [prose(n % 9 + 1, n) + "." for n in range(400)]
-    assert library.token_to_id(END) == 0 and END in "".join(texts)
-    tokenize([write_texts(tmp_path / "a.jsonl", texts)], tmp_path / "out", saved(library, tmp_path))
-    data = open_data("out", context)
-    documents = ([*library.encode(text).ids, 0] for text in texts)
-    expected = sorted(pair for ids in documents for pair in itertools.pairwise(ids))
-    assert learned_pairs(data.train, data.eval) == expected
-
-
-def test_only_answers_are_learned_and_always_after_their_whole_prompt(tmp_path, caplog):
-    pairs = [
-        ("ab", "C"),
-        ("d", "EF"),
-        ("gh", "IJ"),
-        ("klmn", "OPQRS"),
-        ("tuvwxyz", "A"),
-        ("b", "C"),
-        ("", "DE"),
-    ]
-    write_pairs(tmp_path / "a.jsonl", pairs)
-    assert shown(open_eval_data("a.jsonl", 6, Bytes())) == [
-        ("abCdE_", ".C.EF."),
-        ("ghI___", ".IJ..."),
-        ("klmnOP", "...OPQ"),
-        ("bCD___", "C.E..."),
-    ]
-    assert "1 evaluation records lose the end of their answer, and 1 are left out" in caplog.text
-
-
-def test_an_answer_ends_with_the_end_of_text_and_no_record_is_split_for_evaluation(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(writer, "SHARD_TOKENS", 200)
-    library = train_tokenizer("gpt2")
-    pairs = [(prose(3, n), prose(2, -n) + ".") for n in range(1, 60)]
-    tokenize([write_pairs(tmp_path / "a.jsonl", pairs)], tmp_path / "out", saved(library, tmp_path))
-    expected = []
-    for prompt, completion in pairs:
-        answer = library.encode(completion).ids
-        expected += itertools.pairwise([library.encode(prompt).ids[-1], *answer, 0])
-    data = open_data("out", 64)
-    assert learned_pairs(data.train, data.eval) == sorted(expected)
-
-
-def only_record(path, tokenizer):
-    """The ids of a file's one record, and those of them that are learned."""
-    shard = open_corpus([path], tokenizer, FieldNames(), hold_out=False).shards[0].load()
-    row = open_eval_data(path, 64, tokenizer)[0]
-    return shard.tokens.tolist(), row["targets"][row["mask"]].tolist()
-
-
-@pytest.mark.parametrize("style", ["prepend", "metaspace"])
-@pytest.mark.parametrize(
-    ("prompt", "completion", "learned"),
-    [
-        ("id=", "77", "77"),
-        ("id:", " yes", " yes"),
-        ("id\n", "yes", "yes"),
-        ("id: ", "yes", " yes"),  # One token spans the seam.
-        ("id: y", "es", " yes"),
-        ("", "yes", " yes"),
-    ],
-)
-def test_a_prompt_and_its_completion_decode_to_the_joined_text(
-    tmp_path, style, prompt, completion, learned
-):
-    library = spacing_tokenizer(style)
-    path = write_pairs(tmp_path / "a.jsonl", [(prompt, completion)])
-    ids, targets = only_record(path, load_tokenizer(saved(library, tmp_path)))
-    assert ids == [*library.encode(prompt + completion).ids, library.token_to_id("</s>")]
-    assert library.decode(ids) == prompt + completion
-    assert "".join(map(library.id_to_token, targets)).replace("▁", " ") == learned + "</s>"
-
-
-def test_a_prompt_keeps_the_tokens_that_it_is_asked_with_where_that_leaves_the_text(tmp_path):
-    library = train_tokenizer("gpt2")
-    prompt, completion = library.encode("the ").ids, library.encode("horse").ids
-    assert prompt + completion != library.encode("the horse").ids
-    path = write_pairs(tmp_path / "a.jsonl", [("the ", "horse")])
-    found = only_record(path, load_tokenizer(saved(library, tmp_path)))
-    assert found == ([*prompt, *completion, 0], [*completion, 0])
-
-
-@pytest.mark.parametrize("style", ["prepend", "metaspace"])
-@pytest.mark.parametrize(
-    ("record", "ends"),
-    [
-        ({"prompt": "<s>id", "completion": "yes</s>"}, 1),
-        ({"prompt": "\n<s>id", "completion": "yes</s>\n"}, 1),
-        ({"prompt": "", "completion": "<s>yes</s> \n"}, 1),
-        ({"text": "<s>yes</s>"}, 1),
-        ({"text": "<s>yes</s>\n"}, 1),
-        ({"text": "yes</s>id"}, 2),
-        ({"prompt": "id</s>", "completion": "yes"}, 2),
-    ],
-)
-def test_a_marker_that_a_text_spells_out_is_not_added_again(tmp_path, style, record, ends):
-    library = spacing_tokenizer(style)
-    path = write_json_lines(tmp_path / "a.jsonl", [record])
-    ids, _ = only_record(path, load_tokenizer(saved(library, tmp_path)))
-    assert [ids.count(library.token_to_id(marker)) for marker in ("<s>", "</s>")] == [1, ends]
-
-
-def test_a_long_text_that_spells_out_its_markers_has_each_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 512)
-    library, text = spacing_tokenizer("prepend"), "<s>" + "id yes " * 500 + "</s>\n"
-    path = write_texts(tmp_path / "a.jsonl", [text])
-    ids, _ = only_record(path, load_tokenizer(saved(library, tmp_path)))
-    assert ids == library.encode(text, add_special_tokens=False).ids
 
 
 @pytest.mark.parametrize("name", ["a.txt", "b.jsonl", "c.jsonl"])
@@ -268,12 +108,6 @@ def test_a_job_s_log_counts_the_records_that_are_left_out(tmp_path, caplog):
     assert "a.csv: left out 2 blank records and 1 repeated headers." in caplog.text
 
 
-def test_evaluation_past_its_bound_takes_evenly_spaced_rows(tmp_path):
-    (tmp_path / "a.txt").write_text("aabbccddeeffgghhiijj.")
-    rows = open_eval_data("a.txt", 2, Bytes(), eval_tokens=8)
-    assert [read for read, _ in shown(rows)] == ["aa", "cc", "ff", "hh"]
-
-
 def test_shards_of_another_tokenizer_are_refused_but_can_share_one(tmp_path):
     write_files(tmp_path, {"a.txt": "abc" * 30, "b.txt": "bc" * 30, "c.txt": "bcd"})
     tokenize(["a.txt"], tmp_path / "a", "char")
@@ -296,38 +130,6 @@ def test_a_token_outside_the_vocabulary_is_refused_with_its_position(tmp_path):
     write_bin("train.bin", [1] * 40 + [256])
     with pytest.raises(InputError, match=r"train.bin: token 256 at position 40 is outside"):
         open_data("train.bin", 8, "byte")
-
-
-@pytest.mark.parametrize("name", [".", "train.bin"])
-def test_nanogpt_s_files_are_read_with_their_characters(tmp_path, name):
-    write_bin("train.bin", [0, 1, 2] * 4)
-    write_bin("val.bin", [2, 2, 1])
-    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate("z\nb"))}))
-    data = open_data(name, 4)
-    assert data.corpus.tokenizer.decode(data.train[0]["tokens"]) == "z\nbz"
-    assert len(learned_pairs(data.train)) == 11
-    assert learned_pairs(data.eval) == [(2, 1), (2, 2)]
-    write_bin("train.bin", [0, 2, 1] * 4)
-    assert open_data(name, 4).corpus.fingerprint != data.corpus.fingerprint
-
-
-def test_nanogpt_s_files_are_refused_for_a_vocabulary_that_they_cannot_hold():
-    write_bin("train.bin", [1] * 40)
-    large = Characters("".join(map(chr, range(2**16 + 1))))
-    with pytest.raises(InputError, match="16-bit ids, which cannot hold the 65,537 tokens"):
-        open_data("train.bin", 8, large)
-
-
-def test_a_meta_pkl_runs_no_code(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, ("made",)
-
-    write_bin("train.bin", [0] * 20)
-    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": MakesAFolder()}))
-    with pytest.raises(InputError, match=r"meta.pkl is not a plain table .*mkdir"):
-        open_data("train.bin", 4)
-    assert not (tmp_path / "made").exists()
 
 
 def test_a_trillion_tokens_are_shuffled_and_read_in_little_memory_and_few_files(tmp_path):

@@ -70,3 +70,30 @@ def documents_in(folder):
 
 def all_rows(rows):
     return rows.__getitems__(range(len(rows)))
+
+
+def learned_pairs(*sources):
+    """Every token that is a target, after the token before it."""
+    return sorted(
+        pair
+        for rows in map(all_rows, sources)
+        for pair in zip(
+            *(rows[f][rows["mask"]].tolist() for f in ("tokens", "targets")), strict=True
+        )
+    )
+
+
+def shown(rows):
+    """Rows of bytes as text: what the model reads, and its targets with a dot for the masked."""
+    batch = all_rows(rows)
+    targets = np.where(batch["mask"], batch["targets"], ord("."))
+    texts = [[bytes(row).decode() for row in part.tolist()] for part in (batch["tokens"], targets)]
+    return [(read.replace("\0", "_"), learned) for read, learned in zip(*texts, strict=True)]
+
+
+def write_pairs(path, pairs):
+    return write_json_lines(path, ({"prompt": p, "completion": c} for p, c in pairs))
+
+
+def write_bin(path, ids):
+    np.array(ids, "<u2").tofile(path)

@@ -180,7 +180,7 @@ def test_a_folder_with_other_files_or_another_writer_is_left_alone(tmp_path, inp
     with pytest.raises(InputError, match="has other files in it"):
         tokenize([str(inputs)], inputs, "byte", overwrite=True)
     assert contents(inputs) == before
-    with output.claimed(tmp_path / "out"), pytest.raises(InputError, match=r"Another .* writing"):
+    with output.locked(tmp_path / "out"), pytest.raises(InputError, match=r"Another .* writing"):
         tokenize([str(inputs)], tmp_path / "out", "byte")
 
 
