@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.baselines.common import SIZES
+from quadriga.cli.children import PYTHON_MODULE, Child
 from quadriga.client import Client
 
 RECIPES = Path("examples/shakespeare")
@@ -86,11 +87,9 @@ def service(bench: Bench) -> Iterator[tuple[Client, int]]:
     with contextlib.ExitStack() as stack:
 
         def serve(*arguments: object) -> tuple[Any, int]:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            words = ("quadriga.cli", *arguments, "--json", "--exit-with-stdin")
-            child = stack.enter_context(start_python(*words, stderr=subprocess.DEVNULL, **pipes))
-            assert child.stdout
-            return json.loads(child.stdout.readline()), child.pid
+            child = Child([*PYTHON_MODULE, "quadriga.cli", *arguments], stderr=subprocess.DEVNULL)
+            stack.callback(child.close)
+            return next(child.messages())["result"], child.pid
 
         ports = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
         address = serve("coordinator", *ports, "--home", bench.scratch / "coordinator")[0]["grpc"]

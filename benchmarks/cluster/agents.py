@@ -8,7 +8,7 @@ import random
 import resource
 import time
 
-from quadriga.agent.link import Link
+from quadriga.agent.coordinator_client import CoordinatorClient
 from quadriga.v1 import job_pb2, trainer_pb2, worker_pb2
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, ReconcileResponse, TrainerReport
 from quadriga.v1.trainer_pb2 import Assignment, TrainerEvent
@@ -35,8 +35,8 @@ def progress(steps: range, *, with_metrics: bool = True) -> TrainerEvent:
 
 
 class Trainer:
-    def __init__(self, assignment: Assignment, link: Link) -> None:
-        self._link, self._rank, self._steps = link, assignment.rank, assignment.spec.steps
+    def __init__(self, assignment: Assignment, client: CoordinatorClient) -> None:
+        self._client, self._rank, self._steps = client, assignment.rank, assignment.spec.steps
         self.report = TrainerReport(
             job_id=assignment.job_id, attempt=assignment.attempt, first_sequence=1
         )
@@ -50,7 +50,7 @@ class Trainer:
             self.has_exited = True
             self._timer.cancel()
             self.report.events.add(exited=trainer_pb2.Exited(outcome=outcome))
-            self._link.announce(is_urgent=True)
+            self._client.report_soon(is_urgent=True)
 
     def acknowledge(self, sequence: int) -> None:
         del self.report.events[: sequence + 1 - self.report.first_sequence]
@@ -58,7 +58,7 @@ class Trainer:
 
     def _step(self, step: int) -> None:
         self.report.events.append(progress(range(step, step + 1), with_metrics=self._rank == 0))
-        self._link.announce()
+        self._client.report_soon()
         self._timer = asyncio.get_running_loop().call_later(STEP_SECONDS, self._step, step + 1)
         if step == self._steps:
             self.exit(job_pb2.OUTCOME_SUCCEEDED)
@@ -66,7 +66,7 @@ class Trainer:
 
 class Agent:
     def __init__(self, address: str, worker_id: str) -> None:
-        self._link = Link([address])
+        self._client = CoordinatorClient([address])
         self._info = worker_pb2.WorkerInfo(
             id=worker_id, incarnation=1, platform="gpu", device_count=DEVICES
         )
@@ -79,9 +79,9 @@ class Agent:
             request = ReconcileRequest(
                 worker=self._info,
                 trainers=[trainer.report for trainer in self._trainers.values()],
-                assignments_version=self._version if self._link.is_connected else "",
+                assignments_version=self._version if self._client.is_connected else "",
             )
-            if response := await self._link.exchange(request):
+            if response := await self._client.reconcile(request):
                 self._accept(response)
 
     def _accept(self, response: ReconcileResponse) -> None:
@@ -90,7 +90,7 @@ class Agent:
             self._trainers[done.job_id, done.attempt].acknowledge(done.sequence)
         assigned = {(a.job_id, a.attempt): a for a in response.assignments}
         for key in assigned.keys() - self._trainers.keys():
-            self._trainers[key] = Trainer(assigned[key], self._link)
+            self._trainers[key] = Trainer(assigned[key], self._client)
         for key, trainer in list(self._trainers.items()):
             if key not in assigned or assigned[key].stop:
                 trainer.exit(job_pb2.OUTCOME_STOPPED)

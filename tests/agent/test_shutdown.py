@@ -89,6 +89,6 @@ def test_the_agent_leaves_with_its_parent_even_without_a_coordinator(coordinator
     agent = start_agent(grace_seconds=600)
     pid = coordinator.assign(IGNORES_SIGTERM).told("pid")
     coordinator.stop()
-    agent.process.stdin.close()
+    agent.process.hang_up()
     assert agent.exit_status() == 0
     assert not is_running(pid)

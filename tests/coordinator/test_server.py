@@ -50,9 +50,9 @@ def test_kill_9_loses_nothing_acknowledged_and_interrupts_no_training(start_coor
     assert held.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.OK)
 
 
-def test_it_leaves_when_its_stdin_closes(start_coordinator):
+def test_it_leaves_when_its_parent_hangs_up(start_coordinator):
     process = start_coordinator().process
-    process.stdin.close()
+    process.hang_up()
     assert process.wait() == 0
 
 
@@ -64,7 +64,6 @@ def test_a_second_coordinator_refuses_to_share(coordinator, tmp_path, shared):
         "--home": str(coordinator.home),
     }[shared]
     command = coordinator_command(tmp_path, shared, value)
-    command.remove("--exit-with-stdin")
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     [line] = result.stderr.splitlines()
     assert (result.returncode, result.stdout) == (2, "")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from quadriga.cli.children import Child
 from tests.support.waiting import wait_until
 
 FAKE_TRAINER = str(Path(__file__).with_name("fake_trainer.py"))
@@ -22,14 +23,12 @@ class AgentProcess:
             "cpu_devices": 2,
             "grace_seconds": 20,
             "print_json": True,
-            "exit_with_stdin": True,
             "trainer_command": [sys.executable, "-P", FAKE_TRAINER],
         }
         with stderr_file.open("w") as stderr:
-            self.process = subprocess.Popen(
+            self.process = Child(
                 [sys.executable, "-P", "-m", "quadriga.agent", json.dumps(defaults | options)],
                 env=os.environ | (env or {}),
-                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 start_new_session=True,
@@ -55,7 +54,7 @@ class AgentProcess:
         return wait_until(lambda: set(self.trainer_pids()) - set(besides), "a spare").pop()
 
     def wait_for_guard(self, besides=()):
-        guards = lambda: set(self.children("quadriga.agent.processes.guard")) - set(besides)  # noqa: E731
+        guards = lambda: set(self.children("quadriga.agent.processes.orphan_guard")) - set(besides)  # noqa: E731
         return wait_until(guards, "a guard").pop()
 
     def exit_status(self):
@@ -63,8 +62,7 @@ class AgentProcess:
 
     def close(self):
         self.process.kill()
-        self.process.wait()
-        self.process.stdin.close()
+        self.process.close()
         self.process.stdout.close()
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
+from quadriga.cli.children import Child
 from quadriga.client import Client
 from tests.support.waiting import wait_until
 
@@ -29,15 +30,15 @@ class Launched(NamedTuple):
 class Process:
     """A `quadriga` command in the background, with its output in files."""
 
-    def __init__(self, folder, *arguments, env=None, program=QUADRIGA):
+    def __init__(self, folder, *arguments, env=None, program=QUADRIGA, popen=subprocess.Popen):
         folder.mkdir(parents=True, exist_ok=True)
         self._out, self._err = folder / "stdout.txt", folder / "stderr.txt"
         # Nothing of the developer's own set-up is used: not their cluster, nor their home.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("QUADRIGA_")}
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.popen = subprocess.Popen(
+            self.popen = popen(
                 [*program, *map(str, arguments)],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
                 env=inherited | {"HOME": str(folder)} | (env or {}),
@@ -95,7 +96,8 @@ class Process:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         self.popen.wait()
-        self.popen.stdin.close()
+        if isinstance(self.popen, Child):
+            self.popen.hang_up()
 
 
 class Processes(contextlib.ExitStack):
@@ -106,15 +108,15 @@ class Processes(contextlib.ExitStack):
         self.folder = folder
         self._count = 0
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, **options):
         self._count += 1
-        process = Process(self.folder / f"{self._count}-{arguments[0]}", *arguments, env=env)
+        process = Process(self.folder / f"{self._count}-{arguments[0]}", *arguments, **options)
         self.callback(process.kill_family)
         return process
 
     def serve(self, *arguments, env=None):
         """A coordinator or a worker, which ends when this process does."""
-        return self.start(*arguments, "--json", "--exit-with-stdin", env=env)
+        return self.start(*arguments, "--json", env=env, popen=Child)
 
 
 class Cluster(Processes):

@@ -8,6 +8,7 @@ import urllib.request
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
+from quadriga.cli.children import Child
 from quadriga.v1 import job_service_pb2 as pb
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
@@ -20,15 +21,13 @@ DEADLINE_SECONDS = 60
 def coordinator_command(home, *flags):
     ports = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
     program = [sys.executable, "-m", "quadriga.cli", "coordinator"]
-    return [*program, "--home", str(home), "--json", "--exit-with-stdin", *ports, *flags]
+    return [*program, "--home", str(home), "--json", *ports, *flags]
 
 
 class CoordinatorProcess:
     def __init__(self, home, *flags):
         self.home = home
-        self.process = subprocess.Popen(
-            coordinator_command(home, *flags), stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
+        self.process = Child(coordinator_command(home, *flags), stdout=subprocess.PIPE)
         addresses = json.loads(self.process.stdout.readline())
         self.address, self.http_address = addresses["grpc"], addresses["http"]
         self.channel = open_channel(self.address)
@@ -38,6 +37,7 @@ class CoordinatorProcess:
         self.channel.close()
         with self.process:
             self.process.kill()
+            self.process.hang_up()
 
     def submit(self, devices=None, request_id="", bundle_digest="", **fields):
         request = pb.SubmitJobRequest(

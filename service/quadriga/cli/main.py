@@ -4,14 +4,14 @@ import sys
 
 import typer
 
-from quadriga.cli.calling import calling
+from quadriga.cli.children import ChildDiedError
 from quadriga.cli.commands import jobs, model, run, tokens, workers
 from quadriga.cli.commands.coordinator import backup, coordinator
 from quadriga.cli.commands.profile import profile
 from quadriga.cli.commands.secure import secure
 from quadriga.cli.commands.tokenize import tokenize
 from quadriga.cli.commands.worker import worker
-from quadriga.cli.local.children import ChildDiedError
+from quadriga.cli.credentials import with_credentials
 from quadriga.cli.terminal.output import EXIT_BAD_INPUT, EXIT_JOB_UNFINISHED, note
 from quadriga.client import CoordinatorError, InputError
 
@@ -25,30 +25,30 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(model.check)
-app.command()(calling(jobs.submit))
-app.command()(calling(jobs.status))
-app.command()(calling(jobs.wait))
-app.command()(calling(jobs.watch))
-app.command()(calling(jobs.logs))
-app.command()(calling(jobs.metrics))
-app.command()(calling(jobs.cancel))
-app.command()(calling(run.resume))
-app.command()(calling(jobs.delete))
-app.command("list")(calling(jobs.list_jobs))
-app.command()(calling(model.explain))
-app.command()(calling(profile))
+app.command()(with_credentials(jobs.submit))
+app.command()(with_credentials(jobs.status))
+app.command()(with_credentials(jobs.wait))
+app.command()(with_credentials(jobs.watch))
+app.command()(with_credentials(jobs.logs))
+app.command()(with_credentials(jobs.metrics))
+app.command()(with_credentials(jobs.cancel))
+app.command()(with_credentials(run.resume))
+app.command()(with_credentials(jobs.delete))
+app.command("list")(with_credentials(jobs.list_jobs))
+app.command()(with_credentials(model.explain))
+app.command()(with_credentials(profile))
 app.command()(model.sample)
 app.command()(model.evaluate)
 app.command()(model.export)
 app.command()(tokenize)
-app.command()(calling(workers.workers))
-app.command()(calling(workers.drain))
+app.command()(with_credentials(workers.workers))
+app.command()(with_credentials(workers.drain))
 app.command()(coordinator)
 app.command()(backup)
 app.command()(worker)
 app.command()(secure)
 app.add_typer(tokens.app, name="tokens")
-app.command()(calling(tokens.whoami))
+app.command()(with_credentials(tokens.whoami))
 
 
 def main() -> None:

@@ -2,50 +2,58 @@ import os
 import signal
 import time
 
-from quadriga.agent.attempts.hangs import Pace
+from quadriga.agent.attempts.hangs import HangDetector
 from quadriga.v1.trainer_pb2 import PHASE_PREPARING, PHASE_SAVING, PHASE_TRAINING
 from tests.support.waiting import wait_until
 
 
-def stalls_at(pace, seconds):
-    return pace.after_silence(seconds).is_stalled and not pace.after_silence(seconds - 1).is_stalled
+def stalls_at(detector, seconds):
+    return (
+        detector.after_silence(seconds).is_stalled
+        and not detector.after_silence(seconds - 1).is_stalled
+    )
 
 
 def test_training_may_pause_for_a_minute_or_ten_of_its_longest_gaps():
-    pace = Pace(None).after_progress(PHASE_TRAINING)
-    assert stalls_at(pace, 60)
-    pace = pace.after_silence(20).after_progress(PHASE_TRAINING)
-    assert stalls_at(pace.after_silence(1).after_progress(PHASE_TRAINING), 200)
+    detector = HangDetector(None).after_progress(PHASE_TRAINING)
+    assert stalls_at(detector, 60)
+    detector = detector.after_silence(20).after_progress(PHASE_TRAINING)
+    assert stalls_at(detector.after_silence(1).after_progress(PHASE_TRAINING), 200)
 
 
 def test_a_long_compilation_or_save_does_not_loosen_the_rule_for_training():
-    pace = Pace(None).after_silence(900).after_progress(PHASE_SAVING).after_silence(900)
-    assert stalls_at(pace.after_progress(PHASE_TRAINING), 60)
+    detector = HangDetector(None).after_silence(900).after_progress(PHASE_SAVING).after_silence(900)
+    assert stalls_at(detector.after_progress(PHASE_TRAINING), 60)
 
 
 def test_the_jobs_timeout_replaces_the_default_but_leaves_slow_phases_half_an_hour():
-    assert stalls_at(Pace(5).after_progress(PHASE_TRAINING), 5)
+    assert stalls_at(HangDetector(5).after_progress(PHASE_TRAINING), 5)
     for phase in (PHASE_PREPARING, PHASE_SAVING):
-        assert stalls_at(Pace(5).after_progress(phase), 1800)
-        assert stalls_at(Pace(7200).after_progress(phase), 7200)
+        assert stalls_at(HangDetector(5).after_progress(phase), 1800)
+        assert stalls_at(HangDetector(7200).after_progress(phase), 7200)
 
 
 def test_a_job_bounds_its_start_and_its_saves_each_by_the_setting_that_the_stall_names():
-    pace = Pace(7200, start_timeout_seconds=20, save_timeout_seconds=30)
+    detector = HangDetector(7200, start_timeout_seconds=20, save_timeout_seconds=30)
     for phase, seconds, setting in (
         (PHASE_PREPARING, 20, "start_timeout_seconds"),
         (PHASE_SAVING, 30, "save_timeout_seconds"),
         (PHASE_TRAINING, 7200, "hang_timeout_seconds"),
     ):
-        assert stalls_at(pace.after_progress(phase), seconds)
-        assert setting in pace.after_progress(phase).after_silence(seconds).advice
+        assert stalls_at(detector.after_progress(phase), seconds)
+        assert setting in detector.after_progress(phase).after_silence(seconds).advice
 
 
 def test_a_process_that_stays_suspended_gets_no_more_time_for_being_in_a_slow_phase():
     for phase in (PHASE_PREPARING, PHASE_SAVING):
-        pace = Pace(5).after_progress(phase).after_silence(100).after_silence(4, suspended=True)
-        assert pace.after_silence(1, suspended=True).is_stalled
-        assert not pace.after_silence(1).after_silence(4, suspended=True).is_stalled
+        detector = (
+            HangDetector(5)
+            .after_progress(phase)
+            .after_silence(100)
+            .after_silence(4, suspended=True)
+        )
+        assert detector.after_silence(1, suspended=True).is_stalled
+        assert not detector.after_silence(1).after_silence(4, suspended=True).is_stalled
 
 
 def test_stalled_trainers_are_reported_after_their_stacks_and_left_alive(coordinator, agent):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from quadriga.cli.local import home as home_module
-from quadriga.cli.local.home import Claim, Home
+from quadriga.cli.local.home import Home, HomeLock
 from quadriga.wire.bundles import files
 from quadriga.wire.errors import InputError
 from tests.support.files import write_files
@@ -33,18 +33,18 @@ def test_a_home_that_is_the_job_folder_leaves_the_jobs_files_alone(tmp_path):
 def test_a_second_claim_gets_the_live_address_and_never_a_stale_one(tmp_path, monkeypatch):
     monkeypatch.setattr(home_module, "_LOCK_WAIT_SECONDS", 0.1)
     home = Home.at(write_files(tmp_path, {"run.lock": "left by a killed run"}))
-    with home.claim() as first:
-        with pytest.raises(InputError, match="Another quadriga command"), home.claim():
+    with home.lock() as first:
+        with pytest.raises(InputError, match="Another quadriga command"), home.lock():
             pass
-        with first.publishing("127.0.0.1:1234"), home.claim() as second:
+        with first.publishing("127.0.0.1:1234"), home.lock() as second:
             assert second == "127.0.0.1:1234"
-    with home.claim() as third:
-        assert isinstance(third, Claim)
+    with home.lock() as third:
+        assert isinstance(third, HomeLock)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_named_when_the_address_is_published():
     with Path("/dev/full").open("w") as lock:
-        publishing = Claim(lock).publishing("127.0.0.1:1234")
+        publishing = HomeLock(lock).publishing("127.0.0.1:1234")
         with pytest.raises(InputError, match="No space left on device"), publishing:
             pass

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from quadriga.cli.local import devices
+from quadriga.cli.local.request_ids import new_request_id
 from quadriga.cli.local.run_choice import choose, settings_from_resume
 from quadriga.client import NotFoundError
 from quadriga.client.records import job_status
@@ -37,7 +37,7 @@ class Project:
         fitted = dataclasses.replace(submission.spec, resources=ResourceSpec(devices=2))
         job = job_pb2.Job(
             id=f"job-{len(self.newest_first)}",
-            request_id=devices.new_request_id(submission.spec),
+            request_id=new_request_id(submission.spec),
             state=f"JOB_STATE_{state}",
             submitted_spec=spec_to_message(fitted),
             spec=spec_to_message(dataclasses.replace(fitted, **resumed)),

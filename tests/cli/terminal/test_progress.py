@@ -1,7 +1,7 @@
 import io
 import sys
 
-from quadriga.cli.terminal.job_text import news, progress_line
+from quadriga.cli.terminal.job_text import change_lines, progress_line
 from quadriga.cli.terminal.output import note
 from quadriga.cli.terminal.progress import PlainLines, progress_display
 from tests.support.statuses import status_of
@@ -56,7 +56,7 @@ def test_news_tells_each_change_once():
         status_of(**later, metrics={"eval/loss": 1.5}),
     ]
     pairs = zip([None, *story], story, strict=False)
-    assert [line for before, after in pairs for line in news(before, after)] == [
+    assert [line for before, after in pairs for line in change_lines(before, after)] == [
         "Queued: No room. Place 2 in line.",
         "Attempt 1 runs on 2 devices of a.",
         "Attempt 1 ended: crashed. Killed.",

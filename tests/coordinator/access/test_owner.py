@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from quadriga.agent.link import Link
+from quadriga.agent.coordinator_client import CoordinatorClient
 from quadriga.cli.local.home import Home
 from quadriga.client import AccessError, Client
 from quadriga.coordinator.api import permissions
@@ -135,11 +135,11 @@ def test_a_client_that_names_no_address_sends_nothing_to_bob(anns, monkeypatch):
 
 
 async def exchange(address, **options):
-    link = Link([address], **options)
+    client = CoordinatorClient([address], **options)
     try:
-        return await link.exchange(ReconcileRequest())
+        return await client.reconcile(ReconcileRequest())
     finally:
-        await link.close()
+        await client.close()
 
 
 def test_a_worker_takes_no_work_from_bob_unless_it_is_insecure(scripted):
@@ -154,14 +154,14 @@ def test_a_worker_takes_no_work_from_bob_unless_it_is_insecure(scripted):
 def test_a_worker_waits_for_its_coordinator_while_bob_has_the_port(scripted):
     async def story():
         with tunnel(0, scripted.address) as address:
-            link = Link([address])
-            assert await link.exchange(ReconcileRequest()) is not None
+            client = CoordinatorClient([address])
+            assert await client.reconcile(ReconcileRequest()) is not None
         port = split_address(address)[1]
         with tunnel(BOB, scripted.address, port):
-            assert [await link.exchange(ReconcileRequest()) for _ in range(2)] == [None, None]
+            assert [await client.reconcile(ReconcileRequest()) for _ in range(2)] == [None, None]
         assert len(scripted.requests) == 1
         with tunnel(0, scripted.address, port):
-            assert await link.exchange(ReconcileRequest()) is not None
-        await link.close()
+            assert await client.reconcile(ReconcileRequest()) is not None
+        await client.close()
 
     asyncio.run(story())

@@ -7,27 +7,27 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
 
 from quadriga.agent.agent import Agent
-from quadriga.agent.attempts.attempt import Host
+from quadriga.agent.attempts.attempt import WorkerContext
 from quadriga.agent.attempts.bundles import BundleCache
 from quadriga.agent.attempts.environment import base_environment
-from quadriga.agent.attempts.spare import Spare
+from quadriga.agent.attempts.spare import SpareTrainer
+from quadriga.agent.coordinator_client import CoordinatorClient, ReplacedError
 from quadriga.agent.events.logs import Scrubber
+from quadriga.agent.host.addresses import reachable_host
 from quadriga.agent.host.devices import Devices, find_devices, jax_version, tpu_slice
-from quadriga.agent.host.health import Health
-from quadriga.agent.host.home import Home, open_home
-from quadriga.agent.host.rendezvous import reachable_host
-from quadriga.agent.link import Link, ReplacedError
+from quadriga.agent.host.health import HostHealth
+from quadriga.agent.host.home import WorkerHome, open_home
 from quadriga.agent.monitoring.device_series import Sample
 from quadriga.agent.monitoring.exporter import AgentSnapshot, start_exporter
 from quadriga.agent.processes.spawner import Spawner
 from quadriga.agent.settings import Settings, parse_settings
 from quadriga.v1.worker_pb2 import WorkerInfo
 from quadriga.wire.errors import InputError
+from quadriga.wire.parent import Parent
 from quadriga.wire.security.credentials import TOKEN_VARIABLE
 from quadriga.wire.transport.channels import join_address
 
@@ -40,14 +40,15 @@ def main(options_json: str) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))  # So far there is nothing to save.
-    status = 0
+    parent, status = Parent(), 0
     try:
         settings = parse_settings(os.environ, **json.loads(options_json))
         with open_home(settings.home, settings.id) as home:
             devices = find_devices(settings.cpu_devices, os.environ)
-            asyncio.run(_serve(settings, home, devices))
+            asyncio.run(_serve(settings, home, devices, parent))
     except* InputError as errors:
         print(errors.exceptions[0], file=sys.stderr)
+        parent.send(error=str(errors.exceptions[0]))
         status = 2
     except* ReplacedError:
         print(
@@ -59,35 +60,37 @@ def main(options_json: str) -> int:
     return status
 
 
-async def _serve(settings: Settings, home: Home, devices: Devices) -> None:
+async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent: Parent) -> None:
     info = _describe(settings, home, devices)
     environ = base_environment(os.environ, settings.secrets, devices.platform)
-    link = Link(settings.coordinators, settings.credentials, insecure=settings.insecure)
+    client = CoordinatorClient(
+        settings.coordinators, settings.credentials, insecure=settings.insecure
+    )
     spawner = Spawner(settings.trainer_command, environ)
-    health = Health(settings.home, spawner, lambda: link.announce(is_urgent=True))
-    host = Host(
+    health = HostHealth(settings.home, spawner, lambda: client.report_soon(is_urgent=True))
+    worker = WorkerContext(
         settings=settings,
         devices=devices,
         environ=environ,
         scratch=home.scratch,
-        bundles=BundleCache(home.bundles, lambda: link.address, settings.credentials),
-        spare=Spare(spawner, health),
+        bundles=BundleCache(home.bundles, lambda: client.address, settings.credentials),
+        spare=SpareTrainer(spawner, health),
         health=health,
-        coordinator=lambda: link.address,
+        coordinator=lambda: client.address,
     )
     scrubber = Scrubber(
         [*settings.secrets.values(), settings.credentials.token, os.environ.get(TOKEN_VARIABLE, "")]
     )
-    agent = Agent(info, host, link, scrubber)
+    agent = Agent(info, worker, client, scrubber)
     read_gpus = _open_gpu_sensors() if settings.http and devices.platform == "gpu" else list
 
     def snapshot() -> AgentSnapshot:
         return AgentSnapshot(
             info=info,
-            trainers=agent.local,
-            is_connected=link.is_connected,
+            trainers=agent.states,
+            is_connected=client.is_connected,
             is_draining=agent.is_draining,
-            has_spare=host.spare.is_waiting,
+            has_spare=worker.spare.is_waiting,
             unsent_events=agent.unsent_events,
             device_memory=agent.device_memory,
             read_gpus=read_gpus,
@@ -95,18 +98,20 @@ async def _serve(settings: Settings, home: Home, devices: Devices) -> None:
 
     try:
         if settings.http:
-            port = start_exporter(*settings.http, snapshot, settings.security, lambda: link.address)
+            port = start_exporter(
+                *settings.http, snapshot, settings.security, lambda: client.address
+            )
             name = await reachable_host(settings.http[0], settings.host, settings.coordinators)
             info.http_address = join_address(name, port)
-        _stop_when_asked(agent, settings)
-        _introduce(info, settings)
+        _stop_when_asked(agent, parent)
+        _report_ready(info, settings, parent)
         await agent.run()
     finally:
         await spawner.close()
-        await link.close()
+        await client.close()
 
 
-def _describe(settings: Settings, home: Home, devices: Devices) -> WorkerInfo:
+def _describe(settings: Settings, home: WorkerHome, devices: Devices) -> WorkerInfo:
     return WorkerInfo(
         id=home.worker_id,
         incarnation=time.time_ns() // 1000,
@@ -136,36 +141,27 @@ def _open_gpu_sensors() -> Callable[[], list[Sample]]:
         return list
 
 
-def _stop_when_asked(agent: Agent, settings: Settings) -> None:
+def _stop_when_asked(agent: Agent, parent: Parent) -> None:
     loop = asyncio.get_running_loop()
 
     def on_signal() -> None:
         if agent.is_draining:
-            agent.hurry()
+            agent.abort()
         else:
             log.info("Leaving once the trainers have saved. A second signal kills them.")
             agent.drain()
 
-    def watch_stdin() -> None:
-        while os.read(sys.stdin.fileno(), 4096):
-            pass
-        loop.call_soon_threadsafe(agent.hurry)
-
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, on_signal)
-    if settings.exit_with_stdin:
-        threading.Thread(target=watch_stdin, daemon=True).start()
+    parent.watch(lambda: loop.call_soon_threadsafe(agent.abort))
 
 
-def _introduce(info: WorkerInfo, settings: Settings) -> None:
+def _report_ready(info: WorkerInfo, settings: Settings, parent: Parent) -> None:
     log.info("Worker %s offers %d x %s", info.id, info.device_count, info.device_kind)
+    summary = {"id": info.id, "platform": info.platform, "devices": info.device_count}
+    summary["http"] = info.http_address or None
+    parent.send(result=summary)
     if settings.print_json:
-        summary = {
-            "id": info.id,
-            "platform": info.platform,
-            "devices": info.device_count,
-            "http": info.http_address or None,
-        }
         print(json.dumps(summary), flush=True)
 
 

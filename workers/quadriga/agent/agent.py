@@ -7,45 +7,47 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from quadriga.agent.attempts.actions import Action, Key, Local, Stage, plan
-from quadriga.agent.attempts.attempt import Attempt, Host
-from quadriga.agent.events.journal import LOG_BATCH_SECONDS, Journal
+from quadriga.agent.attempts.actions import Action, AttemptKey, AttemptState, Stage, next_actions
+from quadriga.agent.attempts.attempt import Attempt, WorkerContext
+from quadriga.agent.coordinator_client import CoordinatorClient
 from quadriga.agent.events.logs import Scrubber
 from quadriga.agent.events.outbox import Outbox
-from quadriga.agent.link import Link
+from quadriga.agent.events.recorder import LOG_BATCH_SECONDS, EventRecorder
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, ReconcileResponse
 from quadriga.v1.trainer_pb2 import Assignment, DeviceMemory
 from quadriga.v1.worker_pb2 import WorkerInfo
 from quadriga.wire.event_batching import REQUEST_BUDGET_BYTES
 
 REMEMBERED_ATTEMPTS = 1000
-KILL_PATIENCE_SECONDS = 15.0
+KILL_TIMEOUT_SECONDS = 15.0
 # How long a leaving agent waits for a coordinator that takes none of its last events.
-DELIVERY_PATIENCE_SECONDS = 5.0
-HURRIED_DELIVERY_SECONDS = 0.5
+DELIVERY_TIMEOUT_SECONDS = 5.0
+FINAL_DELIVERY_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(self, info: WorkerInfo, host: Host, link: Link, scrubber: Scrubber) -> None:
+    def __init__(
+        self, info: WorkerInfo, worker: WorkerContext, client: CoordinatorClient, scrubber: Scrubber
+    ) -> None:
         self._info = info
-        self._host = host
-        self._link = link
+        self._worker = worker
+        self._client = client
         self._scrubber = scrubber
-        self._assignments: dict[Key, Assignment] = {}
+        self._assignments: dict[AttemptKey, Assignment] = {}
         self._assignments_version = ""
-        self._attempts: dict[Key, Attempt] = {}
-        self._finished: deque[Key] = deque(maxlen=REMEMBERED_ATTEMPTS)
+        self._attempts: dict[AttemptKey, Attempt] = {}
+        self._finished: deque[AttemptKey] = deque(maxlen=REMEMBERED_ATTEMPTS)
         self._tasks = asyncio.TaskGroup()
         self._changed = asyncio.Event()
-        self._hurried = False
+        self._is_aborting = False
         self._is_joining = True
         self.is_draining = False
 
     @property
-    def local(self) -> dict[Key, Local]:
-        return {key: attempt.local for key, attempt in self._attempts.items()}
+    def states(self) -> dict[AttemptKey, AttemptState]:
+        return {key: attempt.state for key, attempt in self._attempts.items()}
 
     @property
     def device_memory(self) -> dict[int, DeviceMemory]:
@@ -53,40 +55,40 @@ class Agent:
 
     @property
     def unsent_events(self) -> int:
-        return sum(len(attempt.journal.outbox) for attempt in self._attempts.values())
+        return sum(len(attempt.recorder.outbox) for attempt in self._attempts.values())
 
     def drain(self) -> None:
         """Has the trainers save and leave; `run` then returns."""
         self.is_draining = True
-        self._link.announce(is_urgent=True)
+        self._client.report_soon(is_urgent=True)
         self._converge()
 
-    def hurry(self) -> None:
+    def abort(self) -> None:
         """Like `drain`, but kills the trainers."""
-        self._hurried = True
+        self._is_aborting = True
         self.drain()
 
     async def run(self) -> None:
         """Serves until drained. Raises the link's errors, in an ExceptionGroup."""
-        await self._host.health.check_disk()
+        await self._worker.health.check_disk()
         async with self._tasks:
             reconciling = self._tasks.create_task(self._reconcile_forever())
-            watching_health = self._tasks.create_task(self._host.health.watch())
-            if self._host.settings.keep_spare:
-                keeping_spare = self._tasks.create_task(self._host.spare.keep())
+            watching_health = self._tasks.create_task(self._worker.health.watch())
+            if self._worker.settings.keep_spare:
+                keeping_spare = self._tasks.create_task(self._worker.spare.keep())
             await self._until(lambda: self.is_draining)
             watching_health.cancel()
-            if self._host.settings.keep_spare:
+            if self._worker.settings.keep_spare:
                 keeping_spare.cancel()
             await self._end_trainers()
             await self._deliver_last_events()
             reconciling.cancel()
-            await self._link.say_farewell(self._request(leaving=True))
+            await self._client.deregister(self._request(leaving=True))
 
     async def _reconcile_forever(self) -> None:
         while True:
             request = self._request()
-            response = await self._link.exchange(request)
+            response = await self._client.reconcile(request)
             if response is None:
                 continue
             if response.incarnation_to_exceed:
@@ -98,7 +100,7 @@ class Agent:
             had_events = any(report.events for report in request.trainers)
             if had_events and request.ByteSize() < REQUEST_BUDGET_BYTES:
                 # Or a trainer that prints without pause would cause calls without pause.
-                await self._link.pause(LOG_BATCH_SECONDS if self.unsent_events else 0)
+                await self._client.pause(LOG_BATCH_SECONDS if self.unsent_events else 0)
 
     def _request(self, *, leaving: bool = False) -> ReconcileRequest:
         request = ReconcileRequest(
@@ -106,14 +108,14 @@ class Agent:
             draining=self.is_draining,
             leaving=leaving,
             joining=self._is_joining,
-            unhealthy_reason=self._scrubber.scrub(self._host.health.unhealthy_reason),
+            unhealthy_reason=self._scrubber.scrub(self._worker.health.unhealthy_reason),
         )
         request.send_time.GetCurrentTime()
-        if self._link.is_connected and not leaving:  # Otherwise the call must not be held.
+        if self._client.is_connected and not leaving:  # Otherwise the call must not be held.
             request.assignments_version = self._assignments_version
         # The shortest backlog first, so that one trainer's does not delay another's news.
-        for attempt in sorted(self._attempts.values(), key=lambda a: len(a.journal.outbox)):
-            outbox = attempt.journal.outbox
+        for attempt in sorted(self._attempts.values(), key=lambda a: len(a.recorder.outbox)):
+            outbox = attempt.recorder.outbox
             request.trainers.add(
                 job_id=attempt.key.job_id,
                 attempt=attempt.key.attempt,
@@ -124,31 +126,33 @@ class Agent:
 
     def _accept(self, response: ReconcileResponse) -> None:
         for acknowledgement in response.acknowledgements:
-            key = Key(acknowledgement.job_id, acknowledgement.attempt)
+            key = AttemptKey(acknowledgement.job_id, acknowledgement.attempt)
             if attempt := self._attempts.get(key):
-                attempt.journal.outbox.acknowledge(acknowledgement.sequence)
-                if attempt.stage == Stage.GONE and not attempt.journal.outbox:
+                attempt.recorder.outbox.acknowledge(acknowledgement.sequence)
+                if attempt.stage == Stage.GONE and not attempt.recorder.outbox:
                     del self._attempts[key]
                     self._finished.append(key)
-        self._assignments = {Key(a.job_id, a.attempt): a for a in response.assignments}
+        self._assignments = {AttemptKey(a.job_id, a.attempt): a for a in response.assignments}
         self._assignments_version = response.assignments_version
         self._converge()
         for key in self._assignments.keys() & self._attempts.keys():
             self._attempts[key].profile(self._assignments[key].profile)
 
     def _converge(self) -> None:
-        while actions := plan(
-            self._assignments, self.local, self._finished, draining=self.is_draining
+        while actions := next_actions(
+            self._assignments, self.states, self._finished, draining=self.is_draining
         ):
             for key, action in actions.items():
                 self._apply(key, action)
         self._changed.set()
 
-    def _apply(self, key: Key, action: Action) -> None:
+    def _apply(self, key: AttemptKey, action: Action) -> None:
         match action:
             case Action.ADMIT:
-                journal = Journal(Outbox(self._host.scratch), self._scrubber, self._link.announce)
-                attempt = Attempt(self._assignments[key], self._host, journal, self._converge)
+                recorder = EventRecorder(
+                    Outbox(self._worker.scratch), self._scrubber, self._client.report_soon
+                )
+                attempt = Attempt(self._assignments[key], self._worker, recorder, self._converge)
                 self._attempts[key] = attempt
                 self._tasks.create_task(attempt.run())
             case Action.START:
@@ -159,21 +163,21 @@ class Agent:
                 self._attempts[key].kill("the coordinator withdrew its assignment")
 
     async def _end_trainers(self) -> None:
-        grace_seconds = self._host.settings.grace_seconds
-        await self._until(lambda: self._hurried or not self._alive(), grace_seconds)
+        grace_seconds = self._worker.settings.grace_seconds
+        await self._until(lambda: self._is_aborting or not self._alive(), grace_seconds)
         for attempt in self._alive():
             log.warning("Killing %s, which has not finished saving", attempt.key)
             attempt.kill("the worker had to shut down before the trainer had saved")
-        await self._until(lambda: not self._alive(), KILL_PATIENCE_SECONDS)
+        await self._until(lambda: not self._alive(), KILL_TIMEOUT_SECONDS)
 
     async def _deliver_last_events(self) -> None:
-        while (unsent := self.unsent_events) and not self._hurried:
+        while (unsent := self.unsent_events) and not self._is_aborting:
             await self._until(
-                lambda: self._hurried or self.unsent_events < unsent, DELIVERY_PATIENCE_SECONDS
+                lambda: self._is_aborting or self.unsent_events < unsent, DELIVERY_TIMEOUT_SECONDS
             )
             if self.unsent_events >= unsent:
                 break
-        await self._until(lambda: not self.unsent_events, HURRIED_DELIVERY_SECONDS)
+        await self._until(lambda: not self.unsent_events, FINAL_DELIVERY_SECONDS)
         if self.unsent_events:
             log.warning("Leaving with %d events that no coordinator took", self.unsent_events)
 

@@ -13,13 +13,8 @@ from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES, NO_CREDENTIALS, Credentials
 from quadriga.wire.transport.channels import parse_addresses, split_address
 
-TRAINER_COMMAND = (
-    sys.executable,
-    "-P",
-    "-m",
-    "quadriga.agent.processes.launcher",
-    "quadriga.train.run.process",
-)
+LAUNCHER = (sys.executable, "-P", "-m", "quadriga.agent.processes.launcher")
+TRAINER_COMMAND = (*LAUNCHER, "quadriga.train.run.process")
 MAX_CPU_DEVICES = 1024
 
 
@@ -37,7 +32,6 @@ class Settings:
     keep_spare: bool
     grace_seconds: float
     print_json: bool
-    exit_with_stdin: bool
     trainer_command: tuple[str, ...]
     security: Security | None
     insecure: bool
@@ -64,7 +58,6 @@ def parse_settings(
     http: str | None = None,
     keep_spare: bool = True,
     print_json: bool = False,
-    exit_with_stdin: bool = False,
     trainer_command: Sequence[str] = TRAINER_COMMAND,
 ) -> Settings:
     """Checks the command's options. Raises InputError."""
@@ -89,7 +82,6 @@ def parse_settings(
         keep_spare=keep_spare,
         grace_seconds=grace_seconds,
         print_json=print_json,
-        exit_with_stdin=exit_with_stdin,
         trainer_command=tuple(trainer_command),
         insecure=insecure,
         security=parse_security(

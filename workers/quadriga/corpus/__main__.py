@@ -1,46 +1,34 @@
-"""The process behind `quadriga tokenize`: one JSON line in, and one out for each event."""
+"""The child process that does the work of `quadriga tokenize`."""
 
 import dataclasses
-import json
-import os
-import sys
-import threading
 from pathlib import Path
 
 from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.wire.errors import InputError
+from quadriga.wire.parent import Parent
 
 
 def main() -> None:
-    request = json.loads(sys.stdin.readline())
-    threading.Thread(target=_exit_with_stdin, daemon=True).start()
+    parent = Parent()
+    request = parent.request()
+    parent.watch()  # Exiting at any moment is safe, and frees the folder.
     folder = Path(request.pop("folder"))
     try:
         summary = tokenize(
             folder=folder,
             fields=FieldNames(*request.pop("fields")),
-            on_progress=lambda *counts: _tell(progress=counts),
+            on_progress=lambda *counts: parent.send(progress=counts),
             **request,
         )
-        _tell(result=dataclasses.asdict(summary))
+        parent.send(result=dataclasses.asdict(summary))
     except InputError as error:
-        _tell(error=str(error))
+        parent.send(error=str(error))
     except OSError as error:
-        _tell(
+        parent.send(
             error=f"{error.filename or folder} cannot be written ({error.strerror}). Mend that, "
             "and the same command goes on from here."
         )
-
-
-def _tell(**event: object) -> None:
-    print(json.dumps(event), flush=True)
-
-
-def _exit_with_stdin() -> None:
-    """The command may be killed. Ending at any moment is safe, and frees the folder."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """The `coordinator` and `backup` commands."""
 
-import os
-import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +8,7 @@ import typer
 from quadriga.cli.local.home import Home
 from quadriga.cli.terminal.output import show_json
 from quadriga.wire.errors import InputError
+from quadriga.wire.parent import Parent
 
 _DEFAULT_HOME = Path("~/.quadriga/coordinator")
 
@@ -83,7 +82,6 @@ def coordinator(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the bound addresses as one line of JSON.")
     ] = False,
-    exit_with_stdin: Annotated[bool, typer.Option("--exit-with-stdin", hidden=True)] = False,
 ) -> None:
     """Run the coordinator, which queues jobs and places them on workers."""
     # Imported here so that client commands do not pay for SQLAlchemy.
@@ -91,6 +89,13 @@ def coordinator(
     from quadriga.coordinator.server import run
     from quadriga.coordinator.settings import parse_settings
 
+    def on_serving(addresses: dict[str, str]) -> None:
+        parent.send(result=addresses)
+        if as_json:
+            show_json(addresses)
+
+    parent = Parent()
+    parent.watch()
     try:
         settings = parse_settings(
             listen=listen,
@@ -109,18 +114,10 @@ def coordinator(
         stored = (settings.sqlite_file, Path(settings.checkpoint_root))
         if any(path and path.is_relative_to(own_home.path) for path in stored):
             own_home.make_private(serves_other_users=not settings.is_private)
-        if exit_with_stdin:
-            threading.Thread(target=_exit_with_stdin, daemon=True).start()
-        run(settings, on_serving=show_json if as_json else lambda _: None)
+        run(settings, on_serving)
     except InputError as error:
-        typer.echo(str(error), err=True)
-        raise typer.Exit(2) from None
-
-
-def _exit_with_stdin() -> None:
-    while os.read(0, 4096):
-        pass
-    os._exit(0)
+        parent.send(error=str(error))
+        raise
 
 
 def backup(

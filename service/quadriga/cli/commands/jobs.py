@@ -7,11 +7,18 @@ from typing import Annotated
 
 import typer
 
-from quadriga.cli.local.service import connect
+from quadriga.cli.connection import connect
 from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
 from quadriga.cli.terminal import job_text
-from quadriga.cli.terminal.follow import follow, note_page
-from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json, table
+from quadriga.cli.terminal.output import (
+    exit_unless_succeeded,
+    note,
+    show,
+    show_json,
+    show_result,
+    table,
+)
+from quadriga.cli.terminal.watch import note_page, watch_job
 from quadriga.client import Client, CoordinatorError, JobStatus
 from quadriga.wire import metric_names
 
@@ -36,8 +43,8 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Queue a job, and print its id."""
-    with connect(coordinator) as link:
-        job = link.client.submit(job_file, overrides=overrides or (), request_id=request_id)
+    with connect(coordinator) as service:
+        job = service.client.submit(job_file, overrides=overrides or (), request_id=request_id)
         if as_json:
             show_json(job.status())
         else:
@@ -49,17 +56,14 @@ def status(
     id: JobId, coordinator: Coordinator = None, home: RunHome = None, as_json: AsJson = False
 ) -> None:
     """Show where a job stands, its attempts and its error."""
-    with connect(coordinator, home) as link:
-        job = link.client.job(id).status()
-        if not link.has_workers:
+    with connect(coordinator, home) as service:
+        job = service.client.job(id).status()
+        if not service.has_workers:
             job = job_text.killed(job)
-        if as_json:
-            show_json(job)
-        else:
-            show(job_text.describe(job))
-            if link.has_workers:  # Otherwise its coordinator ends with this command.
-                note_page(link.client.job(id))
-    if not link.has_workers and not job.has_ended:
+        show_result(job, as_json, job_text.describe)
+        if service.has_workers and not as_json:  # Without workers, its page ends with this command.
+            note_page(service.client.job(id))
+    if not service.has_workers and not job.has_ended:
         note("Its run was interrupted. The same `quadriga run`, or `resume`, continues it.")
 
 
@@ -67,10 +71,10 @@ def wait(
     id: JobId, timeout: Timeout = None, coordinator: Coordinator = None, as_json: AsJson = False
 ) -> None:
     """Wait quietly for a job to end, and show how it did."""
-    with connect(coordinator) as link, _exit_on_timeout():
+    with connect(coordinator) as service, _exit_on_timeout():
         reason = None
-        for job in link.client.job(id).watch(timeout):
-            if job.wait_reason != reason and _waits_for_repair(link.client, job):
+        for job in service.client.job(id).watch(timeout):
+            if job.wait_reason != reason and _waits_for_repair(service.client, job):
                 note(f"Queued: {job.wait_reason}")
             reason = job.wait_reason
         _finish(job, as_json)
@@ -89,14 +93,14 @@ def watch(
     id: JobId, timeout: Timeout = None, coordinator: Coordinator = None, as_json: AsJson = False
 ) -> None:
     """Show a job's progress until it ends. With --json, print the job whenever it changes."""
-    with connect(coordinator) as link, _exit_on_timeout():
-        job = link.client.job(id)
+    with connect(coordinator) as service, _exit_on_timeout():
+        job = service.client.job(id)
         if as_json:
             for update in job.watch(timeout):
                 show_json(update)
             exit_unless_succeeded(update)
         else:
-            _finish(follow(job, timeout=timeout), as_json)
+            _finish(watch_job(job, timeout=timeout), as_json)
 
 
 def logs(
@@ -107,12 +111,9 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Print what a job's trainers printed."""
-    with connect(coordinator, home) as link:
-        for line in link.client.job(id).logs(follow and link.has_workers):
-            if as_json:
-                show_json(line)
-            else:
-                show(job_text.log_text(line))
+    with connect(coordinator, home) as service:
+        for line in service.client.job(id).logs(follow and service.has_workers):
+            show_result(line, as_json, job_text.log_text)
 
 
 def metrics(
@@ -131,8 +132,8 @@ def metrics(
     as_json: AsJson = False,
 ) -> None:
     """Print a job's history: a short table, or with --json every metric of every step."""
-    with connect(coordinator, home) as link:
-        job = link.client.job(id)
+    with connect(coordinator, home) as service:
+        job = service.client.job(id)
         if as_json:
             for row in job.iter_metrics(max_points=points or 0):
                 show_json(row)
@@ -142,8 +143,8 @@ def metrics(
 
 def cancel(id: JobId, coordinator: Coordinator = None, as_json: AsJson = False) -> None:
     """Make a job save and stop. `resume` continues it."""
-    with connect(coordinator) as link:
-        job = link.client.job(id)
+    with connect(coordinator) as service:
+        job = service.client.job(id)
         job.cancel()
         try:
             # So that `resume` can follow at once.
@@ -151,10 +152,7 @@ def cancel(id: JobId, coordinator: Coordinator = None, as_json: AsJson = False) 
         except TimeoutError:
             latest = job.status()
             note(f"It is still saving. `quadriga wait {id}` returns once it has stopped.")
-    if as_json:
-        show_json(latest)
-    else:
-        show(job_text.summarize(latest))
+    show_result(latest, as_json, job_text.summarize)
 
 
 def delete(
@@ -167,8 +165,8 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Remove a job that has ended, with its log and history. Its checkpoints stay unless asked."""
-    with connect(coordinator, home) as link:
-        job = link.client.delete(id, checkpoints=checkpoints)
+    with connect(coordinator, home) as service:
+        job = service.client.delete(id, checkpoints=checkpoints)
     if as_json:
         show_json(job)
     elif checkpoints:
@@ -192,19 +190,13 @@ def list_jobs(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    with connect(coordinator, home) as link:
-        jobs = list(itertools.islice(link.client.iter_jobs(states or ()), limit))
-    if as_json:
-        show_json(jobs)
-    else:
-        show(_job_table(jobs))
+    with connect(coordinator, home) as service:
+        jobs = list(itertools.islice(service.client.iter_jobs(states or ()), limit))
+    show_result(jobs, as_json, _job_table)
 
 
 def _finish(job: JobStatus, as_json: bool) -> None:
-    if as_json:
-        show_json(job)
-    else:
-        show(job_text.summarize(job))
+    show_result(job, as_json, job_text.summarize)
     exit_unless_succeeded(job)
 
 

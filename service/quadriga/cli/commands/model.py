@@ -1,9 +1,7 @@
 """The commands that run a model here, each in a process of its own."""
 
 import enum
-import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -12,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
-from quadriga.cli.local.children import ChildDiedError
-from quadriga.cli.local.service import connect
+from quadriga.cli.children import PYTHON_MODULE, Child, ChildDiedError
+from quadriga.cli.connection import connect
 from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
 from quadriga.cli.terminal import model_text
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
-from quadriga.cli.terminal.output import EXIT_BAD_INPUT, note, show, show_json
+from quadriga.cli.terminal.output import EXIT_BAD_INPUT, note, show_result
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import spec_to_dict
 from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES
@@ -66,10 +64,7 @@ def check(
     request: dict[str, Any] = {"job": spec_to_dict(spec), "eager": eager, "compiles": compiles}
     request["device_bytes"] = device_memory and round(device_memory * 1e9)
     report = _run("quadriga.train.tools.check", request, job_file.parent, spec.env, as_json)
-    if as_json:
-        show_json(report)
-    else:
-        show(model_text.eager_report(report) if eager else model_text.check_report(report))
+    show_result(report, as_json, model_text.eager_report if eager else model_text.check_report)
 
 
 def explain(
@@ -83,13 +78,13 @@ def explain(
     """Replay a step on this machine, and name the examples and the layer behind it."""
     from quadriga.wire.bundles.archive import unpack
 
-    with connect(coordinator, home) as link:
-        job = link.client.job(id).status()
+    with connect(coordinator, home) as service:
+        job = service.client.job(id).status()
         if step > job.step:
             raise InputError(f"Job {job.id} has only reached step {job.step}.")
-        is_trusted = trust or link.client.is_own(job)
-        bundle = link.client.bundle(job.bundle_digest) if job.bundle_digest else None
-        recorded = link.client.job(id).iter_metrics(after_step=step - 1)
+        is_trusted = trust or service.client.is_own(job)
+        bundle = service.client.bundle(job.bundle_digest) if job.bundle_digest else None
+        recorded = service.client.job(id).iter_metrics(after_step=step - 1)
         recorded_loss = next(recorded, {}).get("loss")
     if not is_trusted:
         ask_to_run_here(job)
@@ -108,10 +103,7 @@ def explain(
         env = job.spec.get("env", {})
         report = _run("quadriga.train.tools.explain", request, Path(folder), env, as_json)
     report["recorded_loss"] = recorded_loss
-    if as_json:
-        show_json(report)
-    else:
-        show(model_text.explain_report(report))
+    show_result(report, as_json, model_text.explain_report)
 
 
 def sample(
@@ -137,10 +129,7 @@ def sample(
         "seed": seed,
     }
     result = _run("quadriga.lm.tools.sample", request, Path(), {}, as_json)
-    if as_json:
-        show_json(result)
-    else:
-        show(result["text"])
+    show_result(result, as_json, lambda result: result["text"])
 
 
 def evaluate(
@@ -176,14 +165,7 @@ def evaluate(
         "completion_field": completion_field,
     }
     result = _run("quadriga.lm.tools.evaluate", request, Path(), {}, as_json)
-    if as_json:
-        show_json(result)
-    else:
-        show(
-            f"Loss {result['loss']:.4f}, perplexity {result['perplexity']:.3f}, on "
-            f"{result['tokens']:,} tokens in a context of {result['context']:,}"
-            f"{', with the averaged weights' if result['ema'] else ''}."
-        )
+    show_result(result, as_json, model_text.evaluate_report)
 
 
 def export(
@@ -196,36 +178,22 @@ def export(
     """Write a language model and its tokenizer as a folder that `transformers` loads."""
     request = {"checkpoint": checkpoint, "folder": folder, "ema": ema, "dtype": dtype}
     result = _run("quadriga.lm.tools.export", request, Path(), {}, as_json)
-    if as_json:
-        show_json(result)
-    else:
-        show(
-            f"Wrote a {result['architecture']} in {dtype} to {result['folder']} "
-            f"({result['bytes'] / 1e6:,.1f} MB)."
-        )
+    show_result(result, as_json, lambda result: model_text.export_report(result, dtype))
 
 
 def _run(
     module: str, request: Mapping[str, Any], folder: Path, env: Mapping[str, str], as_json: bool
 ) -> dict[str, Any]:
-    """See quadriga.train.tools.command for the other side."""
-    with tempfile.TemporaryDirectory() as scratch:
-        exchange = Path(scratch, "exchange.json")
-        exchange.write_text(json.dumps(request))
-        finished = subprocess.run(
-            [sys.executable, "-P", "-m", "quadriga.agent.processes.launcher", module, exchange],
-            cwd=folder,
-            # A job's libraries may log or upload their environment.
-            env={k: v for k, v in os.environ.items() if k not in CREDENTIAL_VARIABLES} | dict(env),
-            stdout=sys.stderr if as_json else None,
-            check=False,
-        )
-        answer = json.loads(exchange.read_text())
-    if "error" in answer:
-        raise InputError(answer["error"])
-    if "result" not in answer and finished.returncode == os.EX_CONFIG:
+    """Runs a tool in `folder`, on this terminal, so that a task's breakpoint() works."""
+    child = Child(
+        [*PYTHON_MODULE, "quadriga.agent.processes.launcher", module],
+        # A job's libraries may log or upload their environment.
+        env={k: v for k, v in os.environ.items() if k not in CREDENTIAL_VARIABLES} | dict(env),
+        cwd=folder,
+        stdout=sys.stderr if as_json else None,
+    )
+    if (result := child.call(request)) is not None:
+        return result
+    if child.returncode == os.EX_CONFIG:
         raise typer.Exit(EXIT_BAD_INPUT)  # The launcher has said which library cannot be imported.
-    if "result" not in answer:
-        raise ChildDiedError(f"The model's process ended with status {finished.returncode}.")
-    result: dict[str, Any] = answer["result"]
-    return result
+    raise ChildDiedError(f"The model's process ended with status {child.returncode}.")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from quadriga.cli.local.service import connect
+from quadriga.cli.connection import connect
 from quadriga.cli.options import AsJson, Coordinator, JobId, RunHome
 from quadriga.cli.terminal.output import note, show, show_json
 from quadriga.wire.errors import InputError
@@ -28,10 +28,10 @@ def profile(
     """Trace a running job on all its hosts, without stopping it."""
     if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output} is not an empty folder. Name a new one.")
-    with connect(coordinator, home) as link:
-        if not link.has_workers:
+    with connect(coordinator, home) as service:
+        if not service.has_workers:
             raise InputError(f"No run is live in {home}. Only a running job can be profiled.")
-        path = link.client.job(id).profile(steps)
+        path = service.client.job(id).profile(steps)
     if output:
         path = _copy(path, output)
     if as_json:

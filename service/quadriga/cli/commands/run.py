@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from quadriga.cli.local import devices as run_plan
+from quadriga.cli.connection import connect, existing_home
 from quadriga.cli.local.home import Home
+from quadriga.cli.local.request_ids import as_first_asked, new_request_id
+from quadriga.cli.local.resources import check_offered, fit
 from quadriga.cli.local.run import LocalRun, check_writable
-from quadriga.cli.local.service import ANY_PORT, LocalDevices, connect, existing_home
+from quadriga.cli.local.service import ANY_PORT, LocalDevices
 from quadriga.cli.options import (
     AsJson,
     Coordinator,
@@ -26,7 +28,7 @@ from quadriga.cli.options import (
 )
 from quadriga.cli.terminal import job_text
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
-from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json
+from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json, show_result
 from quadriga.client import Client, Job, JobStatus
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec, parse_spec, spec_to_dict
@@ -73,18 +75,18 @@ def run(
     outputs = [*run_home.contents, *(Path(path) for path in (history, checkpoints) if path)]
     submission = prepare(job_file, overrides=overrides or (), exclude=outputs)
     spec = submission.spec
-    with _blaming(job_file):
-        run_plan.check_offered(spec, os.environ)
+    with _naming_in_errors(job_file):
+        check_offered(spec, os.environ)
     check_writable(history)
     if not start_over:
         _check_database_is_there(run_home)
     run_home.create()
-    with run_home.claim() as claim:
-        if isinstance(claim, str):
+    with run_home.lock() as lock:
+        if isinstance(lock, str):
             raise InputError(
                 f"Another run is live in {run_home.path}. Give this one its own --home."
             )
-        with LocalRun(run_home, claim, http, checkpoints) as local:
+        with LocalRun(run_home, lock, http, checkpoints) as local:
             local.start_workers(workers, cpu_devices, spec)
             client = local.connect()
             choice = choose(submission, client.iter_jobs(), client.bundle)
@@ -93,7 +95,7 @@ def run(
             devices = local.wait_for_devices()
             while True:
                 job = _start(local, client, run_home, job_file, submission, choice, devices)
-                status = local.see_through(job, history)
+                status = local.run_to_end(job, history)
                 if status.state != "CANCELLED" or local.is_interrupted or not choice.continued:
                     break
                 # The task may have turned out to read a file that is new, which cancels the job.
@@ -115,19 +117,19 @@ def _start(
     from quadriga.cli.local.run_choice import settings_from_resume
 
     spec, earlier = submission.spec, choice.continued
-    with _blaming(job_file):
-        asked = run_plan.as_first_asked(earlier, spec) if earlier else spec
-        resources = run_plan.fit(asked, devices)
-    local.make_way(devices, earlier)
+    with _naming_in_errors(job_file):
+        asked = as_first_asked(earlier, spec) if earlier else spec
+        resources = fit(asked, devices)
+    local.prepare_for_job(devices, earlier)
     if not earlier:
         if left := choice.job:
             note(
                 f"Leaving job {left.id} ({left.name}) at {job_text.steps_text(left)}, since "
-                f"{job_text.some_of(choice.differences, '; ')}.\n"
+                f"{job_text.first_few(choice.differences, '; ')}.\n"
                 f"To continue that one as it was: {home.command('resume', left.id)}"
             )
         fitted = dataclasses.replace(spec, resources=resources)
-        request_id = run_plan.new_request_id(spec)
+        request_id = new_request_id(spec)
         job = client.send(dataclasses.replace(submission, spec=fitted), request_id)
         note(f"Submitted job {job.id} ({spec.name}).")
         return job
@@ -139,10 +141,10 @@ def _start(
         new_files=choice.new_files if earlier.step or earlier.checkpoint else (),
     )
     if choice.unread_files:
-        names = job_text.some_of(choice.unread_files)
+        names = job_text.first_few(choice.unread_files)
         note(f"It has not read these files, and gets them as they are now: {names}")
     if kept := settings_from_resume(earlier, spec):
-        note(f"It keeps what `resume` has set: {job_text.some_of(kept)}")
+        note(f"It keeps what `resume` has set: {job_text.first_few(kept)}")
     return job
 
 
@@ -188,18 +190,18 @@ def resume(
     changes = _Changes(steps, devices, allow_changed_data, overrides or [])
     if home:
         run_home = existing_home(home, coordinator)
-        with run_home.claim() as claim:
-            if not isinstance(claim, str):
+        with run_home.lock() as lock:
+            if not isinstance(lock, str):
                 check_writable(history)
-                with LocalRun(run_home, claim) as local:
+                with LocalRun(run_home, lock) as local:
                     job = _resume_locally(local, id, changes, workers, cpu_devices, trust)
-                    status = local.see_through(job, history)
+                    status = local.run_to_end(job, history)
                 _finish(status, run_home, as_json)
                 return
     if workers or cpu_devices or history:
         raise InputError("--workers, --cpu-devices and --history need a --home with no live run.")
-    with connect(coordinator, home) as link:
-        status = link.client.job(id).resume(
+    with connect(coordinator, home) as service:
+        status = service.client.job(id).resume(
             steps,
             resources={"devices": devices},
             allow_changed_data=allow_changed_data,
@@ -207,10 +209,7 @@ def resume(
         )
     if home:
         note("A run is live in that home. The job joins its queue, and stops when that run ends.")
-    if as_json:
-        show_json(status)
-    else:
-        show(status.id)
+    show_result(status, as_json, lambda job: job.id)
 
 
 class _Changes(NamedTuple):
@@ -236,8 +235,8 @@ def _resume_locally(
     spec = _spec_to_resume(earlier, changes)
     local.start_workers(workers, cpu_devices, spec)
     found = local.wait_for_devices()
-    resources = run_plan.fit(spec, found)
-    local.make_way(found, earlier)
+    resources = fit(spec, found)
+    local.prepare_for_job(found, earlier)
     return local.resume(
         id,
         resources,
@@ -253,14 +252,14 @@ def _spec_to_resume(job: JobStatus, changes: _Changes) -> JobSpec:
     steps, devices = changes.steps, changes.devices
     if job.state == "SUCCEEDED" and (steps or 0) <= job.steps:
         raise InputError(f"Job {job.id} has done its {job.steps} steps. Give more with --steps.")
-    spec = run_plan.as_first_asked(job, parse_spec(job.spec))
+    spec = as_first_asked(job, parse_spec(job.spec))
     spec = dataclasses.replace(spec, **vars(step_settings(spec_to_dict(spec), changes.overrides)))
     if devices:
         resources = dataclasses.replace(
             spec.resources, devices=devices, min_devices=None, max_devices=None
         )
         spec = dataclasses.replace(spec, resources=resources)
-    run_plan.check_offered(spec, os.environ)
+    check_offered(spec, os.environ)
     return spec
 
 
@@ -283,7 +282,7 @@ def _finish(job: JobStatus, home: Home, as_json: bool) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(job_file: Path) -> Iterator[None]:
+def _naming_in_errors(job_file: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:

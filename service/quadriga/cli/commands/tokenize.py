@@ -1,9 +1,6 @@
 """`quadriga tokenize`. The work is done by the process `quadriga.corpus`."""
 
 import contextlib
-import json
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -11,11 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from quadriga.cli.local.children import ChildDiedError
+from quadriga.cli.children import PYTHON_MODULE, Child, ChildDiedError
 from quadriga.cli.options import AsJson
-from quadriga.cli.terminal.output import note, show, show_json, table
+from quadriga.cli.terminal.output import note, show_result, table
 from quadriga.cli.terminal.progress import PLAIN_INTERVAL_SECONDS
-from quadriga.wire.errors import InputError
 
 _NAMED_FILES = 5
 
@@ -67,39 +63,19 @@ def tokenize(
         "eval_share": eval_share,
         "overwrite": overwrite,
     }
-    summary = _run(request)
+    # In a session of its own, Ctrl-C reaches only this process, and the child exits with it.
+    child = Child([*PYTHON_MODULE, "quadriga.corpus"], start_new_session=True)
+    with _progress_bar() as draw:
+        summary = child.call(request, draw)
+    if summary is None:
+        raise ChildDiedError(
+            f"Tokenizing ended with status {child.returncode}. The same command goes on from there."
+        )
     if passed_over := summary["passed_over"]:
         more = len(passed_over) - _NAMED_FILES
         named = ", ".join(passed_over[:_NAMED_FILES]) + (f" and {more:,} more" if more > 0 else "")
         note(f"Passed over, as not data by its name: {named}")
-    if as_json:
-        show_json(summary)
-    else:
-        show(_summary_text(summary))
-
-
-def _run(request: Mapping[str, Any]) -> dict[str, Any]:
-    with (
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", "quadriga.corpus"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # It ends when its input closes, as after Ctrl-C here.
-        ) as child,
-        _progress_bar() as draw,
-    ):
-        assert child.stdin and child.stdout
-        print(json.dumps(request), file=child.stdin, flush=True)
-        for event in map(json.loads, child.stdout):
-            if "error" in event:
-                raise InputError(event["error"])
-            if "result" in event:
-                return dict(event["result"])
-            draw(*event["progress"])
-    raise ChildDiedError(
-        f"Tokenizing ended with status {child.returncode}. The same command goes on from there."
-    )
+    show_result(summary, as_json, _summary_text)
 
 
 @contextlib.contextmanager

@@ -1,16 +1,15 @@
 """The `tokens` commands, and `whoami`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from quadriga.cli.calling import calling, given_credentials
-from quadriga.cli.local.service import connect
+from quadriga.cli.connection import connect
+from quadriga.cli.credentials import given_credentials, with_credentials
 from quadriga.cli.options import AsJson, Coordinator
 from quadriga.cli.terminal.job_text import local_time
-from quadriga.cli.terminal.output import note, show, show_json, table
+from quadriga.cli.terminal.output import note, show, show_json, show_result, table
 from quadriga.client import NotFoundError, TokenStatus
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import CA_FILE, TOKEN_FILE, write_private
@@ -19,7 +18,7 @@ app = typer.Typer(help="Create, list and revoke tokens, as an admin.", no_args_i
 
 
 @app.command()
-@calling
+@with_credentials
 def create(
     name: Annotated[
         str, typer.Argument(metavar="NAME", help="Its holder. The same name owns the same jobs.")
@@ -37,8 +36,8 @@ def create(
     """Make a token and print it. It cannot be shown again."""
     if out:
         _prepare(out)
-    with connect(coordinator) as link:
-        token, status = link.client.create_token(name, role)
+    with connect(coordinator) as service:
+        token, status = service.client.create_token(name, role)
     if out:
         write_private(out / TOKEN_FILE, token)
     place = f" It is in {out}." if out else ""
@@ -50,15 +49,15 @@ def create(
 
 
 @app.command("list")
-@calling
+@with_credentials
 def list_tokens(coordinator: Coordinator = None, as_json: AsJson = False) -> None:
     """List tokens, oldest first."""
-    with connect(coordinator) as link:
-        _show(link.client.tokens(), as_json)
+    with connect(coordinator) as service:
+        show_result(service.client.tokens(), as_json, _table)
 
 
 @app.command()
-@calling
+@with_credentials
 def revoke(
     which: Annotated[
         str,
@@ -68,20 +67,20 @@ def revoke(
     as_json: AsJson = False,
 ) -> None:
     """Refuse a token from now on, and end its open calls. Its jobs go on."""
-    with connect(coordinator) as link:
-        client = link.client
+    with connect(coordinator) as service:
+        client = service.client
         if not (chosen := [t for t in client.tokens() if which in (t.id, t.name)]):
             raise NotFoundError("No token has that id or name. See `quadriga tokens list`.")
         # The caller's own goes last, since the others need it.
         own = client.whoami()
         chosen.sort(key=lambda token: token == own)
-        _show([client.revoke_token(token.id) for token in chosen], as_json)
+        show_result([client.revoke_token(token.id) for token in chosen], as_json, _table)
 
 
 def whoami(coordinator: Coordinator = None, as_json: AsJson = False) -> None:
     """Show the name and the role that the coordinator knows you by."""
-    with connect(coordinator) as link:
-        token = link.client.whoami()
+    with connect(coordinator) as service:
+        token = service.client.whoami()
     if as_json:
         show_json(token)
     elif token:
@@ -102,11 +101,8 @@ def _prepare(folder: Path) -> None:
         raise InputError(f"Cannot write in {folder}: {error.strerror}. Give another.") from None
 
 
-def _show(tokens: Iterable[TokenStatus], as_json: bool) -> None:
-    if as_json:
-        show_json(list(tokens))
-    else:
-        show(table([("ID", "NAME", "ROLE", "CREATED", "REVOKED"), *map(_row, tokens)]))
+def _table(tokens: list[TokenStatus]) -> str:
+    return table([("ID", "NAME", "ROLE", "CREATED", "REVOKED"), *map(_row, tokens)])
 
 
 def _row(token: TokenStatus) -> tuple[str, ...]:

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from quadriga.cli.children import PYTHON_MODULE
+
 
 def worker(
     coordinator: Annotated[
@@ -75,7 +77,6 @@ def worker(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the worker's id and devices as one line of JSON.")
     ] = False,
-    exit_with_stdin: Annotated[bool, typer.Option("--exit-with-stdin", hidden=True)] = False,
 ) -> None:
     """Offer this host's devices to a coordinator, and train the jobs that it assigns."""
     options = {
@@ -93,7 +94,6 @@ def worker(
         "keep_spare": not no_spare,
         "grace_seconds": grace_seconds,
         "print_json": as_json,
-        "exit_with_stdin": exit_with_stdin,
     }
-    # The agent takes this process's place, so that signals reach it.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "quadriga.agent", json.dumps(options)])
+    # The agent takes this process's place, so that it gets the signals and any parent's channel.
+    os.execv(sys.executable, [*PYTHON_MODULE, "quadriga.agent", json.dumps(options)])

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from quadriga.cli.local.service import connect
+from quadriga.cli.connection import connect
 from quadriga.cli.options import AsJson, Coordinator
-from quadriga.cli.terminal.output import show, show_json, table
+from quadriga.cli.terminal.output import show_result, table
 from quadriga.client import WorkerStatus
 
 _HEADER = ("ID", "STATE", "DEVICES", "FREE", "JOBS", "LABELS", "NOTE")
@@ -14,12 +14,8 @@ _HEADER = ("ID", "STATE", "DEVICES", "FREE", "JOBS", "LABELS", "NOTE")
 
 def workers(coordinator: Coordinator = None, as_json: AsJson = False) -> None:
     """List workers, their devices and the jobs on them."""
-    with connect(coordinator) as link:
-        found = link.client.workers()
-    if as_json:
-        show_json(found)
-    else:
-        show(table([_HEADER, *map(_row, found)]))
+    with connect(coordinator) as service:
+        show_result(service.client.workers(), as_json, _table)
 
 
 def drain(
@@ -31,12 +27,13 @@ def drain(
     as_json: AsJson = False,
 ) -> None:
     """Make a worker's jobs save and move away, and give it no more."""
-    with connect(coordinator) as link:
-        worker = link.client.drain(id, undo=undo)
-    if as_json:
-        show_json(worker)
-    else:
-        show(table([_HEADER, _row(worker)]))
+    with connect(coordinator) as service:
+        worker = service.client.drain(id, undo=undo)
+    show_result(worker, as_json, lambda worker: _table([worker]))
+
+
+def _table(workers: list[WorkerStatus]) -> str:
+    return table([_HEADER, *map(_row, workers)])
 
 
 def _row(worker: WorkerStatus) -> tuple[object, ...]:

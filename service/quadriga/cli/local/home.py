@@ -95,7 +95,7 @@ class Home:
             )
 
     @contextlib.contextmanager
-    def claim(self) -> Iterator["Claim | str"]:
+    def lock(self) -> Iterator["HomeLock | str"]:
         """The right to serve this home, or else the address of the live run that has it.
 
         Waits for a holder that has no address to offer: a run that is starting or ending, or a
@@ -103,9 +103,8 @@ class Home:
         """
         with self._explaining_errors():
             (self.path / "run.lock").touch(PRIVATE_FILE)
-        with (self.path / "run.lock").open("a+") as lock:
-            address = self._acquire(lock)
-            yield address or Claim(lock)
+        with (self.path / "run.lock").open("a+") as file:
+            yield self._acquire(file) or HomeLock(file)
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -133,24 +132,24 @@ class Home:
 
 
 @dataclass(frozen=True)
-class Claim:
-    _lock: TextIO
+class HomeLock:
+    _file: TextIO
 
     @contextlib.contextmanager
     def publishing(self, address: str) -> Iterator[None]:
         """Sends other commands on this home to the coordinator at `address`."""
         try:
             # Unbuffered, or a write that failed would fail again when the file is closed.
-            os.write(self._lock.fileno(), address.encode())
+            os.write(self._file.fileno(), address.encode())
         except OSError as error:
             raise InputError(
-                f"Cannot write to {self._lock.name}: {error.strerror}. Free some space, or give "
+                f"Cannot write to {self._file.name}: {error.strerror}. Free some space, or give "
                 "another --home."
             ) from None
         try:
             yield
         finally:
-            self._lock.truncate(0)
+            self._file.truncate(0)
 
 
 def _has_other_writers(folder: Path) -> bool:

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import typer
 
-from quadriga.cli.local.children import ChildDiedError
-from quadriga.cli.local.home import Claim, Home
+from quadriga.cli.children import ChildDiedError
+from quadriga.cli.local.home import Home, HomeLock
 from quadriga.cli.local.service import ANY_PORT, LocalDevices, LocalService
-from quadriga.cli.terminal.follow import follow, note_page
 from quadriga.cli.terminal.job_text import count, killed
 from quadriga.cli.terminal.output import EXIT_JOB_UNFINISHED, note, to_json
+from quadriga.cli.terminal.watch import note_page, watch_job
 from quadriga.client import Client, CoordinatorError, Job, JobStatus, WorkerStatus
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec, ResourceSpec, parse_spec
@@ -35,10 +35,10 @@ class LocalRun(contextlib.ExitStack):
     """Starts a coordinator at once. Leaving its `with` block ends every process."""
 
     def __init__(
-        self, home: Home, claim: Claim, http: str = ANY_PORT, checkpoints: str | None = None
+        self, home: Home, lock: HomeLock, http: str = ANY_PORT, checkpoints: str | None = None
     ) -> None:
         super().__init__()
-        self._home, self._claim = home, claim
+        self._home, self._lock = home, lock
         self._start_time = time.time()
         self._interrupts = 0
         self._seen_log_sequence = 0
@@ -59,14 +59,14 @@ class LocalRun(contextlib.ExitStack):
         self._client = self.enter_context(
             Client(self._service.address, credentials=NO_CREDENTIALS, outage_seconds=2)
         )
-        self.enter_context(self._claim.publishing(self._service.address))
+        self.enter_context(self._lock.publishing(self._service.address))
         self._metrics_url = f"http://{http_address}/metrics"
         return self._client
 
     def wait_for_devices(self) -> LocalDevices:
         return self._service.wait_for_workers(self._leave_if_interrupted)
 
-    def make_way(self, devices: LocalDevices, continued: JobStatus | None) -> None:
+    def prepare_for_job(self, devices: LocalDevices, continued: JobStatus | None) -> None:
         """Cancels what earlier runs left unfinished, and returns once the workers take jobs."""
         each = count(devices.per_worker, f"{devices.platform} device")
         note(
@@ -121,7 +121,7 @@ class LocalRun(contextlib.ExitStack):
         note(f"Continuing job {id} ({status.name}) from step {status.checkpoint_step or 0}.")
         return job
 
-    def see_through(self, job: Job, history: Path | None) -> JobStatus:
+    def run_to_end(self, job: Job, history: Path | None) -> JobStatus:
         """Follows the job to its end, and writes its history however it ends."""
         note_page(job)
         try:
@@ -159,7 +159,7 @@ class LocalRun(contextlib.ExitStack):
                 raise _KilledError
 
         try:
-            return follow(job, logs_after=self._seen_log_sequence, tick=tick, check=check)
+            return watch_job(job, logs_after=self._seen_log_sequence, tick=tick, check=check)
         except _KilledError:
             self._service.end_workers()
             return killed(job.status())

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from quadriga.cli.local import devices
+from quadriga.cli.local.request_ids import is_from_run, without_fitted_devices
 from quadriga.client import JobStatus, NotFoundError
 from quadriga.wire.bundles import archive
 from quadriga.wire.bundles.read_sets import covers
@@ -45,7 +45,7 @@ def choose(
     submission: Submission, newest_first: Iterable[JobStatus], fetch: Callable[[str], bytes]
 ) -> Choice:
     """The newest job with no differences decides. `fetch` returns the bundle with a digest."""
-    jobs = [job for job in newest_first if devices.is_from_run(job)]
+    jobs = [job for job in newest_first if is_from_run(job)]
     if all(job.state == "SUCCEEDED" for job in jobs):
         return Choice()
     files = archive.file_digests(submission.bundle)
@@ -101,7 +101,7 @@ def _setting_differences(job: JobStatus, spec: JobSpec) -> Iterator[str]:
 
 def _settings(job: JobStatus, keys: Mapping[str, Any]) -> dict[str, str]:
     """With the defaults of keys that did not exist when the job was submitted."""
-    return _flat(spec_to_dict(devices.without_fitted_devices(job, parse_spec(keys))))
+    return _flat(spec_to_dict(without_fitted_devices(job, parse_spec(keys))))
 
 
 def _flat(keys: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

@@ -1,20 +1,21 @@
 """A coordinator and workers on this machine, for the length of one command."""
 
-import contextlib
 import os
+import select
+import shutil
+import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL
+from typing import Any
 
-from quadriga.cli.calling import given_credentials
-from quadriga.cli.local.children import Child
+from quadriga.cli.children import PYTHON_MODULE, Child, ChildDiedError
 from quadriga.cli.local.home import Home
-from quadriga.cli.terminal.follow import note_outages
-from quadriga.client import Client
 from quadriga.wire.errors import InputError
-from quadriga.wire.security.credentials import NO_CREDENTIALS
+from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES
 
 ANY_PORT = "127.0.0.1:0"
 _TICK_SECONDS = 0.02
@@ -28,8 +29,57 @@ class LocalDevices:
     per_worker: int
 
 
+class _Server(Child):
+    """A coordinator or a worker, whose output goes to a log file."""
+
+    def __init__(self, title: str, arguments: Sequence[object], log: Path) -> None:
+        self._title, self._log = title, log
+        # A home's jobs are in the home, whatever cluster the user works with otherwise.
+        hidden = ("QUADRIGA_DATABASE", *CREDENTIAL_VARIABLES)
+        with log.open("ab") as log_file:
+            self._log_start = log_file.tell()
+            super().__init__(
+                [*PYTHON_MODULE, "quadriga.cli", *arguments],
+                env={k: v for k, v in os.environ.items() if k not in hidden},
+                stdin=DEVNULL,
+                stdout=log_file,
+                stderr=log_file,
+                start_new_session=True,  # Ctrl-C is for the parent, which stops things in order.
+            )
+
+    def read_ready_message(self) -> dict[str, Any]:
+        """Returns what the command's --json would print once it serves."""
+        message = next(self.messages(), {})
+        if "result" not in message:
+            raise self._explain_exit(message)
+        return dict(message["result"])
+
+    def check(self) -> None:
+        """Raises an error that says why, if the process has ended."""
+        if self.poll() is not None:
+            raise self._explain_exit([{}, *self.messages()][-1])
+
+    def _explain_exit(self, last_message: dict[str, Any]) -> Exception:
+        if (status := self.wait()) < 0:
+            name = signal.Signals(-status).name
+            return ChildDiedError(f"{self._title} was killed by {name}. Its log: {self._log}")
+        if not shutil.disk_usage(self._log).free:  # Then the log cannot say why it ended.
+            return InputError(
+                f"{self._title} has ended, and the disk that holds {self._log.parent} is full. "
+                "Free some space, or give another --home."
+            )
+        if "error" in last_message:
+            return InputError(last_message["error"])
+        with self._log.open("rb") as log_file:
+            log_file.seek(self._log_start)
+            last_line = log_file.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return ChildDiedError(
+            f"{self._title} ended with status {status}, saying {last_line!r}. Its log: {self._log}"
+        )
+
+
 class LocalService:
-    """Nothing waits until asked to, so the workers and the coordinator load side by side."""
+    """Starts its processes without waiting for them, so that they load side by side."""
 
     def __init__(self, home: Home, http: str = ANY_PORT, checkpoints: str | None = None) -> None:
         self._home = home
@@ -37,12 +87,12 @@ class LocalService:
         arguments = ["coordinator", "--listen", self.address, "--http", http, "--home", home.path]
         if checkpoints:
             arguments += ["--checkpoints", checkpoints]
-        self._coordinator = Child("The coordinator", arguments, home.log("coordinator"))
-        self._workers: list[Child] = []
+        self._coordinator = _Server("The coordinator", arguments, home.log("coordinator"))
+        self._workers: list[_Server] = []
 
     def close(self) -> None:
         self.end_workers()
-        self._coordinator.end()
+        self._coordinator.close()
 
     def start_workers(self, count: int, cpu_devices: int | None, secrets: Sequence[str]) -> None:
         shared: list[object] = ["--coordinator", self.address, "--host", "127.0.0.1"]
@@ -54,22 +104,21 @@ class LocalService:
         for index in range(count):
             id = f"local-{index}"
             arguments = ["worker", "--id", id, "--home", self._home.worker(index), *shared]
-            self._workers.append(Child(f"Worker {id}", arguments, self._home.log(id)))
+            self._workers.append(_Server(f"Worker {id}", arguments, self._home.log(id)))
 
     def wait_for_coordinator(self, tick: Callable[[], None] = lambda: None) -> str:
         """Returns the address of its /metrics."""
-        while not (greeting := self._coordinator.greeting(_TICK_SECONDS)):
-            self.check()
-            tick()
-        return str(greeting["http"])
+        return str(self._wait_for(self._coordinator, tick)["http"])
 
     def wait_for_workers(self, tick: Callable[[], None]) -> LocalDevices:
-        for worker in self._workers:
-            while not (greeting := worker.greeting(_TICK_SECONDS)):
-                self.check()
-                tick()
-        assert greeting
-        return LocalDevices(greeting["platform"], len(self._workers), greeting["devices"])
+        *_, last = [self._wait_for(worker, tick) for worker in self._workers]
+        return LocalDevices(last["platform"], len(self._workers), last["devices"])
+
+    def _wait_for(self, server: _Server, tick: Callable[[], None]) -> dict[str, Any]:
+        while not select.select([server.channel], [], [], _TICK_SECONDS)[0]:
+            self.check()
+            tick()
+        return server.read_ready_message()
 
     def check(self) -> None:
         for child in (self._coordinator, *self._workers):
@@ -78,58 +127,19 @@ class LocalService:
     def end_workers(self) -> None:
         """Kills whatever they still run."""
         for worker in self._workers:
-            worker.tell_to_leave()
+            worker.hang_up()
         for worker in self._workers:
-            worker.end()
+            worker.close()
 
     def stop_workers(self, give_up: Callable[[], bool]) -> None:
         """Lets whatever they still run save first."""
         deadline = time.monotonic() + _STOP_SECONDS
         for worker in self._workers:
-            worker.ask_to_stop()
+            worker.terminate()
         for worker in self._workers:
-            while not worker.has_left(_TICK_SECONDS):
+            while not worker.has_ended(_TICK_SECONDS):
                 if give_up() or time.monotonic() > deadline:
                     return
-
-
-@dataclass(frozen=True)
-class Link:
-    client: Client
-    # False where a home is served only to be read: no job in it can move.
-    has_workers: bool = True
-
-
-@contextlib.contextmanager
-def connect(coordinator: str | None, home: Path | None = None) -> Iterator[Link]:
-    """A client of `coordinator`; or of the run that is live in `home`; or of `home`, served now."""
-    note_outages()
-    if home is None:
-        # gRPC would log each failed TLS handshake, and bury the sentence that explains it.
-        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-        with Client(coordinator, credentials=given_credentials()) as client:
-            yield Link(client)
-        return
-    run_home = existing_home(home, coordinator)
-    with run_home.claim() as claim:
-        if isinstance(claim, str):
-            # A run's coordinator does not come back.
-            with Client(claim, credentials=NO_CREDENTIALS, outage_seconds=2) as client:
-                yield Link(client)
-            return
-        with contextlib.closing(LocalService(run_home)) as service:
-            service.wait_for_coordinator()
-            with Client(service.address, credentials=NO_CREDENTIALS) as client:
-                yield Link(client, has_workers=False)
-
-
-def existing_home(path: Path, coordinator: str | None) -> Home:
-    if coordinator:
-        raise InputError("--home and --coordinator both say where the jobs are. Give one of them.")
-    home = Home.at(path)
-    home.check_has_jobs()
-    home.create()
-    return home
 
 
 def _free_address() -> str:

@@ -52,7 +52,7 @@ def speed_text(job: JobStatus) -> str:
     return f"{rate}  {duration((job.steps - job.step) / job.steps_per_second)} left"
 
 
-def news(before: JobStatus | None, after: JobStatus) -> Iterator[str]:
+def change_lines(before: JobStatus | None, after: JobStatus) -> Iterator[str]:
     """A line for each notable change. Without `before`, for where the job stands."""
     known = before.attempts if before else after.attempts[:-1]
     ended = {attempt.number for attempt in known if attempt.outcome}
@@ -81,7 +81,7 @@ def killed(job: JobStatus) -> JobStatus:
     return dataclasses.replace(job, lost_steps=lost)
 
 
-def some_of(texts: Sequence[str], separator: str = ", ", most: int = 8) -> str:
+def first_few(texts: Sequence[str], separator: str = ", ", most: int = 8) -> str:
     rest = [f"and {len(texts) - most:,} more"] if len(texts) > most else []
     return separator.join([*texts[:most], *rest])
 

@@ -1,4 +1,4 @@
-"""The reports of `check` and `explain`, for people."""
+"""Formats the results of `check`, `explain`, `evaluate` and `export` as text."""
 
 import itertools
 import math
@@ -84,6 +84,19 @@ def explain_report(report: Report) -> str:
         *_layer(report),
     ]
     return "\n".join(lines)
+
+
+def evaluate_report(report: Report) -> str:
+    return (
+        f"Loss {report['loss']:.4f}, perplexity {report['perplexity']:.3f}, on "
+        f"{report['tokens']:,} tokens in a context of {report['context']:,}"
+        f"{', with the averaged weights' if report['ema'] else ''}."
+    )
+
+
+def export_report(report: Report, dtype: str) -> str:
+    size = f"{report['bytes'] / 1e6:,.1f} MB"
+    return f"Wrote a {report['architecture']} in {dtype} to {report['folder']} ({size})."
 
 
 def _mismatch(loss: float, recorded: float | None) -> Iterator[str]:

@@ -6,37 +6,44 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import typer
 
 from quadriga.client import JobStatus
 
+T = TypeVar("T")
+
 EXIT_JOB_UNFINISHED = 1
 EXIT_BAD_INPUT = 2
 
 # Controls other than tab and newline, direction overrides, and what UTF-8 cannot encode.
-_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spells out the characters that a terminal would act on."""
-    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(text: str) -> None:
     # Flushed inside the command, where typer ends quietly on a closed pipe.
-    print(inert(text), flush=True)
+    print(escape_controls(text), flush=True)
 
 
 def note(text: str) -> None:
     # Training must not end because nobody reads its progress any more.
     with contextlib.suppress(OSError):
-        print(inert(text), file=sys.stderr, flush=True)
+        print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 def show_json(value: object) -> None:
     print(to_json(value), flush=True)
+
+
+def show_result(result: T, as_json: bool, to_text: Callable[[T], str]) -> None:
+    print(to_json(result) if as_json else escape_controls(to_text(result)), flush=True)
 
 
 def to_json(value: object) -> str:
@@ -45,7 +52,7 @@ def to_json(value: object) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
-    cells = [[inert(str(cell)) for cell in row] for row in rows]
+    cells = [[escape_controls(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     return "\n".join(indent + line for line in lines)

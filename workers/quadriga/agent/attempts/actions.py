@@ -7,7 +7,7 @@ from typing import NamedTuple
 from quadriga.v1.trainer_pb2 import Assignment
 
 
-class Key(NamedTuple):
+class AttemptKey(NamedTuple):
     """Names a trainer on its worker."""
 
     job_id: str
@@ -32,24 +32,26 @@ class Action(enum.Enum):
     KILL = enum.auto()
 
 
-class Local(NamedTuple):
+class AttemptState(NamedTuple):
     """A trainer that the agent has admitted."""
 
     stage: Stage
     devices: frozenset[int]
 
 
-def plan(
-    assignments: Mapping[Key, Assignment],
-    local: Mapping[Key, Local],
-    finished: Container[Key],
+def next_actions(
+    assignments: Mapping[AttemptKey, Assignment],
+    states: Mapping[AttemptKey, AttemptState],
+    finished: Container[AttemptKey],
     *,
     draining: bool,
-) -> dict[Key, Action]:
+) -> dict[AttemptKey, Action]:
     """The next action for each trainer that needs one. Once applied, they may allow others."""
-    actions = {key: Action.ADMIT for key in assignments if key not in local and key not in finished}
-    busy = busy_devices(local)
-    for key, (stage, devices) in local.items():
+    actions = {
+        key: Action.ADMIT for key in assignments if key not in states and key not in finished
+    }
+    busy = busy_devices(states)
+    for key, (stage, devices) in states.items():
         assignment = assignments.get(key)
         if stage in (Stage.DYING, Stage.GONE):
             continue
@@ -64,16 +66,16 @@ def plan(
     return actions
 
 
-def busy_devices(local: Mapping[Key, Local]) -> set[int]:
-    return set(device_jobs(local))
+def busy_devices(states: Mapping[AttemptKey, AttemptState]) -> set[int]:
+    return set(device_jobs(states))
 
 
-def device_jobs(local: Mapping[Key, Local]) -> dict[int, str]:
+def device_jobs(states: Mapping[AttemptKey, AttemptState]) -> dict[int, str]:
     """The id of the job that holds each busy device."""
     holding = (Stage.RUNNING, Stage.STOPPING, Stage.DYING)
     return {
         device: key.job_id
-        for key, (stage, devices) in local.items()
+        for key, (stage, devices) in states.items()
         if stage in holding
         for device in devices
     }

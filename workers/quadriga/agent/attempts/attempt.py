@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quadriga.agent.attempts.actions import Key, Local, Stage
+from quadriga.agent.attempts.actions import AttemptKey, AttemptState, Stage
 from quadriga.agent.attempts.bundles import BundleCache
 from quadriga.agent.attempts.environment import job_environment
 from quadriga.agent.attempts.reads import ReadWatcher
-from quadriga.agent.attempts.spare import Spare
-from quadriga.agent.attempts.supervision import Supervisor
-from quadriga.agent.events.journal import Journal
+from quadriga.agent.attempts.spare import SpareTrainer
+from quadriga.agent.attempts.supervisor import Supervisor
+from quadriga.agent.events.recorder import EventRecorder
+from quadriga.agent.host.addresses import choose_rendezvous
 from quadriga.agent.host.devices import Devices
 from quadriga.agent.host.disk import mentions_no_room
 from quadriga.agent.host.eviction import trim_compile_cache
-from quadriga.agent.host.health import Health
-from quadriga.agent.host.rendezvous import choose_rendezvous
+from quadriga.agent.host.health import HostHealth
 from quadriga.agent.settings import Settings
 from quadriga.v1.job_pb2 import (
     OUTCOME_CRASHED,
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Host:
+class WorkerContext:
     """What every attempt on a worker shares."""
 
     settings: Settings
@@ -57,27 +57,31 @@ class Host:
     environ: Mapping[str, str]
     scratch: Path
     bundles: BundleCache
-    spare: Spare
-    health: Health
+    spare: SpareTrainer
+    health: HostHealth
     coordinator: Callable[[], str]
 
 
-class _CalledOffError(Exception):
+class _StoppedEarlyError(Exception):
     """The attempt was stopped before it had a process."""
 
 
 class Attempt:
     def __init__(
-        self, assignment: Assignment, host: Host, journal: Journal, on_gone: Callable[[], None]
+        self,
+        assignment: Assignment,
+        worker: WorkerContext,
+        recorder: EventRecorder,
+        on_gone: Callable[[], None],
     ) -> None:
-        self.journal = journal
+        self.recorder = recorder
         self.stage = Stage.WAITING
         self._assignment = assignment
-        self._host = host
+        self._worker = worker
         self._on_gone = on_gone
         self._may_start = asyncio.Event()
-        self._called_off = asyncio.Event()
-        self._under_way = asyncio.Event()
+        self._stopped = asyncio.Event()
+        self._job_started = asyncio.Event()
         self._profiles = asyncio.Queue[ProfileRequest]()
         self._newest_profile = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -85,12 +89,12 @@ class Attempt:
         self._supervisor: Supervisor | None = None
 
     @property
-    def key(self) -> Key:
-        return Key(self._assignment.job_id, self._assignment.attempt)
+    def key(self) -> AttemptKey:
+        return AttemptKey(self._assignment.job_id, self._assignment.attempt)
 
     @property
-    def local(self) -> Local:
-        return Local(self.stage, frozenset(self._assignment.devices))
+    def state(self) -> AttemptState:
+        return AttemptState(self.stage, frozenset(self._assignment.devices))
 
     @property
     def device_memory(self) -> dict[int, DeviceMemory]:
@@ -109,13 +113,13 @@ class Attempt:
 
     def stop(self) -> None:
         self.stage = Stage.STOPPING
-        self._called_off.set()
+        self._stopped.set()
         if self._supervisor:
             self._supervisor.stop()
 
     def kill(self, reason: str) -> None:
         self.stage = Stage.DYING
-        self._called_off.set()
+        self._stopped.set()
         if self._supervisor:
             self._supervisor.kill(reason)
 
@@ -123,20 +127,20 @@ class Attempt:
         last_event = await self._train()
         if self._reads:
             self._reads.close()
-        await self._blame_a_full_disk(last_event.exited)
+        await self._diagnose_full_disk(last_event.exited)
         outcome = Outcome.Name(last_event.exited.outcome).removeprefix("OUTCOME_")
         log.info("Ended %s: %s", self.key, outcome)
-        self.journal.record(last_event)
+        self.recorder.record(last_event)
         self.stage = Stage.GONE
-        self._under_way.set()
+        self._job_started.set()
         self._on_gone()
         await self._remove_working_directory()
-        await asyncio.to_thread(trim_compile_cache, self._host.settings.compile_cache)
+        await asyncio.to_thread(trim_compile_cache, self._worker.settings.compile_cache)
 
     async def _train(self) -> TrainerEvent:
         try:
             self._supervisor = self._launch(await self._prepare())
-        except _CalledOffError:
+        except _StoppedEarlyError:
             return _exited(OUTCOME_STOPPED, "Stopped before it started.")
         except InputError as error:
             return _exited(OUTCOME_FAILED, str(error))
@@ -146,15 +150,15 @@ class Attempt:
             return _exited(OUTCOME_HOST_FAULT, f"The worker could not start the trainer: {error}")
         last_event = await self._supervisor.run(self._profiles)
         if self._supervisor.import_failure or self._supervisor.crashed_at_start:
-            await self._blame_the_imports(last_event.exited, self._supervisor.import_failure)
+            await self._diagnose_imports(last_event.exited, self._supervisor.import_failure)
         return last_event
 
-    async def _blame_the_imports(self, exited: Exited, failure: str) -> None:
+    async def _diagnose_imports(self, exited: Exited, failure: str) -> None:
         """A trainer without the job shows whether the host or the job is at fault."""
-        health = self._host.health
+        health = self._worker.health
         if health.can_import.is_set():
-            with suppress(_CalledOffError):
-                await self._unless_called_off(health.check_imports())
+            with suppress(_StoppedEarlyError):
+                await self._unless_stopped(health.check_imports())
         if not health.can_import.is_set():
             exited.outcome, exited.detail = OUTCOME_HOST_FAULT, failure or health.unhealthy_reason
         elif failure and self._assignment.spec.env:
@@ -163,15 +167,15 @@ class Attempt:
         elif failure:
             exited.outcome, exited.detail = OUTCOME_HOST_FAULT, failure
 
-    async def _blame_a_full_disk(self, exited: Exited) -> None:
+    async def _diagnose_full_disk(self, exited: Exited) -> None:
         """Unless the job filled it with files of its own, which it would do on any host."""
         may_be_the_disk = exited.outcome in (OUTCOME_CRASHED, OUTCOME_HOST_FAULT) or (
             exited.outcome == OUTCOME_FAILED and mentions_no_room(exited.detail)
         )
-        if not may_be_the_disk or not await self._host.health.check_disk():
+        if not may_be_the_disk or not await self._worker.health.check_disk():
             return
         await self._remove_working_directory()
-        if (full_disk := await self._host.health.check_disk()) and full_disk not in exited.detail:
+        if (full_disk := await self._worker.health.check_disk()) and full_disk not in exited.detail:
             exited.outcome, exited.detail = OUTCOME_HOST_FAULT, f"{full_disk}\n{exited.detail}"
 
     async def _remove_working_directory(self) -> None:
@@ -180,54 +184,58 @@ class Attempt:
 
     async def _prepare(self) -> Launch:
         """Does all that can be done while the devices are still busy, then waits for them."""
-        host = self._host
-        if await host.health.check_disk() or host.health.unhealthy_reason:
-            raise OSError(host.health.unhealthy_reason)
-        if missing := set(self._assignment.spec.secrets) - set(host.settings.secrets):
+        worker = self._worker
+        if await worker.health.check_disk() or worker.health.unhealthy_reason:
+            raise OSError(worker.health.unhealthy_reason)
+        if missing := set(self._assignment.spec.secrets) - set(worker.settings.secrets):
             raise OSError(f"it offers no secret {', '.join(sorted(missing))}")
-        own_address = await self._unless_called_off(self._announce_rendezvous())
+        own_address = await self._unless_stopped(self._announce_rendezvous())
         folder = await self._make_working_directory()
-        await self._unless_called_off(self._may_start.wait())
+        await self._unless_stopped(self._may_start.wait())
         launch = Launch(
             assignment=self._assignment,
-            platform=host.devices.platform,
+            platform=worker.devices.platform,
             working_directory=folder,
-            compile_cache=str(host.settings.compile_cache),
+            compile_cache=str(worker.settings.compile_cache),
             rendezvous_bind_address=own_address,
         )
         if own_address:
             launch.assignment.rendezvous_address = own_address
-        if host.settings.security and self._assignment.gang_size > 1:
-            launch.gang_tls.CopyFrom(host.settings.security.gang_tls())
+        if worker.settings.security and self._assignment.gang_size > 1:
+            launch.gang_tls.CopyFrom(worker.settings.security.gang_tls())
         launch.env.update(
-            job_environment(launch.assignment, host.devices, host.settings.secrets, host.environ)
+            job_environment(
+                launch.assignment, worker.devices, worker.settings.secrets, worker.environ
+            )
         )
         return launch
 
     async def _announce_rendezvous(self) -> str:
         if self._assignment.gang_size <= 1 or self._assignment.rank != 0:
             return ""
-        host = self._host
-        address = await asyncio.to_thread(choose_rendezvous, host.settings.host, host.coordinator())
-        self.journal.record(TrainerEvent(rendezvous=Rendezvous(address=address)))
+        worker = self._worker
+        address = await asyncio.to_thread(
+            choose_rendezvous, worker.settings.host, worker.coordinator()
+        )
+        self.recorder.record(TrainerEvent(rendezvous=Rendezvous(address=address)))
         return address
 
     async def _make_working_directory(self) -> str:
         self._folder = tempfile.TemporaryDirectory(
-            prefix="attempt-", dir=self._host.scratch, ignore_cleanup_errors=True
+            prefix="attempt-", dir=self._worker.scratch, ignore_cleanup_errors=True
         )
         with suppress(OSError):  # JAX would let everyone read it. A job can do without it.
-            self._host.settings.compile_cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            self._worker.settings.compile_cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         if digest := self._assignment.bundle_digest:
-            data = await self._unless_called_off(self._host.bundles.fetch(digest))
+            data = await self._unless_stopped(self._worker.bundles.fetch(digest))
             await asyncio.to_thread(archive.unpack, data, Path(self._folder.name))
-            self._reads = ReadWatcher(Path(self._folder.name), self.journal.record)
+            self._reads = ReadWatcher(Path(self._folder.name), self.recorder.record)
         return self._folder.name
 
     def _launch(self, launch: Launch) -> Supervisor:
         import_env = launch.env if launch.assignment.spec.env else {}
         try:
-            process = self._host.spare.take(import_env, self._under_way)
+            process = self._worker.spare.take(import_env, self._job_started)
         except OSError as error:
             if error.errno == errno.E2BIG:
                 raise InputError("env is too large for a process. Move it to a file.") from None
@@ -235,19 +243,19 @@ class Attempt:
         if launch.assignment.HasField("checkpoint") and launch.assignment.gang_size <= 1:
             # With its programs in the cache, a restart leaves idle the cores that training will
             # want. Not in a gang, where a host that is short of cores holds up all the others.
-            self._under_way.set()
+            self._job_started.set()
         devices = list(launch.assignment.devices)
         log.info("Started %s on devices %s as process %d", self.key, devices, process.pid)
-        return Supervisor(process, launch, self.journal, self._under_way)
+        return Supervisor(process, launch, self.recorder, self._job_started)
 
-    async def _unless_called_off(self, work: Coroutine[Any, Any, T]) -> T:
+    async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
         working = asyncio.create_task(work)
-        called_off = asyncio.create_task(self._called_off.wait())
-        await asyncio.wait([working, called_off], return_when=asyncio.FIRST_COMPLETED)
-        called_off.cancel()
-        if self._called_off.is_set():
+        stopped = asyncio.create_task(self._stopped.wait())
+        await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
+        stopped.cancel()
+        if self._stopped.is_set():
             working.cancel()
-            raise _CalledOffError
+            raise _StoppedEarlyError
         return working.result()
 
 

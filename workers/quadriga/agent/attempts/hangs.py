@@ -18,7 +18,7 @@ _STEADY_PHASES = (PHASE_TRAINING, PHASE_READING)
 
 
 @dataclass(frozen=True)
-class Pace:
+class HangDetector:
     """How regularly a trainer reports progress."""
 
     hang_timeout_seconds: float | None
@@ -29,14 +29,14 @@ class Pace:
     suspended_seconds: float = 0.0
     longest_training_gap_seconds: float = 0.0
 
-    def after_silence(self, seconds: float, *, suspended: bool = False) -> "Pace":
+    def after_silence(self, seconds: float, *, suspended: bool = False) -> "HangDetector":
         return replace(
             self,
             silent_seconds=self.silent_seconds + seconds,
             suspended_seconds=self.suspended_seconds + seconds if suspended else 0.0,
         )
 
-    def after_progress(self, phase: Phase.ValueType) -> "Pace":
+    def after_progress(self, phase: Phase.ValueType) -> "HangDetector":
         gap_seconds = self.silent_seconds if self.phase in _STEADY_PHASES else 0.0
         return replace(
             self,

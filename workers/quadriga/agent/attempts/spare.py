@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from quadriga.agent.host.health import Health
+from quadriga.agent.host.health import HostHealth
 from quadriga.agent.processes.launcher import NATIVE_CRASHES, import_failure
 from quadriga.agent.processes.spawner import Spawner, TrainerProcess, describe_exit
 
@@ -19,8 +19,8 @@ HEALTHY_SECONDS = 30.0
 log = logging.getLogger(__name__)
 
 
-class Spare:
-    def __init__(self, spawner: Spawner, health: Health) -> None:
+class SpareTrainer:
+    def __init__(self, spawner: Spawner, health: HostHealth) -> None:
         self._spawner, self._health = spawner, health
         self._process: TrainerProcess | None = None
         self._taken: asyncio.Future[asyncio.Event] = asyncio.get_running_loop().create_future()
@@ -29,7 +29,7 @@ class Spare:
     def is_waiting(self) -> bool:
         return self._process is not None and self._process.is_alive
 
-    def take(self, import_env: Mapping[str, str], under_way: asyncio.Event) -> TrainerProcess:
+    def take(self, import_env: Mapping[str, str], job_started: asyncio.Event) -> TrainerProcess:
         """The spare, or a new process if there is none or variables must precede the imports.
 
         The next spare's imports would take a core from the job, so they wait for `under_way`.
@@ -38,7 +38,7 @@ class Spare:
             return self._spawner.spawn(import_env)
         process, self._process = self._process, None
         process.send_signal(signal.SIGCONT)  # Suspended, it would pass for a slow start.
-        self._taken.set_result(under_way)
+        self._taken.set_result(job_started)
         return process
 
     async def keep(self) -> None:

@@ -12,12 +12,12 @@ from quadriga.agent.processes.launcher import import_crash, import_failure
 from quadriga.agent.processes.spawner import Spawner
 
 CHECK_SECONDS = 2.0
-IMPORT_PATIENCE_SECONDS = 300.0
+IMPORT_TIMEOUT_SECONDS = 300.0
 
 log = logging.getLogger(__name__)
 
 
-class Health:
+class HostHealth:
     def __init__(self, home: Path, spawner: Spawner, on_change: Callable[[], None]) -> None:
         self._home, self._spawner, self._on_change = home, spawner, on_change
         self._full_disk = self._import_failure = ""
@@ -50,7 +50,7 @@ class Health:
         with suppress(OSError):  # TimeoutError too. Neither says anything about the libraries.
             process = self._spawner.spawn({})
             try:
-                async with asyncio.timeout(IMPORT_PATIENCE_SECONDS):
+                async with asyncio.timeout(IMPORT_TIMEOUT_SECONDS):
                     status, lines = await process.dismiss()
                 self.note_imports(import_failure(status, lines) or import_crash(status, lines))
             finally:

@@ -17,14 +17,14 @@ _NAMES = ("attempts", "bundles", "compile-cache", "id", "id.partial", "lock")
 
 
 @dataclass(frozen=True)
-class Home:
+class WorkerHome:
     worker_id: str
     bundles: Path
     scratch: Path
 
 
 @contextmanager
-def open_home(path: Path, worker_id: str | None) -> Iterator[Home]:
+def open_home(path: Path, worker_id: str | None) -> Iterator[WorkerHome]:
     """Holds the folder against other agents. Raises InputError."""
     with ExitStack() as stack:
         try:
@@ -32,7 +32,9 @@ def open_home(path: Path, worker_id: str | None) -> Iterator[Home]:
             (path / "lock").touch(PRIVATE_FILE)
             lock = stack.enter_context((path / "lock").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            home = Home(worker_id or _stable_id(path / "id"), path / "bundles", path / "attempts")
+            home = WorkerHome(
+                worker_id or _stable_id(path / "id"), path / "bundles", path / "attempts"
+            )
             # What an agent that was killed left behind.
             for leftover in home.scratch.glob("attempt-*"):
                 shutil.rmtree(leftover, ignore_errors=True)

@@ -9,7 +9,13 @@ import psutil
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from quadriga.agent.attempts.actions import Key, Local, Stage, busy_devices, device_jobs
+from quadriga.agent.attempts.actions import (
+    AttemptKey,
+    AttemptState,
+    Stage,
+    busy_devices,
+    device_jobs,
+)
 from quadriga.agent.monitoring.device_series import Sample, device_families, memory_samples
 from quadriga.agent.security import Security
 from quadriga.v1.trainer_pb2 import DeviceMemory
@@ -24,7 +30,7 @@ class AgentSnapshot:
     """Holds the agent's state at one moment, and is a Prometheus collector for it."""
 
     info: WorkerInfo
-    trainers: dict[Key, Local]
+    trainers: dict[AttemptKey, AttemptState]
     is_connected: bool
     is_draining: bool
     has_spare: bool

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import psutil
 
-from quadriga.agent.processes import lineage
+from quadriga.agent.processes import descendants
 from quadriga.v1.trainer_pb2 import Launch, ProfileRequest, TrainerEvent
 from quadriga.wire.transport.framing import HEADER, frame
 
@@ -29,13 +29,13 @@ class TrainerProcess:
     """A trainer in a session of its own, so that a terminal's Ctrl-C does not reach it."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], mark: str, born_after: float
+        self, command: Sequence[str], env: Mapping[str, str], mark: str, started_after: float
     ) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
                 [*command, str(theirs.fileno())],
-                env={**env, lineage.MARK_VARIABLE: mark},
+                env={**env, descendants.MARK_VARIABLE: mark},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -45,7 +45,7 @@ class TrainerProcess:
         self._socket.setblocking(False)
         self.pid = self._child.pid
         # The exit status, or minus the signal, once it and all that it started are gone.
-        self.ended = _in_own_thread(lambda: self._wait_and_sweep(mark, born_after))
+        self.ended = _in_own_thread(lambda: self._wait_and_sweep(mark, started_after))
 
     @property
     def is_alive(self) -> bool:
@@ -65,7 +65,7 @@ class TrainerProcess:
 
     def kill(self) -> None:
         if self.is_alive:
-            lineage.kill_group(self.pid)
+            descendants.kill_group(self.pid)
 
     async def events(
         self, launch: Launch, profiles: asyncio.Queue[ProfileRequest]
@@ -110,9 +110,9 @@ class TrainerProcess:
         output = b"".join([data async for data in self.output()])
         return await asyncio.shield(self.ended), output.decode(errors="replace").splitlines()
 
-    def _wait_and_sweep(self, mark: str, born_after: float) -> int:
+    def _wait_and_sweep(self, mark: str, started_after: float) -> int:
         status = self._child.wait()
-        lineage.kill_lineage([self.pid], mark, born_after)
+        descendants.kill_descendants([self.pid], mark, started_after)
         return status
 
 
@@ -123,7 +123,9 @@ class Spawner:
         self._command = command
         self._env = env
         self._mark_prefix = f"{secrets.token_hex(8)}/"
-        self._born_after = lineage.birth_time(psutil.Process()) - lineage.BIRTH_SLACK_SECONDS
+        self._started_after = (
+            descendants.start_time(psutil.Process()) - descendants.START_TIME_SLACK_SECONDS
+        )
         self._numbers = itertools.count()
         self._alive: set[TrainerProcess] = set()
         self._guard: subprocess.Popen[bytes] | None = None
@@ -132,9 +134,11 @@ class Spawner:
     def spawn(self, extra_env: Mapping[str, str]) -> TrainerProcess:
         """Raises OSError."""
         mark = f"{self._mark_prefix}{next(self._numbers)}/"
-        process = TrainerProcess(self._command, {**self._env, **extra_env}, mark, self._born_after)
+        process = TrainerProcess(
+            self._command, {**self._env, **extra_env}, mark, self._started_after
+        )
         self._alive.add(process)
-        self._brief_guard()
+        self._update_guard()
         process.ended.add_done_callback(lambda _: self._forget(process))
         return process
 
@@ -144,7 +148,9 @@ class Spawner:
         for process in self._alive:
             process.kill()
         if self._alive:
-            await asyncio.wait([p.ended for p in self._alive], timeout=lineage.PATIENCE_SECONDS)
+            await asyncio.wait(
+                [p.ended for p in self._alive], timeout=descendants.KILL_TIMEOUT_SECONDS
+            )
         if self._guard:
             guard, self._guard = self._guard, None
             assert guard.stdin
@@ -153,19 +159,19 @@ class Spawner:
 
     def _forget(self, process: TrainerProcess) -> None:
         self._alive.remove(process)
-        self._brief_guard()
+        self._update_guard()
 
-    def _brief_guard(self) -> None:
+    def _update_guard(self) -> None:
         if self._guard and self._guard.stdin:
             with suppress(BrokenPipeError):  # Its successor is briefed when it starts.
                 self._guard.stdin.write(b" ".join(b"%d" % p.pid for p in self._alive) + b"\n")
 
     async def _keep_guard(self) -> None:
-        module = [sys.executable, "-P", "-m", "quadriga.agent.processes.guard"]
+        module = [sys.executable, "-P", "-m", "quadriga.agent.processes.orphan_guard"]
         while True:
             try:
                 self._guard = subprocess.Popen(
-                    [*module, self._mark_prefix, repr(self._born_after)],
+                    [*module, self._mark_prefix, repr(self._started_after)],
                     env=self._env,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
@@ -175,7 +181,7 @@ class Spawner:
             except OSError as error:
                 log.warning("Cannot start the guard process: %s", error)
             else:
-                self._brief_guard()
+                self._update_guard()
                 status = await asyncio.shield(_in_own_thread(self._guard.wait))
                 log.warning("The guard process %s. Starting another.", describe_exit(status))
             await asyncio.sleep(GUARD_RESTART_SECONDS)

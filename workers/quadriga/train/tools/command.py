@@ -1,26 +1,25 @@
-"""The frame of a program that the CLI starts: `python -m MODULE EXCHANGE_FILE`."""
+"""Runs a tool, such as `check` or `sample`, as a child process of the command line."""
 
-import json
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 from quadriga.train.core.errors import user_traceback
+from quadriga.wire.parent import Parent
 
 
 def run_command(work: Callable[..., dict[str, Any]]) -> NoReturn:
-    """Calls `work` with the JSON object in the file, and puts the result or the error there.
-
-    A file, so that the terminal stays free for the task's own prints and breakpoints.
-    """
-    exchange = Path(sys.argv[1])
+    """Calls `work` with the parent's request, and sends back its result or its error."""
+    parent = Parent()
+    request = parent.request()
+    parent.watch()
     try:
-        answer: dict[str, Any] = {"result": work(**json.loads(exchange.read_text()))}
+        answer: dict[str, Any] = {"result": work(**request)}
     except Exception as error:
         answer = {"error": user_traceback(error)}
-    exchange.write_text(json.dumps(answer))
+    # The parent may kill this process once it has the answer.
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(0)  # Without waiting for threads that still read ahead.
+    parent.send(**answer)
+    os._exit(0)  # A normal exit would wait for the threads that prefetch data.

@@ -1,17 +1,12 @@
-"""Which of the local devices a job of `run` takes."""
+"""Fits the resources that a job asks for to the devices of the local workers."""
 
 import dataclasses
-import uuid
 from collections.abc import Mapping
 
 from quadriga.cli.local.service import LocalDevices
 from quadriga.cli.terminal.job_text import count
-from quadriga.client import JobStatus
 from quadriga.wire.errors import InputError, one_of
 from quadriga.wire.jobs.spec import JobSpec, ResourceSpec, most_devices_that_divide
-
-# A request id is KIND-RANDOM. The kind says who chose the device count.
-_FITTED, _SIZED = "run", "run+resources"
 
 
 def check_offered(spec: JobSpec, environment: Mapping[str, str]) -> None:
@@ -60,26 +55,6 @@ def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
             f"it {one_of(sorted(counts))}. {more} its resources."
         )
     return wanted
-
-
-def as_first_asked(job: JobStatus, spec: JobSpec) -> JobSpec:
-    """An earlier job's `spec`, ready to be fitted again. Its microbatch size stays as it was."""
-    spec = without_fitted_devices(job, spec)
-    return dataclasses.replace(spec, microbatch_size=job.microbatch_size)
-
-
-def without_fitted_devices(job: JobStatus, spec: JobSpec) -> JobSpec:
-    if not job.request_id.startswith(f"{_FITTED}-"):
-        return spec
-    return dataclasses.replace(spec, resources=dataclasses.replace(spec.resources, devices=None))
-
-
-def new_request_id(spec: JobSpec) -> str:
-    return f"{_SIZED if spec.resources.is_sized else _FITTED}-{uuid.uuid4().hex}"
-
-
-def is_from_run(job: JobStatus) -> bool:
-    return job.request_id.startswith((f"{_FITTED}-", f"{_SIZED}-"))
 
 
 def _placeable_counts(devices: LocalDevices) -> set[int]:

@@ -18,7 +18,7 @@ _TICK_SECONDS = 0.1
 _Update = JobStatus | LogLine | Exception | None
 
 
-def follow(
+def watch_job(
     job: Job,
     *,
     logs_after: int | None = None,
@@ -55,7 +55,7 @@ def follow(
                     note(job_text.log_text(update))
             else:
                 check(update)
-                for line in job_text.news(latest, update):
+                for line in job_text.change_lines(latest, update):
                     note(line)
                 display(latest := update)
     return latest or job.status()

@@ -13,13 +13,13 @@ from contextlib import suppress
 import psutil
 
 MARK_VARIABLE = "QUADRIGA_LINEAGE"
-PATIENCE_SECONDS = 10
+KILL_TIMEOUT_SECONDS = 10
 POLL_SECONDS = 0.005
 # The boot time is known only to the second.
-BIRTH_SLACK_SECONDS = 2.0
+START_TIME_SLACK_SECONDS = 2.0
 
 
-def birth_time(process: psutil.Process) -> float:
+def start_time(process: psutil.Process) -> float:
     """In seconds since the boot, which mean the same after the clock has been set."""
     return process.create_time() - psutil.boot_time()
 
@@ -30,21 +30,21 @@ def kill_group(group_id: int) -> None:
         os.killpg(group_id, signal.SIGKILL)
 
 
-def kill_lineage(group_ids: Iterable[int], mark_prefix: str, born_after: float) -> None:
+def kill_descendants(group_ids: Iterable[int], mark_prefix: str, started_after: float) -> None:
     """Returns once no marked process is left, or when one has outlived SIGKILL for long."""
     for group_id in group_ids:
         kill_group(group_id)
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while (marked := _marked(mark_prefix, born_after)) and time.monotonic() < deadline:
+    deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
+    while (marked := _marked(mark_prefix, started_after)) and time.monotonic() < deadline:
         for process in marked:
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(POLL_SECONDS)
 
 
-def _marked(mark_prefix: str, born_after: float) -> list[psutil.Process]:
+def _marked(mark_prefix: str, started_after: float) -> list[psutil.Process]:
     marked = []
-    earliest = psutil.boot_time() + born_after
+    earliest = psutil.boot_time() + started_after
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 DEADLINE_SECONDS = 5.0
 HELD_DEADLINE_SECONDS = 10.0
 SLOWEST_BYTES_PER_SECOND = 100_000
-FAREWELL_DEADLINE_SECONDS = 1.0
+DEREGISTER_DEADLINE_SECONDS = 1.0
 FIRST_RETRY_SECONDS = 0.05
 MAX_RETRY_SECONDS = 1.0
 # In a long outage, TLS is looked into once in this many rounds of the coordinators.
@@ -45,7 +45,7 @@ class ReplacedError(Exception):
     """A newer agent has taken this worker's id."""
 
 
-class Link:
+class CoordinatorClient:
     def __init__(
         self,
         addresses: Sequence[str],
@@ -66,27 +66,31 @@ class Link:
         self._was_accepted = False
         self._failures = 0
         self._retry_seconds = FIRST_RETRY_SECONDS
-        self._news, self._urgent_news = asyncio.Event(), asyncio.Event()
-        self._news_due = math.inf
+        self._due, self._urgently_due = asyncio.Event(), asyncio.Event()
+        self._due_time = math.inf
 
-    def announce(self, within_seconds: float = 0, is_urgent: bool = False) -> None:
+    def report_soon(self, within_seconds: float = 0, is_urgent: bool = False) -> None:
         """There is news: a call that the coordinator is holding gives way within this time.
 
         One that carries events is held to pace this agent, and gives way to urgent news only.
         """
         if is_urgent:
-            self._urgent_news.set()
+            self._urgently_due.set()
         loop = asyncio.get_running_loop()
-        if (due := loop.time() + within_seconds) < self._news_due:
-            self._news_due = due
-            loop.call_at(due, self._news.set)
+        if (due := loop.time() + within_seconds) < self._due_time:
+            self._due_time = due
+            loop.call_at(due, self._due.set)
 
-    async def exchange(self, request: ReconcileRequest) -> ReconcileResponse | None:
+    async def reconcile(self, request: ReconcileRequest) -> ReconcileResponse | None:
         """The response, or None if the caller should try again with a fresh request.
 
         Raises ReplacedError, and InputError if the coordinator refuses this worker or its token.
         """
-        self._news, self._urgent_news, self._news_due = asyncio.Event(), asyncio.Event(), math.inf
+        self._due, self._urgently_due, self._due_time = (
+            asyncio.Event(),
+            asyncio.Event(),
+            math.inf,
+        )
         try:
             self._check_listener()
             response = await self._call(request)
@@ -103,12 +107,12 @@ class Link:
     async def pause(self, seconds: float) -> None:
         """Waits this long, or until news is due."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._news.wait(), seconds)
+            await asyncio.wait_for(self._due.wait(), seconds)
 
-    async def say_farewell(self, request: ReconcileRequest) -> None:
+    async def deregister(self, request: ReconcileRequest) -> None:
         with suppress(grpc.aio.AioRpcError, InputError):  # The coordinator will notice the silence.
             self._check_listener()
-            await self._stub().Reconcile(request, timeout=FAREWELL_DEADLINE_SECONDS)
+            await self._stub().Reconcile(request, timeout=DEREGISTER_DEADLINE_SECONDS)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -143,8 +147,8 @@ class Link:
             return await stub.Reconcile(request, timeout=DEADLINE_SECONDS + transfer_seconds)
         timeout = HELD_DEADLINE_SECONDS + transfer_seconds
         held = asyncio.ensure_future(stub.Reconcile(request, timeout=timeout))
-        news = self._urgent_news if any(r.events for r in request.trainers) else self._news
-        racers: list[asyncio.Future[Any]] = [held, asyncio.create_task(news.wait())]
+        due = self._urgently_due if any(r.events for r in request.trainers) else self._due
+        racers: list[asyncio.Future[Any]] = [held, asyncio.create_task(due.wait())]
         try:
             await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
             return held.result() if held.done() else None
@@ -172,12 +176,12 @@ class Link:
         await stale.close()
         if self._failures % len(self._addresses) == 0:
             if error.code() == grpc.StatusCode.UNAVAILABLE:
-                await self._look_into_tls()
+                await self._diagnose_tls()
             # Jitter keeps a fleet from arriving all at once.
             await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1))
             self._retry_seconds = min(MAX_RETRY_SECONDS, 2 * self._retry_seconds)
 
-    async def _look_into_tls(self) -> None:
+    async def _diagnose_tls(self) -> None:
         """A fault ends a worker that is only starting. One that trains goes on, and says so."""
         rounds = self._failures // len(self._addresses)
         if self._was_accepted and rounds % ROUNDS_PER_TLS_CHECK:

@@ -1,6 +1,7 @@
 import pytest
 
-from quadriga.cli.local import devices as run_plan
+from quadriga.cli.local.request_ids import as_first_asked, new_request_id
+from quadriga.cli.local.resources import fit
 from quadriga.cli.local.service import LocalDevices
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import parse_spec
@@ -22,7 +23,7 @@ JOB = {"task": "task.py:build", "args": {"data": "data.txt"}, "steps": 100, "bat
 )
 def test_a_job_takes_the_most_devices_that_divide_and_fit(keys, workers, per_worker, devices):
     found = LocalDevices("cpu", workers, per_worker)
-    assert run_plan.fit(parse_spec(JOB | keys), found).devices == devices
+    assert fit(parse_spec(JOB | keys), found).devices == devices
 
 
 @pytest.mark.parametrize(
@@ -37,16 +38,16 @@ def test_a_job_takes_the_most_devices_that_divide_and_fit(keys, workers, per_wor
 )
 def test_a_job_that_could_never_start_is_refused(resources, found, message):
     with pytest.raises(InputError, match=message):
-        run_plan.fit(parse_spec(JOB | {"resources": resources}), found)
+        fit(parse_spec(JOB | {"resources": resources}), found)
 
 
 def test_a_continued_job_is_fitted_again_unless_it_named_its_devices():
     sized = JOB | {"resources": {"devices": 2}}
 
     def devices_next_time(first_keys):
-        request_id = run_plan.new_request_id(parse_spec(first_keys))
+        request_id = new_request_id(parse_spec(first_keys))
         job = status_of("CANCELLED", request_id=request_id, setup={"microbatch_size": 3})
-        spec = run_plan.as_first_asked(job, parse_spec(sized))
-        return run_plan.fit(spec, LocalDevices("cpu", 1, 8)).devices
+        spec = as_first_asked(job, parse_spec(sized))
+        return fit(spec, LocalDevices("cpu", 1, 8)).devices
 
     assert (devices_next_time(JOB), devices_next_time(sized)) == (4, 2)

@@ -36,7 +36,7 @@ def _options(
     """Only its signature is used."""
 
 
-def calling(command: Callable[..., None]) -> Callable[..., None]:
+def with_credentials(command: Callable[..., None]) -> Callable[..., None]:
     """The command with --credentials, --token and --ca, which `given_credentials` then reads."""
 
     @functools.wraps(command)

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from google.protobuf.message import DecodeError
 
-from quadriga.agent.attempts.hangs import Pace
-from quadriga.agent.events.journal import Journal
+from quadriga.agent.attempts.hangs import HangDetector
+from quadriga.agent.events.recorder import EventRecorder
 from quadriga.agent.processes.launcher import NATIVE_CRASHES, import_failure
 from quadriga.agent.processes.spawner import TrainerProcess, describe_exit
 from quadriga.v1.job_pb2 import OUTCOME_CRASHED, OUTCOME_STOPPED
@@ -33,22 +33,26 @@ MAX_QUOTED_LINE_CHARS = 500
 
 class Supervisor:
     def __init__(
-        self, process: TrainerProcess, launch: Launch, journal: Journal, under_way: asyncio.Event
+        self,
+        process: TrainerProcess,
+        launch: Launch,
+        recorder: EventRecorder,
+        job_started: asyncio.Event,
     ) -> None:
         self._process = process
         self._launch = launch
-        self._journal = journal
-        self._under_way = under_way
+        self._recorder = recorder
+        self._job_started = job_started
         spec = launch.assignment.spec
-        self._pace = Pace(
+        self._detector = HangDetector(
             hang_timeout_seconds=spec.hang_timeout_seconds or None,
             start_timeout_seconds=spec.start_timeout_seconds or None,
             save_timeout_seconds=spec.save_timeout_seconds or None,
         )
-        self._last_word: TrainerEvent | None = None
+        self._exit_event: TrainerEvent | None = None
         self._kill_reason: str | None = None
         self.device_memory: dict[int, DeviceMemory] = {}
-        self._has_spoken = False
+        self._has_reported = False
         # What it said about libraries that it could not import, or else whether it may have
         # crashed in one of them.
         self.import_failure, self.crashed_at_start = "", False
@@ -59,19 +63,19 @@ class Supervisor:
             asyncio.create_task(self._relay_events(profiles)),
             asyncio.create_task(self._relay_output()),
         ]
-        watch = asyncio.create_task(self._watch_pace())
+        watch = asyncio.create_task(self._watch_for_hangs())
         status = await asyncio.shield(self._process.ended)
         watch.cancel()
         await asyncio.wait(relays, timeout=LAST_OUTPUT_SECONDS)
         for relay in relays:
             relay.cancel()
         self._process.close()
-        self._journal.end_output()
-        self.import_failure = import_failure(status, self._journal.last_lines)
-        self.crashed_at_start = status in NATIVE_CRASHES and not self._has_spoken
+        self._recorder.end_output()
+        self.import_failure = import_failure(status, self._recorder.last_lines)
+        self.crashed_at_start = status in NATIVE_CRASHES and not self._has_reported
         # The trainer's own event keeps its time, by which a gang's first cause is told.
-        return self._last_word or TrainerEvent(
-            exited=explain_exit(status, self._kill_reason, self._journal.last_lines)
+        return self._exit_event or TrainerEvent(
+            exited=explain_exit(status, self._kill_reason, self._recorder.last_lines)
         )
 
     def stop(self) -> None:
@@ -92,53 +96,55 @@ class Supervisor:
             self.kill("something wrote to the socket that is reserved for its reports")
 
     def _on_event(self, event: TrainerEvent) -> None:
-        self._has_spoken = True
+        self._has_reported = True
         if event.HasField("exited"):
-            self._last_word = event
+            self._exit_event = event
             asyncio.get_running_loop().call_later(LINGER_SECONDS, self._process.kill)
             return
         if event.HasField("progress"):
-            self._pace = self._pace.after_progress(event.progress.phase)
+            self._detector = self._detector.after_progress(event.progress.phase)
             if event.progress.steps or event.progress.phase == PHASE_TRAINING:
-                self._under_way.set()
+                self._job_started.set()
             self.device_memory.update(
                 zip(self._launch.assignment.devices, event.progress.device_memory, strict=False)
             )
             event.progress.ClearField("device_memory")
-        self._journal.record(event)
+        self._recorder.record(event)
 
     async def _relay_output(self) -> None:
         async for data in self._process.output():
-            self._journal.add_output(data)
+            self._recorder.add_output(data)
 
-    async def _watch_pace(self) -> None:
+    async def _watch_for_hangs(self) -> None:
         # Ticks are counted instead of reading a clock, so that the time for which the agent
         # itself was suspended, and could hear nothing, is not held against the trainer.
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self._journal.tick(TICK_SECONDS)
-            before = self._pace
-            self._pace = before.after_silence(TICK_SECONDS, suspended=self._process.is_suspended)
-            if self._pace.is_stalled and not before.is_stalled:
-                await self._report_stall(self._pace.silent_seconds)
+            self._recorder.tick(TICK_SECONDS)
+            before = self._detector
+            self._detector = before.after_silence(
+                TICK_SECONDS, suspended=self._process.is_suspended
+            )
+            if self._detector.is_stalled and not before.is_stalled:
+                await self._report_stall(self._detector.silent_seconds)
 
     async def _report_stall(self, silent_seconds: float) -> None:
         silence = f"No progress for {silent_seconds:g} s."
         event = TrainerEvent(
-            stalled=Stalled(silent_seconds=silent_seconds, advice=self._pace.advice)
+            stalled=Stalled(silent_seconds=silent_seconds, advice=self._detector.advice)
         )
         is_suspended = self._process.is_suspended
-        if is_suspended or self._pace.phase == PHASE_READING:
+        if is_suspended or self._detector.phase == PHASE_READING:
             # Dated back, because this is the cause of its peers' stalls and not their echo.
             event.time.FromNanoseconds(time.time_ns() - int(silent_seconds * 1e9))
         if is_suspended:
-            self._journal.note(f"{silence} The process is stopped, so it cannot show its stacks.")
+            self._recorder.note(f"{silence} The process is stopped, so it cannot show its stacks.")
         else:
-            self._journal.note(f"{silence} The stacks of its threads follow.")
+            self._recorder.note(f"{silence} The stacks of its threads follow.")
             self._process.send_signal(signal.SIGUSR1)
             await asyncio.sleep(STACK_DUMP_SECONDS)
-        if self._pace.is_stalled:
-            self._journal.record(event)
+        if self._detector.is_stalled:
+            self._recorder.record(event)
 
 
 def explain_exit(status: int, kill_reason: str | None, last_lines: Iterable[str]) -> Exited:

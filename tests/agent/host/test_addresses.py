@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from quadriga.agent.host.rendezvous import reachable_host
+from quadriga.agent.host.addresses import reachable_host
 
 
 @pytest.mark.parametrize(

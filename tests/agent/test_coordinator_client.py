@@ -5,7 +5,7 @@ import asyncio
 import grpc
 import pytest
 
-from quadriga.agent.link import HELD_DEADLINE_SECONDS, Link
+from quadriga.agent.coordinator_client import HELD_DEADLINE_SECONDS, CoordinatorClient
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
 from tests.support.agent_process import is_running
 from tests.support.scripted_coordinator import ScriptedCoordinator
@@ -64,14 +64,14 @@ def test_a_report_that_is_held_gives_way_to_an_exit_but_not_to_more_progress(coo
     request = ReconcileRequest(assignments_version="1", trainers=[{"events": [{"progress": {}}]}])
 
     async def story():
-        link = Link([coordinator.address])
-        call = asyncio.create_task(link.exchange(request))
+        client = CoordinatorClient([coordinator.address])
+        call = asyncio.create_task(client.reconcile(request))
         await asyncio.sleep(0)
-        link.announce()
+        client.report_soon()
         assert not (await asyncio.wait([call], timeout=0.2))[0]
-        link.announce(is_urgent=True)
+        client.report_soon(is_urgent=True)
         assert await asyncio.wait_for(call, HELD_DEADLINE_SECONDS / 2) is None
-        await link.close()
+        await client.close()
 
     asyncio.run(story())
 
@@ -87,15 +87,15 @@ def test_the_agent_follows_whichever_coordinator_serves(coordinator, standby, st
 
 
 def test_a_coordinator_that_never_answers_is_given_up(coordinator, standby, monkeypatch):
-    monkeypatch.setattr("quadriga.agent.link.DEADLINE_SECONDS", 0.3)
+    monkeypatch.setattr("quadriga.agent.coordinator_client.DEADLINE_SECONDS", 0.3)
     coordinator.is_mute = True
 
     async def call_until_answered():
-        link = Link([coordinator.address, standby.address])
-        while not await link.exchange(ReconcileRequest()):
+        client = CoordinatorClient([coordinator.address, standby.address])
+        while not await client.reconcile(ReconcileRequest()):
             pass
-        await link.close()
-        return link.address
+        await client.close()
+        return client.address
 
     assert asyncio.run(call_until_answered()) == standby.address
 

@@ -6,14 +6,14 @@ change. However the agent ends, the kernel closes that pipe.
 
 import sys
 
-from quadriga.agent.processes.lineage import kill_lineage
+from quadriga.agent.processes.descendants import kill_descendants
 
 
-def main(mark_prefix: str, born_after: str) -> None:
+def main(mark_prefix: str, started_after: str) -> None:
     group_ids: list[int] = []
     for line in sys.stdin:
         group_ids = [int(word) for word in line.split()]
-    kill_lineage(group_ids, mark_prefix, float(born_after))
+    kill_descendants(group_ids, mark_prefix, float(started_after))
 
 
 if __name__ == "__main__":

@@ -17,13 +17,15 @@ LAST_LINES = 20
 MAX_MESSAGE_CHARS = 64_000
 
 
-class Journal:
-    def __init__(self, outbox: Outbox, scrubber: Scrubber, announce: Callable[[float, bool], None]):
+class EventRecorder:
+    def __init__(
+        self, outbox: Outbox, scrubber: Scrubber, report_soon: Callable[[float, bool], None]
+    ):
         """`announce(seconds, is_urgent)` asks for a call to the coordinator within that time."""
         self.outbox = outbox
         self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self._scrubber = scrubber
-        self._announce = announce
+        self._report_soon = report_soon
         self._splitter = LineSplitter(scrubber)
         self._rate_limit = RateLimit()
         self._dropped_lines = 0
@@ -32,23 +34,23 @@ class Journal:
     def record(self, event: TrainerEvent) -> None:
         """Adds an event that is never dropped."""
         if event.HasField("job_event"):
-            event.job_event.message = self._tidy(event.job_event.message)
+            event.job_event.message = self._scrub_and_shorten(event.job_event.message)
         if event.HasField("exited"):
-            event.exited.detail = self._tidy(event.exited.detail)
+            event.exited.detail = self._scrub_and_shorten(event.exited.detail)
         if not event.HasField("time"):
             event.time.GetCurrentTime()
         self.outbox.add(event)
-        self._announce(0, is_urgent(event))
+        self._report_soon(0, is_urgent(event))
 
     def note(self, text: str) -> None:
         """Adds a line of the agent's own to the log."""
         self._log(f"[quadriga] {text}")
 
     def add_output(self, data: bytes) -> None:
-        self._ration(self._splitter.feed(data))
+        self._log_within_limits(self._splitter.feed(data))
 
     def end_output(self) -> None:
-        self._ration(self._splitter.finish())
+        self._log_within_limits(self._splitter.finish())
         self._note_dropped_lines()
 
     def tick(self, seconds: float) -> None:
@@ -57,9 +59,9 @@ class Journal:
             self._note_dropped_lines()
         if time.monotonic() - self._progress_bar_time >= PROGRESS_BAR_SECONDS:
             self._progress_bar_time = time.monotonic()
-            self._ration(self._splitter.take_progress_bar())
+            self._log_within_limits(self._splitter.take_progress_bar())
 
-    def _ration(self, lines: list[str]) -> None:
+    def _log_within_limits(self, lines: list[str]) -> None:
         self.last_lines.extend(lines)
         for line in lines:
             if not self.outbox.is_full and self._rate_limit.admits(line):
@@ -81,9 +83,9 @@ class Journal:
         event.time.GetCurrentTime()
         event.log.time.CopyFrom(event.time)
         self.outbox.add(event)
-        self._announce(LOG_BATCH_SECONDS, False)
+        self._report_soon(LOG_BATCH_SECONDS, False)
 
-    def _tidy(self, text: str) -> str:
+    def _scrub_and_shorten(self, text: str) -> str:
         text = self._scrubber.scrub(text)
         if len(text) <= MAX_MESSAGE_CHARS:
             return text
