@@ -150,7 +150,7 @@ def test_a_bundle_that_a_job_takes_up_while_it_is_being_collected_stays(term):
     async def story(term):
         await term.upload()
         asked, lock_of = asyncio.Event(), term.leader.bundle_lock
-        async with bundles.kept(term.leader, DIGEST):
+        async with bundles.locked(term.leader, DIGEST):
             term.leader.bundle_lock = lambda digest: asked.set() or lock_of(digest)
             collecting = asyncio.create_task(term.clean(now=DAY))
             await asked.wait()

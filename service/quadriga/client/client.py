@@ -44,7 +44,7 @@ class Client:
 
     A secured one needs `credentials`, a folder, or else a `token` and the file `ca`. Their
     defaults are QUADRIGA_CREDENTIALS, QUADRIGA_TOKEN and QUADRIGA_CA.
-    Waiting on a job sits out a coordinator that is away for up to `outage_seconds`.
+    Waiting on a job outlasts a coordinator that is down for up to `outage_seconds`.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Client:
         return self.send(prepare(job, folder, overrides), request_id)
 
     def send(self, submission: Submission, request_id: str | None = None) -> Job:
-        """The second half of `submit`, for a job that is already checked and packed."""
+        """Queues a job that `prepare` has already checked and packed."""
         request = rpc.SubmitJobRequest(
             request_id=request_id or str(uuid.uuid4()),
             spec=spec_to_message(self._with_job_id_resolved(submission.spec)),
@@ -104,19 +104,19 @@ class Client:
             return self._queue(request)
 
     def job(self, id: str) -> Job:
-        """A handle on a job. An unknown id shows at the handle's first use."""
+        """Returns a handle on a job. An unknown id is reported at the handle's first use."""
         return Job(self._connection, id)
 
     def delete(self, id: str, *, checkpoints: bool = False) -> JobStatus:
-        """The same as `job(id).delete()`."""
+        """Does the same as `job(id).delete()`."""
         return self.job(id).delete(checkpoints=checkpoints)
 
     def jobs(self, states: Iterable[str] = ()) -> list[JobStatus]:
-        """Newest first: all jobs, or those in `states`."""
+        """Lists all jobs, or those in `states`, newest first."""
         return list(self.iter_jobs(states))
 
     def iter_jobs(self, states: Iterable[str] = ()) -> Iterator[JobStatus]:
-        """As `jobs`, fetching a page at a time."""
+        """Yields what `jobs` lists, fetching a page at a time."""
         request = rpc.ListJobsRequest(page_size=_PAGE_SIZE, states=map(_state_number, states))
         for page in self._connection.pages(lambda stub: stub.ListJobs, request):
             yield from map(job_status, page.jobs)
@@ -133,7 +133,7 @@ class Client:
         return worker_status(response.worker)
 
     def bundle(self, digest: str) -> bytes:
-        """A job's folder as it was submitted, as a .tar.gz file."""
+        """Downloads a job's folder as it was submitted, as a .tar.gz file."""
         request = rpc.DownloadBundleRequest(digest=digest)
         return self._connection.call(
             lambda stub: b"".join(
@@ -155,17 +155,17 @@ class Client:
         )
 
     def whoami(self) -> TokenStatus | None:
-        """This client's token, or None if the coordinator checks no tokens."""
+        """Describes this client's token, or returns None if the coordinator checks no tokens."""
         request = access_rpc.WhoAmIRequest()
         response = self._connection.ask(lambda stub: stub.access.WhoAmI, request)
         return token_status(response.token) if response.HasField("token") else None
 
     def is_own(self, job: JobStatus) -> bool:
-        """Whether this caller is known to have submitted the job."""
+        """Tells whether this caller is known to have submitted the job."""
         return self._connection.is_callers_job(job.user, job.create_time or 0.0)
 
     def create_token(self, name: str, role: str = "user") -> tuple[str, TokenStatus]:
-        """The token is drawn here, and the coordinator is sent only its hash."""
+        """Generates a token, and registers it. The coordinator is sent only its hash."""
         token = new_token()
         request = access_rpc.CreateTokenRequest(
             name=check_holder(name), role=parse_role(role), sha256=token_hash(token)
@@ -174,7 +174,7 @@ class Client:
         return token, token_status(response.token)
 
     def tokens(self) -> list[TokenStatus]:
-        """Oldest first, revoked ones too."""
+        """Lists the tokens, oldest first, including revoked ones."""
         request = access_rpc.ListTokensRequest(page_size=_PAGE_SIZE)
         pages = self._connection.pages(lambda stub: stub.access.ListTokens, request)
         tokens = (token_status(token) for page in pages for token in page.tokens)
@@ -186,7 +186,7 @@ class Client:
         return token_status(response.token)
 
     def _with_job_id_resolved(self, spec: JobSpec) -> JobSpec:
-        """To the job's folder and not its newest checkpoint, so that a repeat is the same."""
+        """Turns a job id in `init_from` into its checkpoint folder, which a retry finds again."""
         if not spec.init_from or not JOB_ID.fullmatch(spec.init_from):
             return spec
         try:

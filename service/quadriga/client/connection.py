@@ -71,7 +71,7 @@ class Stub(JobServiceStub):
 
 
 class Connection:
-    """Every request that goes through here must be safe to repeat."""
+    """Retries each request through a failover, so every request must be safe to repeat."""
 
     def __init__(
         self,
@@ -81,14 +81,14 @@ class Connection:
         *,
         is_default: bool = False,
     ) -> None:
-        """`is_default` says that the user named no address, so they mean their own coordinator."""
+        """With `is_default` the user named no address, so only their own coordinator will do."""
         self._must_be_own = [a for a in addresses if is_default and not uses_tls(a, credentials)]
         self._channels = {address: open_channel(address, credentials) for address in addresses}
         self._credentials = credentials
         self._outage_seconds = outage_seconds
         self._serving: Stub | None = None
         self._has_answered = self._has_timed_out = False
-        # Why each coordinator that answers says that it cannot serve, by address.
+        # For each address, the reason that its coordinator gave for being unavailable.
         self._unavailable_reasons: dict[str, str] = {}
         self._closed = threading.Event()
 
@@ -98,7 +98,7 @@ class Connection:
             channel.close()
 
     def call(self, request: Callable[[Stub], T]) -> T:
-        (response,) = self.stream(lambda stub: [request(stub)], wait_out_outage=False)
+        (response,) = self.stream(lambda stub: [request(stub)], through_outage=False)
         return response
 
     def ask(
@@ -107,7 +107,7 @@ class Connection:
         request: Request,
         timeout_seconds: float = _CALL_TIMEOUT_SECONDS,
     ) -> T:
-        """A call of one request and one response."""
+        """Makes a call with one request and one response."""
         return self.call(lambda stub: method(stub)(request, timeout=timeout_seconds))
 
     def pages(
@@ -115,7 +115,7 @@ class Connection:
         method: Callable[[Stub], "grpc.UnaryUnaryMultiCallable[PageRequest, Page]"],
         request: PageRequest,
     ) -> Iterator[Page]:
-        """Each is fetched only when it is asked for."""
+        """Yields the pages of a list call, fetching each when it is needed."""
         while True:
             page = self.ask(method, request)
             yield page
@@ -127,12 +127,12 @@ class Connection:
         self,
         request: Callable[[Stub], Iterable[T]],
         *,
-        wait_out_outage: bool,
+        through_outage: bool,
         deadline: float = math.inf,
     ) -> Iterator[T]:
-        """Makes the request again whenever its stream breaks.
+        """Makes the request again whenever its stream breaks, until the monotonic `deadline`.
 
-        A `patient` one sits out a long outage. Raises TimeoutError at the monotonic `deadline`.
+        Raises TimeoutError then. Without `through_outage`, it waits only as long as a failover.
         """
         silent_since: float | None = None
         logged_reason = ""
@@ -150,19 +150,19 @@ class Connection:
                         raise _ERRORS.get(error.code(), CoordinatorError)(error.details()) from None
                     self._serving = None
                     self._record_reason(stub.address, error)
-                    if wait_out_outage and time.monotonic() - started > _PROBE_TIMEOUT_SECONDS:
-                        silent_since = None  # It was connected, only with nothing to say.
+                    if through_outage and time.monotonic() - started > _PROBE_TIMEOUT_SECONDS:
+                        silent_since = None  # The stream was healthy, only idle.
             if time.monotonic() >= deadline:
                 raise TimeoutError
             if silent_since is None:
                 silent_since = time.monotonic() if stub else started
                 reason = self._explanation()
                 is_news = not reason or reason != logged_reason
-                if wait_out_outage and self._has_answered and is_news and not self._closed.is_set():
+                if through_outage and self._has_answered and is_news and not self._closed.is_set():
                     logged_reason = reason
                     what = reason or "The coordinator is away."
                     log.info("%s Waiting for it; training goes on.", what)
-            if time.monotonic() - silent_since >= self._patience_seconds(wait_out_outage):
+            if time.monotonic() - silent_since >= self._retry_seconds(through_outage):
                 raise UnreachableError(
                     self._explanation()
                     or find_tls_fault(self._channels, self._credentials)
@@ -174,7 +174,7 @@ class Connection:
         raise CoordinatorError("The client is closed.")
 
     def is_callers_job(self, job_user: str | None, create_time: float) -> bool:
-        """Whether the job with this user and time is known to have come from this caller."""
+        """Tells whether the job with this user and time is known to have come from this caller."""
         address, caller = self.call(
             lambda stub: (
                 stub.address,
@@ -188,7 +188,7 @@ class Connection:
         return create_time >= caller.private_since.ToMicroseconds() / 1e6
 
     def _may_call(self) -> bool:
-        """Any user can take a free port, and would be sent the job's files and `env`."""
+        """Checks who holds the default port. A stranger would be sent the job's files and `env`."""
         for address in self._must_be_own:
             listener = who_listens(*split_address(address))
             if listener is Listener.STRANGER:
@@ -204,7 +204,7 @@ class Connection:
         return True
 
     def _record_reason(self, address: str, error: grpc.RpcError) -> None:
-        """Only a coordinator's own refusal has status details. gRPC's failures have none."""
+        """Keeps the reason if the coordinator itself gave one: gRPC's failures have no details."""
         self._unavailable_reasons.pop(address, None)
         # A status that contradicts its details, as after a proxy rewrote it, is a ValueError.
         with suppress(ValueError):
@@ -217,19 +217,15 @@ class Connection:
             for address, reason in sorted(self._unavailable_reasons.items())
         )
 
-    def _patience_seconds(self, wait_out_outage: bool) -> float:
-        # An address that has only ever refused is more likely wrong than away. A slow one is busy.
+    def _retry_seconds(self, through_outage: bool) -> float:
+        # An address that has only ever refused is probably wrong, and one that timed out is busy.
         if not self._has_answered:
             is_likely_wrong = len(self._channels) == 1 and not self._has_timed_out
             return _FIRST_CONTACT_SECONDS if is_likely_wrong else _TAKEOVER_SECONDS
-        return (
-            self._outage_seconds
-            if wait_out_outage
-            else min(self._outage_seconds, _TAKEOVER_SECONDS)
-        )
+        return min(self._outage_seconds, math.inf if through_outage else _TAKEOVER_SECONDS)
 
     def _find_serving(self) -> Stub | None:
-        """Asks with a short deadline, so that a silent host does not hold up the real request."""
+        """Probes each address with a short deadline, so a silent host delays no real request."""
         for address, channel in self._channels.items():
             stub = Stub(address, channel)
             try:

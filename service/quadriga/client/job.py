@@ -34,51 +34,48 @@ class Job:
         return job_status(self._get().job)
 
     def page_url(self) -> str | None:
-        """The address of the job's web page, if the coordinator knows it."""
+        """Returns the address of the job's web page, if the coordinator knows it."""
         return self._get().page_url or None
 
     def wait(self, timeout: float | None = None) -> JobStatus:
-        """The final status, whichever it is. Raises TimeoutError after `timeout` seconds."""
+        """Returns the final status, even a failure. Raises TimeoutError after `timeout` seconds."""
         return next(status for status in self.watch(timeout) if status.has_ended)
 
     def watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
-        """The status now and whenever it changes, up to and including the final one."""
+        """Yields the status at once and at every change, up to and including the final one."""
         request = rpc.WatchJobRequest(id=self.id)
         deadline = math.inf if timeout is None else time.monotonic() + timeout
 
         def open_stream(stub: JobServiceStub) -> Iterable[rpc.WatchJobResponse]:
             if deadline == math.inf:
                 return stub.WatchJob(request)
-            # Long enough for one answer, so that a timeout of 0 still sees a job that has ended.
+            # Allow time for one answer, so that a timeout of 0 still sees a job that has ended.
             return stub.WatchJob(request, timeout=max(deadline - time.monotonic(), 0.5))
 
         try:
-            for response in self._connection.stream(
-                open_stream, wait_out_outage=True, deadline=deadline
-            ):
+            responses = self._connection.stream(open_stream, through_outage=True, deadline=deadline)
+            for response in responses:
                 yield job_status(response.job)
         except TimeoutError:
             raise TimeoutError(f"Job {self.id} has not ended after {timeout:g} s.") from None
 
     def logs(self, follow: bool = False, *, after: int = 0) -> Iterator[LogLine]:
-        """The lines with a sequence number above `after`; with `follow`, until the job ends."""
+        """Yields the lines numbered above `after`. With `follow`, it goes on until the job ends."""
         request = rpc.StreamLogsRequest(id=self.id, after_sequence=after, follow=follow)
-        responses = self._connection.stream(
-            lambda stub: stub.StreamLogs(request), wait_out_outage=follow
-        )
-        for response in responses:
+        stream = self._connection.stream
+        for response in stream(lambda stub: stub.StreamLogs(request), through_outage=follow):
             for line in response.lines:
                 request.after_sequence = line.sequence
                 yield log_line(line)
 
     def metrics(self, *, after_step: int = 0, max_points: int = 0) -> list[dict[str, float]]:
-        """One dict per step, in order. `max_points` thins a long history evenly."""
+        """Returns one dict per step, in order. `max_points` downsamples a long history evenly."""
         return list(self.iter_metrics(after_step=after_step, max_points=max_points))
 
     def iter_metrics(
         self, *, after_step: int = 0, max_points: int = 0
     ) -> Iterator[dict[str, float]]:
-        """As `metrics`, fetching a page at a time."""
+        """Yields what `metrics` returns, fetching a page at a time."""
         request = rpc.ListMetricsRequest(
             id=self.id, page_size=_PAGE_SIZE, after_step=after_step, max_points=max_points
         )

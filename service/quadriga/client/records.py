@@ -200,7 +200,7 @@ def token_status(token: access_service_pb2.Token) -> TokenStatus:
 
 
 def _spec_keys(spec: spec_pb2.JobSpec) -> dict[str, Any]:
-    """Unchecked, since a newer coordinator may allow what this client's rules do not."""
+    """Converts a spec without checking it, since a newer coordinator may allow more."""
     keys = set_fields(spec)
     keys["args"] = json.loads(keys.pop("args_json", "{}"))
     return keys

@@ -30,7 +30,7 @@ def prepare(
     overrides: Overrides = (),
     exclude: Iterable[Path] = (),
 ) -> Submission:
-    """Needs no coordinator, so bad input is found before anything starts. Raises InputError."""
+    """Checks and packs a job without a coordinator, so bad input shows early. Raises InputError."""
     if isinstance(job, Mapping):
         return _packed(job_from_keys(job, overrides), folder, exclude)
     spec = load_job(job, overrides)
@@ -41,7 +41,7 @@ def prepare(
 
 
 def _checkpoint_path(text: str, folder: Path | str | None) -> Path:
-    """A checkpoint is too large to travel with the job, so the workers get its absolute path."""
+    """Resolves `init_from` to an absolute path, since a checkpoint is too large for the bundle."""
     if Path(text).is_absolute():
         return Path(text)  # Perhaps only the workers have it.
     path = Path(folder or ".", os.path.expanduser(text)).resolve()  # noqa: PTH111 - never raises

@@ -1,4 +1,4 @@
-"""Where a browser finds the page."""
+"""Works out the URL at which a browser finds the web page."""
 
 from quadriga.wire.transport.channels import is_loopback, join_address
 
@@ -8,12 +8,12 @@ def page_url(host: str, port: int, *, has_tls: bool) -> str:
 
 
 def clients_reach(http_host: str, grpc_host: str) -> bool:
-    """Whether `http_host` means this machine to everyone who can call `grpc_host`."""
+    """Tells whether `http_host` names this machine for everyone who can call `grpc_host`."""
     if is_loopback(http_host):
         return is_loopback(grpc_host)
     return http_host not in ("0.0.0.0", "::")
 
 
 def job_url(page: str, job_id: str) -> str:
-    """Empty if `page` is."""
+    """Returns the URL of a job's page, or "" if the coordinator's own is unknown."""
     return page and f"{page}#/jobs/{job_id}"

@@ -97,13 +97,14 @@ async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None
     grpc_port = _bind_grpc(server, *settings.listen, security)
     own_address = join_address(_LOOPBACK_OF.get(settings.listen[0], settings.listen[0]), grpc_port)
     own = Credentials(election.authorizer.own_token, security.ca) if security else NO_CREDENTIALS
-    call_self = functools.partial(_call, own_address, own)
-    listener = _listen("--http", *settings.http)
+    call_self = functools.partial(_call_self, own_address, own)
+    with _explaining_bind_errors("--http", *settings.http):
+        listener = listen(*settings.http)
     http_port = listener.getsockname()[1]
     url = page_url(settings.http[0], http_port, has_tls=bool(security))
     url_for_clients = url if clients_reach(settings.http[0], settings.listen[0]) else ""
     add_JobServiceServicer_to_server(JobService(election, settings, url_for_clients), server)
-    # Before any call is taken, so that a caller who saw the addresses finds it ready.
+    # Lead before serving, so that whoever has seen the addresses finds a ready coordinator.
     await election.try_to_lead()
     # Only now is it certain that no other coordinator serves this SQLite database.
     access_service = AccessService(election, _record_privacy(settings))
@@ -124,12 +125,12 @@ async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None
             await leading
     finally:
         _exit_within(SHUTDOWN_SECONDS, 0 if leading.cancelled() else 1)
-        # The term is over, so held calls and streams answer UNAVAILABLE by themselves.
+        # Leadership has ended, so held calls and streams answer UNAVAILABLE by themselves.
         await server.stop(grace=0.5)
 
 
 def _record_privacy(settings: Settings) -> float | None:
-    """Returns the time since which it has been private, if it is."""
+    """Records whether the coordinator is private, and if it is, returns since when."""
     database = settings.sqlite_file
     if settings.is_private:
         return owner.private_since(database)
@@ -149,8 +150,8 @@ def _explaining_storage_errors(database: Path) -> Iterator[None]:
         ) from None
 
 
-async def _call(address: str, credentials: Credentials) -> None:
-    """Only its duration matters. It uses the agents' method, as gRPC queues each one apart."""
+async def _call_self(address: str, credentials: Credentials) -> None:
+    """Calls this coordinator to measure how long agents queue. gRPC has a queue per method."""
     async with open_aio_channel(address, credentials, certified_name="localhost") as channel:
         with suppress(grpc.RpcError):
             stub = cast("AgentServiceAsyncStub", AgentServiceStub(channel))
@@ -171,28 +172,23 @@ def _serve_http(
 
 
 def _bind_grpc(server: grpc.aio.Server, host: str, port: int, security: Security | None) -> int:
-    # Try the port first: gRPC's own error hides the reason, and comes with lines of its own log.
-    _listen("--listen", host, port).close()
-    try:
+    with _explaining_bind_errors("--listen", host, port):
+        # Try the port first: gRPC's error hides the reason, and comes with lines of its own log.
+        listen(host, port).close()
         if security:
             return server.add_secure_port(join_address(host, port), security.certificate.for_grpc)
         return server.add_insecure_port(join_address(host, port))
-    except RuntimeError as error:
-        raise _cannot_listen("--listen", host, port, str(error)) from None
 
 
-def _listen(flag: str, host: str, port: int) -> socket.socket:
+@contextmanager
+def _explaining_bind_errors(flag: str, host: str, port: int) -> Iterator[None]:
     try:
-        return listen(host, port)
-    except OSError as error:
-        raise _cannot_listen(flag, host, port, error.strerror) from None
-
-
-def _cannot_listen(flag: str, host: str, port: int, reason: str | None) -> InputError:
-    return InputError(
-        f"Cannot listen on {join_address(host, port)}: {reason}. If another coordinator runs "
-        f"there, stop it; otherwise give another {flag}."
-    )
+        yield
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot listen on {join_address(host, port)}: {getattr(error, 'strerror', error)}. "
+            f"If another coordinator runs there, stop it; otherwise give another {flag}."
+        ) from None
 
 
 def _tune_process() -> None:
@@ -206,7 +202,7 @@ def _tune_process() -> None:
 
 
 def _exit_within(seconds: float, status: int) -> None:
-    """Python joins its threads on exit, and one may be stuck on a frozen database."""
+    """Bounds the exit: Python joins its threads, and one may be stuck on a frozen database."""
     timer = threading.Timer(seconds, os._exit, [status])
     timer.daemon = True
     timer.start()

@@ -57,7 +57,7 @@ def open_aio_channel(
 
 
 def uses_tls(address: str, credentials: Credentials) -> bool:
-    """A token travels only under TLS. On loopback, one without a CA is left at home."""
+    """A token is sent only under TLS. On loopback with no CA, neither is used."""
     if credentials.ca:
         return True
     return bool(credentials.token) and not is_loopback(split_address(address)[0])
@@ -78,7 +78,7 @@ def parse_addresses(text: str) -> list[str]:
 
 
 def split_address(address: str) -> tuple[str, int]:
-    """The host, without an IPv6 address's brackets, and the port. Raises InputError."""
+    """Returns the host, without an IPv6 address's brackets, and the port. Raises InputError."""
     match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", address, re.ASCII)
     if not match or int(match[3]) > 65535:
         raise InputError(f"{address!r} is no address. Use HOST:PORT, as in {DEFAULT_COORDINATOR}.")
@@ -86,7 +86,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def join_address(host: str, port: int) -> str:
-    """The inverse of `split_address`."""
+    """Joins what `split_address` splits."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -107,5 +107,5 @@ def _tls(credentials: Credentials) -> grpc.ChannelCredentials:
 
 
 def _target(address: str) -> str:
-    # Spelled out, since gRPC would take a host named "unix" or "dns" for a scheme.
+    # Name the scheme, or gRPC would take a host called "unix" or "dns" for one.
     return f"dns:///{address}"

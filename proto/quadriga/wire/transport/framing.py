@@ -16,7 +16,7 @@ def frame(message: Message) -> bytes:
 
 
 def read_frame(stream: BinaryIO, message_type: type[M]) -> M | None:
-    """The next message, or None if the other end is gone, even in the middle of one."""
+    """Returns the next message, or None if the other end has gone, even in the middle of one."""
     header = stream.read(HEADER.size)
     if len(header) < HEADER.size:
         return None

@@ -1,4 +1,4 @@
-"""Finds out why TLS fails. To gRPC's caller, that looks like a coordinator that is away."""
+"""Explains a failed TLS handshake, which gRPC reports like a coordinator that is down."""
 
 import socket
 import ssl
@@ -13,7 +13,7 @@ _NOT_YET_VALID, _EXPIRED, _OTHER_HOST, _OTHER_ADDRESS = 9, 10, 62, 64
 
 
 def find_tls_fault(addresses: Iterable[str], credentials: Credentials) -> str | None:
-    """A sentence, unless TLS is not to blame. It shakes hands, and sends nothing else."""
+    """Returns what is wrong with TLS, or None. It sends a handshake and nothing else."""
     return next(filter(None, (_fault_at(address, credentials) for address in addresses)), None)
 
 

@@ -1,4 +1,4 @@
-"""A cluster's own certificate authority. Nothing here touches a file."""
+"""Signs a cluster's certificates with its own authority. Nothing here touches a file."""
 
 import ipaddress
 import re
@@ -18,9 +18,9 @@ from quadriga.wire.security.server_certificate import WORKER_NAME, WORKER_URI
 Key = ec.EllipticCurvePrivateKey
 
 AUTHORITY_LIFE = timedelta(days=3650)
-# The longest that Apple's browsers accept.
+# This is the longest validity that Apple's browsers accept.
 CERTIFICATE_LIFE = timedelta(days=824)
-# For hosts whose clocks are behind.
+# Certificates start this early, so that hosts whose clocks are behind accept them.
 _BACKDATING = timedelta(hours=1)
 _HOST_NAME = re.compile(r"(\*\.)?(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
 
@@ -36,7 +36,7 @@ class Authority(NamedTuple):
         return self._certify("coordinator", key, names, [ExtendedKeyUsageOID.SERVER_AUTH], now)
 
     def certify_worker(self, key: Key, now: datetime) -> x509.Certificate:
-        """It has none of the coordinator's names, so a worker cannot pose as the coordinator."""
+        """Leaves out the coordinator's names, so that a worker cannot pose as the coordinator."""
         names = [x509.DNSName(WORKER_NAME), x509.UniformResourceIdentifier(WORKER_URI)]
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return self._certify("worker", key, names, uses, now)
@@ -65,14 +65,14 @@ def new_key() -> Key:
 
 
 def new_authority(key: Key, now: datetime) -> Authority:
-    # A name of its own, so that one trust store can hold the authorities of several clusters.
+    # The name is unique, so that one trust store can hold the authorities of several clusters.
     name = _name(f"authority {secrets.token_hex(4)}")
     draft = _draft(name, key, now, AUTHORITY_LIFE, is_authority=True)
     return Authority(draft.issuer_name(name).sign(key, hashes.SHA256()), key)
 
 
 def parse_host(text: str) -> str:
-    """A name or an address as a certificate spells it. Raises InputError."""
+    """Returns a host name or an address as a certificate spells it. Raises InputError."""
     try:
         address = ipaddress.ip_address(text.strip().strip("[]"))
     except ValueError:

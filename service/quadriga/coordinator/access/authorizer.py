@@ -1,4 +1,4 @@
-"""Turns a token into a caller, from memory alone, so that a database outage locks nobody out."""
+"""Checks tokens against a list in memory, so that a database outage locks nobody out."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ _REVOKED = "This token has been revoked. Ask an admin for a new one."
 
 
 class DeniedError(Exception):
-    """Its message is for the caller, and never holds the token."""
+    """A caller was turned away. The message is sent to them, and never holds the token."""
 
 
 class UnauthenticatedError(DeniedError):
@@ -21,7 +21,7 @@ class UnauthenticatedError(DeniedError):
 
 
 class UnknownTokenError(UnauthenticatedError):
-    """Only the leader can be sure of this: a standby's list is up to a second old."""
+    """The token is not in the list. A standby's list is up to a second old, so it may be wrong."""
 
 
 class ForbiddenError(DeniedError):
@@ -31,11 +31,11 @@ class ForbiddenError(DeniedError):
 class Caller(NamedTuple):
     name: str
     role: Role
-    # None where no tokens are checked, and for the coordinator's calls to itself.
+    # It is None if the coordinator checks no tokens, and in the coordinator's calls to itself.
     token: Token | None = None
 
     def check_owns(self, job_id: str, job_user: str) -> None:
-        """Raises ForbiddenError."""
+        """Raises ForbiddenError unless the caller is the job's user or an admin."""
         if self.role is not Role.ADMIN and self.name != job_user:
             owner = f"belongs to {job_user}" if job_user else "was submitted without a token"
             raise ForbiddenError(
@@ -48,19 +48,19 @@ _ITSELF = Caller("coordinator", Role.WORKER)
 
 
 class Authorizer:
-    """`admit` may be called on any thread, and the rest only on the event loop."""
+    """Knows the tokens. `authorize` may run on any thread, the rest only on the event loop."""
 
     def __init__(self, *, is_open: bool) -> None:
         self.is_open = is_open
-        # By hash. Replaced whole and never changed, which is what makes threads safe.
+        # The keys are hashes. Threads may read the mapping since it is replaced and never changed.
         self.tokens: Mapping[str, Token] = {}
-        # For the coordinator's calls to itself. It dies with the process.
+        # The coordinator calls itself with this token, which is never stored.
         self.own_token = new_token()
         self._own_hash = token_hash(self.own_token)
         self._open_calls: dict[asyncio.Timeout, Token] = {}
 
     def authorize(self, token: str, *roles: str) -> Caller:
-        """The token's holder, whose role must include one of `roles`. Raises DeniedError."""
+        """Returns the token's holder if their role includes one of `roles`. Raises DeniedError."""
         if self.is_open:
             return _ANYONE
         caller = self._identify(token)
@@ -73,15 +73,15 @@ class Authorizer:
         return caller
 
     def load(self, tokens: Iterable[Token]) -> None:
-        """Replaces the list, and ends the calls of tokens that are no longer good."""
+        """Replaces the list, and ends the open calls of tokens that are revoked or gone."""
         self.tokens = {token.sha256: token for token in tokens}
         for timeout, token in self._open_calls.items():
-            if not self._is_good(token) and not timeout.expired():
+            if not self._is_valid(token) and not timeout.expired():
                 timeout.reschedule(0)
 
     def confirm(self, caller: Caller) -> None:
-        """Raises UnauthenticatedError if its token has been revoked since it was admitted."""
-        if caller.token and not self._is_good(caller.token):
+        """Raises UnauthenticatedError if the caller's token was revoked after the call began."""
+        if caller.token and not self._is_valid(caller.token):
             raise UnauthenticatedError(_REVOKED)
 
     @contextlib.asynccontextmanager
@@ -121,5 +121,5 @@ class Authorizer:
             "cluster, or ask an admin for a new one."
         )
 
-    def _is_good(self, token: Token) -> bool:
+    def _is_valid(self, token: Token) -> bool:
         return token.sha256 in self.tokens and not self.tokens[token.sha256].is_revoked

@@ -40,7 +40,7 @@ class Secured:
 
 
 def secure(root: Path, hosts: Sequence[str], now: datetime, *, renew: bool = False) -> Secured:
-    """`renew` signs both certificates again, for the same keys. Raises InputError."""
+    """Adds what is missing. `renew` signs new certificates for the same keys. Raises InputError."""
     try:
         return _Folders(root, now).complete([parse_host(host) for host in hosts], renew)
     except OSError as error:

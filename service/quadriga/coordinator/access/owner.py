@@ -14,7 +14,7 @@ from quadriga.wire.transport.channels import split_address
 
 
 def check_is_owner(caller: tuple[str, int], server: tuple[str, int]) -> None:
-    """Takes the two ends of a connection. Raises ForbiddenError."""
+    """Raises ForbiddenError unless the connection between these ends comes from the owner."""
     if not is_trusted_caller(caller, server):
         raise ForbiddenError(
             f"This coordinator serves only {user_name(os.geteuid())}, who started it. To share "
@@ -23,14 +23,14 @@ def check_is_owner(caller: tuple[str, int], server: tuple[str, int]) -> None:
 
 
 def check_peer_is_owner(peer: str, listen_host: str, port: int) -> None:
-    """`peer` is as gRPC gives it, such as ipv6:%5B::1%5D:40000. Raises ForbiddenError."""
+    """Checks a peer as gRPC spells it, such as ipv6:%5B::1%5D:40000. Raises ForbiddenError."""
     family, _, address = unquote(peer).partition(":")
     hosts = numeric_hosts(listen_host)
     check_is_owner(split_address(address), (hosts[-1] if family == "ipv6" else hosts[0], port))
 
 
 def make_database_private(database: Path) -> None:
-    """SQLite gives its side files the database's mode. Raises OSError and InputError."""
+    """Shuts other users out of the database and its side files. Raises OSError and InputError."""
     database.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     for suffix in ("", ".lock"):
         with suppress(FileExistsError):
@@ -40,7 +40,7 @@ def make_database_private(database: Path) -> None:
 
 
 def private_since(database: Path | None) -> float:
-    """The time from which every job without a user is known to be the owner's.
+    """Returns the time from which every job without a user is known to be the owner's.
 
     It is kept beside an SQLite database. On PostgreSQL, any other coordinator may have been open.
     """
@@ -50,7 +50,7 @@ def private_since(database: Path | None) -> float:
     record = _record(database)
     with suppress(OSError, ValueError):
         return float(record.read_text())
-    # Whoever submitted a job to `quadriga run`, its code has run as the owner already.
+    # In a home of `quadriga run`, every job's code has already run as the owner, whoever sent it.
     is_of_run = database.with_name("run.lock").exists() and not record.exists()
     since = 0.0 if is_of_run else now
     with suppress(OSError):  # On a full disk, the next start claims a later time.
@@ -59,7 +59,7 @@ def private_since(database: Path | None) -> float:
 
 
 def record_as_open(database: Path) -> None:
-    """Anyone can submit from now on. Raises OSError."""
+    """Records that any user can submit jobs from here on. Raises OSError."""
     write_private(_record(database), "")
 
 

@@ -1,4 +1,4 @@
-"""What a coordinator knows of a token, and the file that tells it of the first ones."""
+"""A token as the coordinator stores it, and the file that holds a cluster's first tokens."""
 
 import json
 import re
@@ -35,7 +35,7 @@ class Token:
 def parse_token(*, sha256: str, name: str, role: str, create_time: float) -> Token:
     """Raises InputError."""
     if not re.fullmatch(r"[0-9a-f]{64}", sha256):
-        # Not quoted, since it may be the token itself.
+        # The value is not shown, since it may be the token itself.
         raise InputError("sha256 is not a token's SHA-256. Give it as 64 lower-case hex digits.")
     return Token(sha256, check_holder(name), parse_role(role), float(create_time))
 

@@ -41,10 +41,9 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
         token = parse_token(
             sha256=request.sha256, name=request.name, role=request.role, create_time=time.time()
         )
-        # Shielded, or a caller who hangs up could leave the database and the gate apart.
-        return pb.CreateTokenResponse(
-            token=token_message(await asyncio.shield(self._create(token)))
-        )
+        # Without the shield, a caller who hangs up could leave the token stored but not loaded.
+        token = await asyncio.shield(self._create(token))
+        return pb.CreateTokenResponse(token=token_message(token))
 
     async def ListTokens(
         self, request: pb.ListTokensRequest, context: Context
@@ -83,8 +82,8 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
                 raise StatusError(grpc.StatusCode.NOT_FOUND, "TOKEN_NOT_FOUND", message)
             if token.is_revoked:
                 return token
-            good = [other for other in self._authorizer.tokens.values() if not other.is_revoked]
-            if [other for other in good if other.role is Role.ADMIN] == [token]:
+            valid = [other for other in self._authorizer.tokens.values() if not other.is_revoked]
+            if [other for other in valid if other.role is Role.ADMIN] == [token]:
                 message = f"Token {token.id} is the last admin's token. Create another first."
                 raise StatusError(grpc.StatusCode.FAILED_PRECONDITION, "LAST_ADMIN", message)
             return await self._save(leader, dataclasses.replace(token, revoke_time=time.time()))
@@ -98,9 +97,8 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
         return token
 
     def _find(self, token_id: str) -> Token | None:
-        return next(
-            (token for token in self._authorizer.tokens.values() if token.id == token_id), None
-        )
+        tokens = self._authorizer.tokens.values()
+        return next((token for token in tokens if token.id == token_id), None)
 
     def _require_leader(self) -> Leader:
         if self._authorizer.is_open:

@@ -17,7 +17,7 @@ from quadriga.wire.errors import InputError
 
 MAX_EARLIER_STEPS = 1_000
 
-# The coordinator sends this to itself, to learn how long agents wait in line.
+# The coordinator sends this to itself, to learn how long agents' calls queue.
 PROBE = ReconcileRequest(assignments_version="probe")
 
 
@@ -34,7 +34,7 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
         acknowledgements = _acknowledgements(request)
         earlier_steps = await _read_earlier_steps(leader, request)
         if request.joining and workers.is_superseded(cluster, request.worker):
-            # It has only just started, so it is the newer agent, whatever its clock says.
+            # A joining agent has just started, so it is the newer, whatever its clock says.
             known = cluster.workers[request.worker.id].info
             return ReconcileResponse(incarnation_to_exceed=known.incarnation)
         _refuse_superseded(leader, request.worker)
@@ -42,7 +42,7 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
         leader.publish()
         worker, with_its_events = cluster.workers[request.worker.id], leader.covering_commit()
         if _reports_an_exit(request):
-            # Then this response can carry the attempt that follows.
+            # Wait for the scheduler, so that this response can carry the next attempt.
             await leader.scheduled()
         elif request.assignments_version == workers.assignments_version(cluster, worker):
             await _hold(leader, request, context.time_remaining())
@@ -56,7 +56,7 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
             # Only the acknowledgements are new, and after a hold their events are long stored.
             await leader.committed(with_its_events)
         else:
-            # A deposed leader's word could make the agent kill what the new leader has started.
+            # Stale assignments from a deposed leader could make the agent kill a newer attempt.
             await leader.durable(confirm_lead=True)
         return response
 
@@ -80,7 +80,7 @@ def _acknowledgements(request: ReconcileRequest) -> list[Acknowledgement]:
 
 
 async def _read_earlier_steps(leader: Leader, request: ReconcileRequest) -> reports.EarlierSteps:
-    """Enough of the history to give every metric its value as of a rollback."""
+    """Reads enough history to give every metric its value at each step that a job rolls back to."""
     earlier = {}
     for job, step in reports.rollbacks(leader.cluster, request):
         await leader.durable()
@@ -105,7 +105,7 @@ async def _hold(
     if not seconds:
         return
     if seconds_to_deadline is not None:
-        # A call that waited long in line must not time out too, or its agent would reconnect.
+        # Answer before the deadline even if the call queued long, or its agent would reconnect.
         seconds = min(seconds, seconds_to_deadline * 0.75)
     # Jitter spreads out agents that all arrived together, as they do after a takeover.
     change = leader.worker_wakeups.next(request.worker.id)

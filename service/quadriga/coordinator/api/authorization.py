@@ -1,8 +1,8 @@
-"""Lets a call in by the rules, before its request is read, and ends it if its token is revoked."""
+"""Authorizes each call before its request is read, and ends it if its token is revoked."""
 
-import contextlib
 import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any, NoReturn
 
 import grpc
@@ -21,14 +21,14 @@ from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.wire.errors import InputError
 from quadriga.wire.transport.channels import bearer_token
 
-# It confirms its caller by itself, since an admin who revokes their own token is owed an answer.
+# This call is not cut short by a revocation, so an admin can revoke their own token.
 _REVOKE_TOKEN = "/quadriga.v1.AccessService/RevokeToken"
 
 _caller = contextvars.ContextVar[Caller]("caller")
 
 
 def current_caller() -> Caller:
-    """Who made the call that is being handled."""
+    """Returns who made the call that is being handled."""
     return _caller.get()
 
 
@@ -69,14 +69,12 @@ class AuthorizationInterceptor(grpc.aio.ServerInterceptor):
 
     def _authorize(self, call: grpc.HandlerCallDetails) -> Caller:
         if not (roles := REQUIRED_ROLES.get(call.method)):
-            raise ForbiddenError(
-                f"{call.method} has no rule in the coordinator's api/permissions.py."
-            )
+            raise ForbiddenError(f"{call.method} has no rule in the coordinator's permissions.py.")
         header = str(dict(call.invocation_metadata or ()).get("authorization", ""))
         try:
             return self._authorizer.authorize(bearer_token(header), *roles)
         except UnknownTokenError:
-            self._election.require_leader()  # The token may be new, so send its holder there.
+            self._election.require_leader()  # A standby may not know a new token yet.
             raise
 
     async def _unary(self, behaviour: Any, request: Any, context: Context) -> Any:
@@ -90,7 +88,7 @@ class AuthorizationInterceptor(grpc.aio.ServerInterceptor):
         self, behaviour: Any, request: Any, context: Context
     ) -> AsyncIterator[Any]:
         try:
-            async with contextlib.aclosing(behaviour(request, context)) as responses:
+            async with aclosing(behaviour(request, context)) as responses:
                 while True:
                     # The yield stays outside, or the interruption would land in gRPC's own code.
                     async with self._authorizer.until_revoked(current_caller()):
@@ -103,10 +101,10 @@ class AuthorizationInterceptor(grpc.aio.ServerInterceptor):
 
 
 def _checking_peer(handler: Any, check_peer: Callable[[str], None]) -> Any:
-    """Only a handler is told its peer, so this one takes any request as a stream to read it later.
+    """Checks the peer before the request is read, by taking every request as a stream.
 
-    That order matters: a request that could still be read came over the connection that was
-    checked, and not over an earlier one from the same port.
+    gRPC tells only a handler its peer. The order matters: a request that can still be read came
+    over the connection that was checked, and not over an earlier one from the same port.
     """
     behaviour = (
         handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
@@ -127,9 +125,7 @@ def _checking_peer(handler: Any, check_peer: Callable[[str], None]) -> Any:
         return await behaviour(await authorize(requests, context), context)
 
     async def streaming(requests: Any, context: Context) -> AsyncIterator[Any]:
-        async with contextlib.aclosing(
-            behaviour(await authorize(requests, context), context)
-        ) as sent:
+        async with aclosing(behaviour(await authorize(requests, context), context)) as sent:
             async for response in sent:
                 yield response
 
@@ -140,7 +136,7 @@ def _checking_peer(handler: Any, check_peer: Callable[[str], None]) -> Any:
 
 
 def _refusing(error: Exception) -> Any:
-    """A handler for a call of any kind, which reads nothing that the caller sends."""
+    """Returns a handler that refuses a call of any kind, without reading what the caller sends."""
 
     async def refuse(_requests: Any, context: Context) -> NoReturn:
         await abort(context, error)

@@ -1,4 +1,4 @@
-"""Takes bundles in, and keeps one from being collected while a job is submitted with it."""
+"""Receives bundles, and keeps one from being deleted while a job is submitted with it."""
 
 import asyncio
 import contextlib
@@ -40,8 +40,8 @@ async def receive(leader: Leader, pieces: AsyncIterator[UploadBundleRequest]) ->
 
 
 @contextlib.asynccontextmanager
-async def kept(leader: Leader, digest: str) -> AsyncIterator[None]:
-    """Inside, the bundle is stored and stays so. An empty digest is a job without one."""
+async def locked(leader: Leader, digest: str) -> AsyncIterator[None]:
+    """Checks that the bundle exists, and locks it. An empty digest is a job without a bundle."""
     if not digest:
         yield
         return

@@ -1,5 +1,6 @@
 """JobService: what clients call."""
 
+import copy
 import reprlib
 import secrets
 import time
@@ -33,14 +34,14 @@ from quadriga.v1 import job_service_pb2 as pb
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.tokens import Role
 
-# A change of state is sent at once. Progress, log lines and a place in line wait this long.
+# A stream sends a change of state at once. Progress, logs and queue positions wait this long.
 REFRESH_SECONDS = 0.25
 REMEMBERED_RESUMES = 20
 
 
 class JobService(job_service_pb2_grpc.JobServiceServicer):
     def __init__(self, election: Election, settings: Settings, page_url: str) -> None:
-        """`page_url` is empty if it cannot be known."""
+        """`page_url` is empty if the coordinator cannot know how its clients reach the page."""
         self._page_url = page_url
         self._election = election
         self._checkpoint_root = settings.checkpoint_root
@@ -75,7 +76,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         spec, bundle = validation.completed_spec(request.spec), request.bundle_digest
         digest = validation.request_digest(pb.SubmitJobRequest(spec=spec, bundle_digest=bundle))
         user = current_caller().name
-        async with bundles.kept(leader, bundle):
+        async with bundles.locked(leader, bundle):
             if job := await find_by_request(leader, request.request_id):
                 validation.check_same_user(request.request_id, job, user)
                 validation.check_repeat(request.request_id, job.request_digest, digest, job)
@@ -108,10 +109,9 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         before = paging.read_token(request.page_token, ["jobs", states], first=2**62)
         found, has_more = await newest_jobs(leader, before, states, size)
         now = time.time()
-        page = paging.within_page_bytes(
-            messages.job_message(leader.cluster, job, now) for job in found
-        )
-        # A job may have moved on since the query.
+        described = (messages.job_message(leader.cluster, job, now) for job in found)
+        page = paging.within_page_bytes(described)
+        # A job's state may have changed since the query.
         response = pb.ListJobsResponse(jobs=[v for v in page if not states or v.state in states])
         if has_more or len(page) < len(found):
             last = found[len(page) - 1].number
@@ -133,12 +133,10 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
     ) -> pb.ResumeJobResponse:
         leader = self._election.require_leader()
         validation.check_id("request_id", request.request_id)
-        async with bundles.kept(leader, request.bundle_digest):
+        async with bundles.locked(leader, request.bundle_digest):
             job = await find_own_job(leader, request.id)
             if job.shares_checkpoints:
-                validation.resumed_spec(
-                    job, request
-                )  # A bad request is refused before a long copy.
+                validation.resumed_spec(job, request)  # Refuse a bad request before a long copy.
                 job = await self._with_own_checkpoints(leader, job)
             self._resume(leader, job, request)
         await leader.scheduled()
@@ -211,9 +209,9 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         while True:
             change = leader.job_wakeups.next(job.id)
             message = await _durable_message(leader, job)
-            if (gist := _without_timings(message)) != sent:
+            if (current := _without_timings(message)) != sent:
                 yield pb.WatchJobResponse(job=message)
-                sent = gist
+                sent = current
             if message.HasField("end_time"):
                 return
             await wait_at_most(change, REFRESH_SECONDS)
@@ -266,9 +264,8 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         size, known = paging.page_size(request.page_size, 50, 1_000), leader.cluster.workers
         after = paging.read_token(request.page_token, "workers", first="")
         rest, now = sorted(id_ for id_ in known if id_ > after), time.time()
-        page = paging.within_page_bytes(
-            messages.worker_message(known[id_], now) for id_ in rest[:size]
-        )
+        described = (messages.worker_message(known[id_], now) for id_ in rest[:size])
+        page = paging.within_page_bytes(described)
         response = pb.ListWorkersResponse(workers=page)
         if len(page) < len(rest):
             response.next_page_token = paging.make_token("workers", page[-1].info.id)
@@ -299,9 +296,8 @@ async def _durable_message(leader: Leader, job: Job) -> job_pb2.Job:
 
 
 def _without_timings(message: job_pb2.Job) -> bytes:
-    """The job without the figures that change with time alone."""
-    gist = job_pb2.Job()
-    gist.CopyFrom(message)
-    gist.ClearField("seconds_spent")
-    gist.ClearField("goodput")
-    return gist.SerializeToString(deterministic=True)
+    """Serializes the job without the figures that change with time alone."""
+    stable = copy.deepcopy(message)
+    stable.ClearField("seconds_spent")
+    stable.ClearField("goodput")
+    return stable.SerializeToString(deterministic=True)

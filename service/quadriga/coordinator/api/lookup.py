@@ -15,14 +15,14 @@ from quadriga.coordinator.store.reader import StoreReader
 async def find_job(leader: Leader, job_id: str) -> Job:
     validation.check_id("id", job_id)
     if not (found := await leader.find_jobs([job_id])):
-        await leader.durable()  # It may just have been deleted.
+        await leader.durable()  # If it was just deleted, commit that before saying so.
         message = f"There is no job {job_id!r}. See `quadriga list`."
         raise StatusError(grpc.StatusCode.NOT_FOUND, "JOB_NOT_FOUND", message)
     return found[0]
 
 
 async def find_own_job(leader: Leader, job_id: str) -> Job:
-    """For calls that change a job, which only its user and admins may."""
+    """Finds a job for a call that changes it, which only its user and admins may make."""
     job = await find_job(leader, job_id)
     current_caller().check_owns(job.id, job.user)
     return job
@@ -40,10 +40,10 @@ async def find_by_request(leader: Leader, request_id: str) -> Job | None:
 async def newest_jobs(
     leader: Leader, before_number: int, states: Collection[JobState], count: int
 ) -> tuple[list[Job], bool]:
-    """Up to `count` jobs, and whether there are more. If there are, it gives at least one."""
+    """Returns up to `count` jobs, and whether there are more. If so, it returns at least one."""
     while True:
         job_ids = await leader.read(StoreReader.newest_job_ids, before_number, states, count + 1)
         found = await leader.find_jobs(job_ids[:count])
         if found or not job_ids:
             return found, len(job_ids) > count
-        await leader.durable()  # They have all just been deleted.
+        await leader.durable()  # All were just deleted. Commit that, and query again.

@@ -1,4 +1,4 @@
-"""The state as protocol messages."""
+"""Describes the coordinator's jobs, workers, tokens and assignments as protocol messages."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import access_service_pb2, job_pb2, spec_pb2, trainer_pb2, worker_pb2
 from quadriga.wire.jobs.spec_message import set_fields
 
-# A job with many attempts has to fit in a message. The newest keep their whole detail.
+# Only the newest attempts keep their whole detail, so that a job with many fits in a message.
 DETAILED_ATTEMPTS = 10
 SHORT_DETAIL_LENGTH = 300
 
@@ -51,9 +51,8 @@ def job_message(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
         files_read=job.files_read,
     )
     if job.submitted_keys:
-        message.submitted_spec.CopyFrom(
-            spec_pb2.JobSpec(**set_fields(job.spec) | job.submitted_keys)
-        )
+        submitted_keys = set_fields(job.spec) | job.submitted_keys
+        message.submitted_spec.CopyFrom(spec_pb2.JobSpec(**submitted_keys))
     if training.setup:
         message.setup.CopyFrom(job_pb2.TrainingSetup(**dataclasses.asdict(training.setup)))
     if job.state == job_pb2.JOB_STATE_QUEUED:

@@ -22,13 +22,13 @@ def page_size(asked: int, default: int, most: int) -> int:
 
 
 def make_token(query: object, position: object) -> str:
-    """`query` is whatever the next request must repeat. Both are plain JSON values."""
+    """Encodes `position` for a next request that repeats `query`. Both are plain JSON values."""
     text = json.dumps(position)
     return base64.urlsafe_b64encode(f"{_checksum(query, text)} {text}".encode()).decode()
 
 
 def read_token(token: str, query: object, first: T) -> T:
-    """The position that `make_token` was given, or `first` without a token."""
+    """Returns the position that `make_token` was given, or `first` if there is no token."""
     if not token:
         return first
     try:
@@ -45,7 +45,7 @@ def read_token(token: str, query: object, first: T) -> T:
 
 
 def within_page_bytes(messages: Iterable[M]) -> list[M]:
-    """The first messages, and always at least one."""
+    """Takes the first messages that fit in a page, and always at least one."""
     page: list[M] = []
     size_bytes = 0
     for message in messages:
@@ -57,7 +57,7 @@ def within_page_bytes(messages: Iterable[M]) -> list[M]:
 
 
 def evenly_spaced(after: int, last: int, most: int) -> range:
-    """At most `most` steps in (after, last], `last` among them. 0 means all."""
+    """Picks at most `most` steps in (after, last], including `last`. With 0, it picks all."""
     stride = max(1, -(-(last - after) // most)) if most else 1
     return range(last, after, -stride)[::-1]
 

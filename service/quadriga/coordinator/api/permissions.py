@@ -1,11 +1,11 @@
-"""Who may make each call. A call that is not listed here is refused."""
+"""Says who may make each call. A call that is not listed here is refused."""
 
 from quadriga.wire.security.tokens import Role
 
 # Probes carry no token, and learn only whether this coordinator leads.
 PUBLIC = {"/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"}
 
-# A role includes those below it. The handlers of marked calls check more.
+# A role includes those below it. A comment names what the call's handler checks besides.
 REQUIRED_ROLES: dict[str, tuple[Role, ...]] = {
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": (Role.VIEWER,),
     "/quadriga.v1.JobService/GetJob": (Role.VIEWER,),

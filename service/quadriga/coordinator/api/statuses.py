@@ -1,4 +1,4 @@
-"""What every call gets: errors as statuses (AIP 193), and a measured duration."""
+"""Turns a handler's errors into gRPC statuses (AIP 193), and measures each call's duration."""
 
 import contextvars
 import functools
@@ -10,7 +10,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from quadriga.coordinator.access.authorizer import DeniedError, ForbiddenError, UnauthenticatedError
+from quadriga.coordinator.access.authorizer import ForbiddenError, UnauthenticatedError
 from quadriga.coordinator.leader import UnavailableError
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.wire.errors import InputError
@@ -24,18 +24,24 @@ _clock_start = contextvars.ContextVar[float]("clock_start")
 
 
 class StatusError(Exception):
-    """`reason` is a constant for programs, and `message` a sentence for a person."""
+    """Ends a call with `code`. `reason` is a constant for programs, and `message` is for people."""
 
     def __init__(self, code: grpc.StatusCode, reason: str, message: str) -> None:
         super().__init__(message)
         self.code, self.reason = code, reason
 
 
-_EXPECTED_ERRORS = (StatusError, InputError, UnavailableError, DeniedError)
+_STATUSES: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
+    InputError: (grpc.StatusCode.INVALID_ARGUMENT, "BAD_INPUT"),
+    UnauthenticatedError: (grpc.StatusCode.UNAUTHENTICATED, "BAD_TOKEN"),
+    ForbiddenError: (grpc.StatusCode.PERMISSION_DENIED, "FORBIDDEN"),
+    UnavailableError: (grpc.StatusCode.UNAVAILABLE, "NOT_LEADING"),
+}
+_EXPECTED_ERRORS: tuple[type[Exception], ...] = (StatusError, *_STATUSES)
 
 
 def restart_clock() -> None:
-    """Leaves the time so far out of this call's duration."""
+    """Leaves the time so far out of this call's measured duration."""
     _clock_start.set(time.perf_counter())
 
 
@@ -77,13 +83,8 @@ def wrap_handler(handler: Any, unary: Callable[..., Any], streaming: Callable[..
 def _as_status_error(error: Exception) -> StatusError:
     if isinstance(error, StatusError):
         return error
-    if isinstance(error, InputError):
-        return StatusError(grpc.StatusCode.INVALID_ARGUMENT, "BAD_INPUT", str(error))
-    if isinstance(error, UnauthenticatedError):
-        return StatusError(grpc.StatusCode.UNAUTHENTICATED, "BAD_TOKEN", str(error))
-    if isinstance(error, ForbiddenError):
-        return StatusError(grpc.StatusCode.PERMISSION_DENIED, "FORBIDDEN", str(error))
-    return StatusError(grpc.StatusCode.UNAVAILABLE, "NOT_LEADING", str(error))
+    code, reason = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    return StatusError(code, reason, str(error))
 
 
 async def abort(context: Context, error: Exception) -> NoReturn:

@@ -1,8 +1,9 @@
-"""Checks what callers send. Each function raises InputError or RefusalError."""
+"""Validates requests, and completes their specs. A bad one is an InputError or a StatusError."""
 
 import hashlib
 import re
 import reprlib
+from typing import Final
 
 import grpc
 from google.protobuf.message import Message
@@ -25,7 +26,7 @@ PLATFORMS = ("cpu", "gpu", "tpu")
 
 
 def completed_spec(spec: spec_pb2.JobSpec) -> spec_pb2.JobSpec:
-    """With every default filled in."""
+    """Returns the spec with every default filled in."""
     if spec.ByteSize() > MAX_SPEC_BYTES:
         raise InputError(
             f"The spec has {spec.ByteSize():,} bytes, and the limit is {MAX_SPEC_BYTES:,}. "
@@ -53,7 +54,7 @@ def resumed_spec(job: Job, request: ResumeJobRequest) -> spec_pb2.JobSpec:
             spec.ClearField(field.name)  # type: ignore[arg-type]
         spec.MergeFrom(spec_pb2.JobSpec(**set_fields(request.step_settings)))
     _change_resources(spec, request.resources)
-    _spell_out_microbatch_size(spec, job)
+    _pin_microbatch_size(spec, job)
     spec = completed_spec(spec)
     if job.state == job_pb2.JOB_STATE_SUCCEEDED and spec.steps <= job.spec.steps:
         message = f"Job {job.id} has done all its {job.spec.steps} steps. Ask for more steps."
@@ -89,7 +90,7 @@ def check_deletable(job: Job) -> None:
 
 
 def check_nobody_starts_from(cluster: Cluster, job: Job) -> None:
-    """A job reads its `init_from` at every start, until it has a checkpoint of its own."""
+    """Protects checkpoints that another job reads as `init_from` until it has saved its own."""
     for other in (*cluster.running.values(), *cluster.queue):
         is_inside = f"{other.spec.init_from}/".startswith(f"{job.checkpoint_location}/")
         if is_inside and not other.training.checkpoint:
@@ -162,26 +163,25 @@ def check_repeat(request_id: str, first_digest: str, digest: str, job: Job) -> N
 
 
 def check_same_user(request_id: str, job: Job, user: str) -> None:
-    """Otherwise the second user would be handed a job that is not theirs to cancel."""
+    """Keeps a reused request id from handing one user another's job."""
     if job.user != user:
         message = f"request_id {request_id!r} was used for another user's job. Choose another."
         raise StatusError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
 
 
 def _change_resources(spec: spec_pb2.JobSpec, asked: spec_pb2.ResourceSpec) -> None:
-    """What is not asked for stays, but a new size replaces the old one in any of its forms."""
-    size_keys = ("devices", "min_devices", "max_devices")
+    """Applies the fields that are set. A new device count replaces the old one in all its forms."""
+    size_keys: Final = ("devices", "min_devices", "max_devices")
     if any(field.name in size_keys for field, _ in asked.ListFields()):
-        spec.resources.ClearField("devices")
-        spec.resources.ClearField("min_devices")
-        spec.resources.ClearField("max_devices")
+        for key in size_keys:
+            spec.resources.ClearField(key)
     if asked.labels:
         spec.resources.ClearField("labels")
     spec.resources.MergeFrom(asked)
 
 
-def _spell_out_microbatch_size(spec: spec_pb2.JobSpec, job: Job) -> None:
-    """The trainer keeps that of its first start, so the devices need not divide the batch."""
+def _pin_microbatch_size(spec: spec_pb2.JobSpec, job: Job) -> None:
+    """Sets the microbatch size that the trainer keeps, if the devices do not divide the batch."""
     setup, most = job.training.setup, spec.resources.devices or spec.resources.max_devices or 1
     width = max(most // max(spec.parallelism.tensor, 1), 1)
     if setup and setup.microbatch_size and spec.batch_size % width and not spec.microbatch_size:

@@ -1,1 +1,1 @@
-"""What the coordinator shows over HTTP."""
+"""The coordinator's Prometheus series, and its list of workers to scrape."""

@@ -13,7 +13,7 @@ class TargetGroup(TypedDict):
 
 
 def target_groups(workers: Iterable[Worker]) -> list[TargetGroup]:
-    """A worker that fell silent stays, since it may still answer and say why.
+    """Lists every worker's address, also of a lost one, whose metrics may say what went wrong.
 
     Where a new worker has taken an old one's address, the address is listed once.
     """
@@ -30,7 +30,7 @@ def target_groups(workers: Iterable[Worker]) -> list[TargetGroup]:
 
 
 def _labels(worker: Worker) -> dict[str, str]:
-    """Prometheus drops __meta_ labels, so an address is one target however many list it."""
+    """Uses only __meta_ labels, so that an address is one target however many list it."""
     info = worker.info
     facts = {
         "worker_id": info.id,

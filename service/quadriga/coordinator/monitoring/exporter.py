@@ -1,4 +1,4 @@
-"""Writes the series for one scrape, so that nothing outlives its job.
+"""Writes the series afresh for each scrape, so that none outlives its job.
 
 The lines are written here because prometheus_client takes three times as long over them, which
 is seconds for a large cluster.
@@ -12,12 +12,13 @@ from quadriga.coordinator.monitoring import series
 from quadriga.coordinator.monitoring.series import Sample, Series
 from quadriga.coordinator.state.cluster import Cluster
 
-_JOBS_BETWEEN_BREAKS = 8
+# The scrape runs on the gRPC loop, so it lets calls run after this many jobs.
+_JOBS_PER_YIELD = 8
 _NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
 
 
 async def scrape(cluster: Cluster | None, now: float) -> bytes:
-    """In Prometheus's text format. A standby has no cluster, so each job is exported once."""
+    """Returns Prometheus's text format. A standby has no cluster, so it exports no job."""
     page = _Exposition()
     page.add([(series.LEADER, cluster is not None, "")])
     if cluster:
@@ -25,7 +26,7 @@ async def scrape(cluster: Cluster | None, now: float) -> bytes:
         for count, job in enumerate([job for job in cluster.jobs.values() if job.attempts], 1):
             labels = f"{_label('job_id', job.id)},{_label('job_name', job.spec.name)}"
             page.add(series.job_samples(job, now), labels)
-            if count % _JOBS_BETWEEN_BREAKS == 0:
+            if count % _JOBS_PER_YIELD == 0:
                 await asyncio.sleep(0)
     return page.text().encode()
 
@@ -35,23 +36,23 @@ class _Exposition:
         self._lines: defaultdict[Series, list[str]] = defaultdict(list)
 
     def add(self, samples: Iterable[Sample], shared_labels: str = "") -> None:
-        for one, value, label_value in samples:
+        for metric, value, label_value in samples:
             if value is None:
                 continue
             labels = shared_labels
-            if one.label:
-                labels = f"{labels},{_label(one.label, label_value)}".removeprefix(",")
+            if metric.label:
+                labels = f"{labels},{_label(metric.label, label_value)}".removeprefix(",")
             selector, number = f"{{{labels}}}" if labels else "", repr(float(value))
-            line = f"quadriga_{one.name}{selector} {_NOT_FINITE.get(number, number)}\n"
-            self._lines[one].append(line)
+            line = f"quadriga_{metric.name}{selector} {_NOT_FINITE.get(number, number)}\n"
+            self._lines[metric].append(line)
 
     def text(self) -> str:
-        return "".join(_heading(one) + "".join(lines) for one, lines in self._lines.items())
+        return "".join(_heading(metric) + "".join(lines) for metric, lines in self._lines.items())
 
 
-def _heading(one: Series) -> str:
-    kind = "counter" if one.name.endswith("_total") else "gauge"
-    return f"# HELP quadriga_{one.name} {one.help}\n# TYPE quadriga_{one.name} {kind}\n"
+def _heading(metric: Series) -> str:
+    kind = "counter" if metric.name.endswith("_total") else "gauge"
+    return f"# HELP quadriga_{metric.name} {metric.help}\n# TYPE quadriga_{metric.name} {kind}\n"
 
 
 def _label(name: str, value: str) -> str:

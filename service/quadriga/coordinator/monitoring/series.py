@@ -11,12 +11,12 @@ from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import job_pb2, worker_pb2
 from quadriga.wire import metric_names as names
 
-# For each job and each series below with a label of its own: layers, aux names, hosts.
+# The most values that a series's own label (a layer, an aux name, a host) takes for one job.
 MAX_LABEL_VALUES = 100
 
 
 class Series(NamedTuple):
-    """A name that ends in _total is a counter's."""
+    """Describes one series. It is a counter if its name ends in _total, and a gauge otherwise."""
 
     name: str
     help: str
@@ -105,7 +105,7 @@ def cluster_samples(cluster: Cluster) -> Iterator[Sample]:
 
 
 def job_samples(job: Job, now: float) -> Iterator[Sample]:
-    """For a job that has had an attempt."""
+    """Yields the samples of a job that has had at least one attempt."""
     is_running = job.state == job_pb2.JOB_STATE_RUNNING
     yield RUNNING_DEVICES, job.attempt.device_count * is_running, ""
     yield ATTEMPT_START, job.attempt.start_time if is_running else None, ""
@@ -170,7 +170,7 @@ def _checkpoints(job: Job) -> Iterator[Sample]:
 
 
 def _hosts(job: Job) -> Iterator[Sample]:
-    """In a gang above the cap, the slowest hosts are the ones worth seeing."""
+    """Yields the samples of each host. If there are too many, the slowest are kept."""
     ranks = job.attempt.ranks
     for rank in islice(sorted(ranks, key=lambda r: -r.data_wait_seconds), MAX_LABEL_VALUES):
         yield HOST_WAIT, rank.data_wait_seconds, rank.worker_id

@@ -1,4 +1,4 @@
-"""The coordinator's own histograms, which outlive a term as leader."""
+"""The coordinator's latency histograms, which persist when it loses or gains the lead."""
 
 from prometheus_client import CollectorRegistry, Histogram
 

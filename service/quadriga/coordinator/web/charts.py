@@ -13,12 +13,7 @@ from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.web import query
 from quadriga.coordinator.web.context import PageContext
 from quadriga.coordinator.web.curve import Curve
-from quadriga.coordinator.web.downsampling import (
-    Downsampled,
-    HistoryState,
-    curve_names,
-    history_state,
-)
+from quadriga.coordinator.web.downsampling import Downsampled, HistoryState, curve_names, state_of
 from quadriga.coordinator.web.to_json import json_response, number
 from quadriga.v1.job_pb2 import StepMetrics
 from quadriga.wire.metric_names import GRAD_NORM, PARAM_NORM, UPDATE_RATIO
@@ -26,54 +21,39 @@ from quadriga.wire.metric_names import GRAD_NORM, PARAM_NORM, UPDATE_RATIO
 MAX_POINTS = 800
 MAX_COLUMNS = 256
 
-# Each measure of the layers, and the overall one that is taken on the same steps.
+# For each per-layer metric, the whole-model metric that is recorded on the same steps.
 _OVERALL = {GRAD_NORM: GRAD_NORM, PARAM_NORM: PARAM_NORM, UPDATE_RATIO: PARAM_NORM}
 
 
 def curves(context: PageContext, request: Request) -> Response:
     history = _History(context, request)
-    downsampled = history.downsample(MAX_POINTS)
-    found = {
-        name: _columns(curve, downsampled.stride) for name, curve in downsampled.curves.items()
-    }
-    return json_response(
-        {
-            "step": history.state.step,
-            "stride": downsampled.stride,
-            "read_share": downsampled.read_share,
-            "curves": {name: c for name, c in found.items() if c["first"] or c["non_finite"]},
-            "curves_left_out": history.curve_count - len(found),
-        }
-    )
+    result = history.downsample(MAX_POINTS)
+    columns = {name: _columns(curve, result.stride) for name, curve in result.curves.items()}
+    left_out = history.curve_count - len(columns)
+    shown = {name: c for name, c in columns.items() if c["first"] or c["non_finite"]}
+    return history.response(result, curves=shown, curves_left_out=left_out)
 
 
 def layers(context: PageContext, request: Request) -> Response:
-    """Each column is one real step: of those it stands for, the one with the worst overall norm."""
+    """Returns the heat map. A column shows the step of its span with the worst overall norm."""
     measure = query.choice(request, "measure", _OVERALL, default=GRAD_NORM)
     history, prefix = _History(context, request), f"{measure}/"
-    downsampled = history.downsample(MAX_COLUMNS)
-    overall = downsampled.curves.get(_OVERALL[measure], Curve())
-    rows = history.read(overall.worst_steps(downsampled.stride))
+    result = history.downsample(MAX_COLUMNS)
+    overall = result.curves.get(_OVERALL[measure], Curve())
+    rows = history.read(overall.worst_steps(result.stride))
     names = {name for row in rows for name in row.values if name.startswith(prefix)}
-    return json_response(
-        {
-            "step": history.state.step,
-            "stride": downsampled.stride,
-            "read_share": downsampled.read_share,
-            "steps": [row.step for row in rows],
-            "layers": [
-                {"name": name.removeprefix(prefix), "values": _values(rows, name)}
-                for name in sorted(names, key=_numbers_in_order)
-            ],
-        }
-    )
+    table = [
+        {"name": name.removeprefix(prefix), "values": _values(rows, name)}
+        for name in sorted(names, key=_numbers_in_order)
+    ]
+    return history.response(result, steps=[row.step for row in rows], layers=table)
 
 
 class _History:
-    """The history of the job that a request names."""
+    """Reads the history of the job that a request names."""
 
     def __init__(self, context: PageContext, request: Request) -> None:
-        self._site, self._steps = context, query.steps(request)
+        self._context, self._steps = context, query.steps(request)
         self._job_id = request.query_params.get("id", "")
         self._leader = context.election.require_leader()
         self._number, self.state, self.curve_count = context.on_loop(
@@ -81,18 +61,22 @@ class _History:
         )
 
     def downsample(self, max_spans: int) -> Downsampled:
-        cache = self._site.curve_caches.of(self._job_id)
+        cache = self._context.curve_caches.of(self._job_id)
         return cache.downsample(self.state, self.read, self._steps, max_spans)
 
     def read(self, steps: Sequence[int]) -> list[StepMetrics]:
-        return self._site.on_loop(self._leader.read(StoreReader.history_at, self._number, steps))
+        return self._context.on_loop(self._leader.read(StoreReader.history_at, self._number, steps))
+
+    def response(self, result: Downsampled, **chart: object) -> Response:
+        shared = {"step": self.state.step, "stride": result.stride, "read_share": result.read_share}
+        return json_response(shared | chart)
 
 
 async def _read_state(leader: Leader, job_id: str) -> tuple[int, HistoryState, int]:
     job = await find_job(leader, job_id)
-    survey = job.number, history_state(job), len(curve_names(job))
+    found = job.number, state_of(job), len(curve_names(job))
     await leader.durable()
-    return survey
+    return found
 
 
 def _columns(curve: Curve, stride: int) -> dict[str, list[Any]]:

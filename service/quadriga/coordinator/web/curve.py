@@ -1,4 +1,4 @@
-"""One metric over steps, in a form that can be thinned without losing a spike or a NaN."""
+"""Holds one metric over steps, in a form that downsamples without losing a spike or a NaN."""
 
 import bisect
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Spans(NamedTuple):
-    """Columns with an entry for each run of steps, in step order. Only finite values count."""
+    """Holds statistics of the finite values in each span of steps, as columns in step order."""
 
     first: "array[float]"
     last: "array[float]"
@@ -16,7 +16,7 @@ class Spans(NamedTuple):
     total: "array[float]"
     low: "array[float]"
     high: "array[float]"
-    # The step of `high`.
+    # The step at which `high` was reached.
     peak: "array[float]"
 
 
@@ -27,7 +27,7 @@ class Curve:
 
     @classmethod
     def of(cls, steps: Sequence[int], values: Sequence[float]) -> "Curve":
-        """A span for each step."""
+        """Makes a curve with one span for each step."""
         curve = cls()
         if not math.isfinite(sum(values)):
             pairs = list(zip(steps, values, strict=True))
@@ -47,7 +47,7 @@ class Curve:
         self.non_finite_steps.extend(later.non_finite_steps)
 
     def between(self, after: int, last: int) -> "Curve":
-        """A copy of the steps in (after, last]. No span may cross either end."""
+        """Copies the steps in (after, last]. No span may cross either end."""
         part = Curve()
         kept = _within(self.spans.first, after, last)
         part._add(Spans(*(column[kept] for column in self.spans)))
@@ -55,13 +55,13 @@ class Curve:
         return part
 
     def downsampled(self, stride: int) -> "Curve":
-        """At most one span in each `stride` steps. No span may cross a multiple of it."""
+        """Merges the spans within each `stride` steps. No span may cross a multiple of it."""
         first, last, size, total, low, high, peak = self.spans
         runs = list(_runs(first, stride))
         tops = [high.index(max(high[run]), run.start) for run in runs]
-        downsample = Curve()
-        downsample.non_finite_steps = self.non_finite_steps[:]
-        downsample.spans = Spans(
+        merged = Curve()
+        merged.non_finite_steps = self.non_finite_steps[:]
+        merged.spans = Spans(
             first=array("d", [first[run.start] for run in runs]),
             last=array("d", [last[run.stop - 1] for run in runs]),
             size=array("d", [sum(size[run]) for run in runs]),
@@ -70,10 +70,10 @@ class Curve:
             high=array("d", [high[top] for top in tops]),
             peak=array("d", [peak[top] for top in tops]),
         )
-        return downsample
+        return merged
 
     def means(self) -> list[float]:
-        """Kept within each span's range, which also undoes a total that overflowed."""
+        """Clamps each span's mean to its range, which also repairs a total that overflowed."""
         spans = self.spans
         return [
             max(low, min(high, total / size))
@@ -83,12 +83,12 @@ class Curve:
         ]
 
     def non_finite_runs(self, stride: int) -> list[tuple[int, int]]:
-        """For each `stride` steps that have such values: the first one's step, and how many."""
+        """Returns the first step and the count of non-finite values in each `stride` steps."""
         steps = self.non_finite_steps
         return [(int(steps[run.start]), run.stop - run.start) for run in _runs(steps, stride)]
 
     def worst_steps(self, stride: int) -> list[int]:
-        """Of each `stride` steps, the first that is not finite, or else the highest."""
+        """Picks from each `stride` steps the first that is not finite, or else the highest."""
         steps = [*map(int, self.spans.peak), *(step for step, _ in self.non_finite_runs(stride))]
         return sorted({round_up(step, stride): step for step in steps}.values())
 
@@ -98,7 +98,7 @@ class Curve:
 
 
 def stride_for(steps: int, max_spans: int) -> int:
-    """A power of two, so that spans keep their edges as a job goes on or a view moves."""
+    """Returns a power of two, so that spans keep their edges as a job grows or a chart pans."""
     return 1 << max(0, (steps - 1) // max_spans).bit_length()
 
 

@@ -1,7 +1,7 @@
-"""Thins a job's history for a chart, at a cost that does not grow with every look.
+"""Downsamples a job's history for a chart, without reading all of it for every request.
 
 Only reading every step finds every spike, and a million steps take seconds to read. So each
-request reads on for a moment and keeps a summary. What is still unread is sampled meanwhile.
+request reads a little further into a cache, and samples the steps that are still unread.
 """
 
 import threading
@@ -15,7 +15,7 @@ from quadriga.v1.job_pb2 import StepMetrics
 from quadriga.wire import metric_names
 
 CACHE_STRIDE = 32
-# For each request. The first is brief, so that there is something to see.
+# How long a request reads. The first one gets only a share, so that a chart appears quickly.
 READING_SECONDS = 1.0
 FIRST_READING_SHARE = 0.1
 MAX_CURVES = 200
@@ -27,24 +27,24 @@ ReadSteps = Callable[[range], Sequence[StepMetrics]]
 
 
 class HistoryState(NamedTuple):
-    """What a job's history holds at one moment."""
+    """Describes a job's history at one moment, so that a cache can tell what has changed."""
 
     names: tuple[str, ...]
     step: int
     # Steps after this one may be missing, and be filled in later.
     gapless_step: int
-    # Where each attempt took up the history, and voided the rest.
+    # The step that each attempt restored. Later steps of earlier attempts were discarded.
     restored_steps: tuple[int, ...]
 
 
 class Downsampled(NamedTuple):
     curves: dict[str, Curve]
     stride: int
-    # Below 1, the rest of the steps asked for is only sampled.
+    # The share of the requested steps that was read in full. The rest is only sampled.
     read_share: float
 
 
-def history_state(job: Job) -> HistoryState:
+def state_of(job: Job) -> HistoryState:
     training = job.training
     # The task's own metrics come last, so they are the ones that the limit leaves out.
     names = sorted(curve_names(job), key=lambda name: (metric_names.is_aux(name), name))
@@ -53,14 +53,14 @@ def history_state(job: Job) -> HistoryState:
 
 
 def curve_names(job: Job) -> set[str]:
-    """Every metric but those of single layers."""
+    """Returns the name of every metric except the per-layer ones."""
     layered = tuple(f"{name}/" for name in metric_names.FAMILIES - {metric_names.EVAL})
-    # A job lists `skipped` only while its newest step was.
+    # `skipped` is added since a job lists it only while its newest step was skipped.
     return {metric_names.SKIPPED, *(n for n in job.training.metrics if not n.startswith(layered))}
 
 
 def unchanged_steps(old: HistoryState, new: HistoryState) -> int:
-    """How many of the first steps are the same in both."""
+    """Counts the leading steps that are the same in both states."""
     shared = min(len(old.restored_steps), len(new.restored_steps))
     limits = [old.step, new.step, *old.restored_steps[shared:], *new.restored_steps[shared:]]
     if new.gapless_step > old.gapless_step:
@@ -69,7 +69,7 @@ def unchanged_steps(old: HistoryState, new: HistoryState) -> int:
 
 
 class CurveCache:
-    """One job's curves at SUMMARY_STRIDE, from step 1 up to where they have been read."""
+    """Caches one job's curves at CACHE_STRIDE, from step 1 to as far as they have been read."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -84,7 +84,7 @@ class CurveCache:
     def downsample(
         self, state: HistoryState, read: ReadSteps, steps: range, max_spans: int
     ) -> Downsampled:
-        """Covers `steps`, and up to a stride more at either end."""
+        """Returns curves that cover `steps`, and up to a stride more at either end."""
         stride = stride_for(min(steps.stop, state.step + 1) - steps.start, max_spans)
         after = round_down(steps.start - 1, stride)
         last = min(round_up(steps.stop - 1, stride), state.step)
@@ -108,7 +108,7 @@ class CurveCache:
 
     def _drop_changed_steps(self, state: HistoryState) -> None:
         kept = round_down(unchanged_steps(self._state, state), CACHE_STRIDE)
-        # Names that are gone stay, since a job lists its rarer ones again soon after a restart.
+        # Keep curves that the job has stopped listing: rare metrics return soon after a restart.
         if not self._curves.keys() >= set(state.names):
             self._curves, kept = {name: Curve() for name in state.names}, 0
         elif kept < self._read_step:
@@ -128,7 +128,7 @@ class CurveCache:
 
 
 class CurveCaches:
-    """Of the jobs looked at most recently."""
+    """Keeps the caches of the most recently viewed jobs, within a count and a size."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

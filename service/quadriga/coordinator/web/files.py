@@ -1,4 +1,4 @@
-"""The page's own files. They are the same for everyone and say nothing about the cluster."""
+"""Serves the page's static files. They say nothing about the cluster, so they need no token."""
 
 from pathlib import Path
 

@@ -26,7 +26,7 @@ _LEFT_OUT_OF_LISTS: Final = ("spec", "metrics", "attempts", "events", "seconds_s
 
 
 def listing(context: PageContext, request: Request) -> Response:
-    """The queue comes in its own order, and any other list newest first."""
+    """Lists jobs newest first, or queued ones in the order in which they will start."""
     state = query.choice(request, "state", _STATES, default="")
     start = (query.whole_number(request, "page", 1, least=1) - 1) * PAGE_SIZE
     words = request.query_params.get("search", "").casefold().split()
@@ -52,10 +52,8 @@ def listing(context: PageContext, request: Request) -> Response:
 def one(context: PageContext, request: Request) -> Response:
     async def look(leader: Leader) -> tuple[job_pb2.Job, dict[str, Any]]:
         job = await find_job(leader, request.query_params.get("id", ""))
-        message, more = (
-            messages.job_message(leader.cluster, job, time.time()),
-            _page_only_fields(job),
-        )
+        message = messages.job_message(leader.cluster, job, time.time())
+        more = _page_only_fields(job)
         await leader.durable()
         return message, more
 
@@ -64,7 +62,7 @@ def one(context: PageContext, request: Request) -> Response:
 
 
 def log(context: PageContext, request: Request) -> Response:
-    """A page of the lines `after` a sequence number. By default, the last page."""
+    """Returns a page of the lines `after` a sequence number. By default, it is the last page."""
 
     async def look(leader: Leader) -> tuple[list[job_pb2.LogLine], int]:
         job = await find_job(leader, request.query_params.get("id", ""))
@@ -78,7 +76,7 @@ def log(context: PageContext, request: Request) -> Response:
 
 
 def _matching(specs: Sequence[tuple[str, JobSpec]], words: Sequence[str]) -> list[str]:
-    """The ids of the jobs that have every word in their id, name or task."""
+    """Returns the ids of the jobs that have every word in their id, name or task."""
     texts = ((job_id, f"{job_id} {spec.name} {spec.task}".casefold()) for job_id, spec in specs)
     return [job_id for job_id, text in texts if all(word in text for word in words)]
 
@@ -99,17 +97,15 @@ async def _messages(leader: Leader, job_ids: list[str]) -> list[job_pb2.Job]:
 
 
 def _row(message: job_pb2.Job) -> dict[str, Any]:
-    losses = (metric_names.LOSS, metric_names.EVAL_LOSS)
-    gist = {
+    metrics, losses = message.metrics, (metric_names.LOSS, metric_names.EVAL_LOSS)
+    summary = {
         "spec": {"name": message.spec.name, "steps": message.spec.steps},
-        "metrics": {
-            name: number(message.metrics[name]) for name in losses if name in message.metrics
-        },
+        "metrics": {name: number(metrics[name]) for name in losses if name in metrics},
         "attempts": [plain(attempt) for attempt in message.attempts[-1:]],
     }
     for field in _LEFT_OUT_OF_LISTS:
         message.ClearField(field)
-    return plain(message) | gist
+    return plain(message) | summary
 
 
 def _page_only_fields(job: Job) -> dict[str, Any]:

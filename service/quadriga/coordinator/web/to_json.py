@@ -18,12 +18,12 @@ def json_response(value: object) -> Response:
 
 
 def plain(message: Message) -> dict[str, Any]:
-    """The fields that are set, with times as Unix seconds and enums as in "worker_lost"."""
+    """Returns the fields that are set, with times as Unix seconds and enums like "worker_lost"."""
     return {field.name: _plain(field, value) for field, value in message.ListFields()}
 
 
 def number(value: float) -> float | str:
-    """JSON has no NaN or infinity. JavaScript's `Number` reads them from this text."""
+    """Spells NaN and infinity, which JSON lacks, as strings that JavaScript's `Number` reads."""
     return value if math.isfinite(value) else json.dumps(value)
 
 

@@ -20,7 +20,7 @@ PAGE_SIZE = 50
 
 
 def listing(context: PageContext, request: Request) -> Response:
-    """Those that are not ready come first."""
+    """Lists workers, starting with those that take no jobs."""
     start = (query.whole_number(request, "page", 1, least=1) - 1) * PAGE_SIZE
     words = request.query_params.get("search", "").casefold().split()
     leader = context.election.require_leader()

@@ -20,7 +20,7 @@ class Sample(NamedTuple):
     board_uuid: str = ""
 
 
-# By the field of DeviceMemory.
+# The keys are the fields of DeviceMemory.
 _MEMORY = {
     "in_use_bytes": Gauge("device_memory_in_use_bytes", "Memory that the trainer's arrays take."),
     "peak_bytes": Gauge("device_memory_peak_bytes", "The most that they have taken."),

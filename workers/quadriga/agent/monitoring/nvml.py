@@ -23,7 +23,7 @@ POWER_LIMIT = Gauge("gpu_power_limit_watts", "The draw at which the board slows 
 
 
 class _Gpu(NamedTuple):
-    # NVML's handles. They differ for a MIG instance, which shares its board's sensors.
+    # These are NVML handles. They differ for a MIG instance, which shares its board's sensors.
     device: Any
     board: Any
     board_uuid: str
@@ -57,9 +57,9 @@ class Gpus:
             raise OSError(str(error)) from None
 
     def read(self) -> list[Sample]:
-        """Leaves out what a GPU does not support or fails to answer.
+        """Reads every sensor, leaving out those that a GPU lacks or that fail.
 
-        A broken GPU can hang a call for good. That costs one scrape, and later ones go without.
+        A broken GPU can hang a call forever. That costs one scrape; later ones omit the GPUs.
         """
         if not self._lock.acquire(timeout=BUSY_SECONDS):
             return []
@@ -88,7 +88,7 @@ def _cuda_uuids() -> list[str]:
 
 
 def _find(uuid: str) -> _Gpu:
-    """CUDA gives the bare UUID, and NVML wants it with its kind."""
+    """Finds a GPU or a MIG instance. CUDA's UUID lacks the prefix that NVML needs."""
     try:
         device = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
     except pynvml.NVMLError:
