@@ -4,7 +4,7 @@ import sys
 PROGRAM = """
 import pathlib, resource, sys
 import jax
-from quadriga.train import compile_cache, runtime
+from quadriga.train.run import compile_cache, runtime
 
 folder = pathlib.Path(sys.argv[1])
 compile_cache.write_atomically(str(folder))

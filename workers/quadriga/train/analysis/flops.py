@@ -1,4 +1,4 @@
-"""The two figures behind model FLOPs utilisation (MFU)."""
+"""The two figures behind model FLOPs utilisation (MFU): a step's FLOPs and a device's peak."""
 
 import math
 from typing import Any
@@ -30,7 +30,7 @@ PEAK_FLOPS_PER_SECOND = {
 
 
 def count_flops(program: Any) -> int:
-    """Of the matrix products and convolutions, less those that a backward pass repeats.
+    """Counts matrix products and convolutions, except those that a remat computes again.
 
     A branch counts as its costliest side, and a `while_loop` as one pass.
     """
@@ -51,4 +51,4 @@ def _flops_of(equation: Any) -> int:
         # The gradient of a strided convolution's input multiplies mostly by inserted zeros.
         return int(2 * equation.outvars[0].aval.size * terms / math.prod(params["lhs_dilation"]))
     inner = max(map(count_flops, inner_jaxprs(equation)), default=0)
-    return int(inner * params["length"]) if equation.primitive.name == "scan" else inner
+    return int(inner * params["length"]) if equation.primitive is jax.lax.scan_p else inner

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
-from quadriga.train.core.jaxpr import CALLS, inner_jaxprs, scan_carry
+from quadriga.train.core.jaxpr import inner_jaxprs, open_jaxpr, scan_carry
+from quadriga.train.core.primitives import CALLS, IDENTITIES, RESHAPES, primitive_set
 from quadriga.train.models.layout import Leaves
 
 FEWEST_EXAMPLES = 16
@@ -26,17 +28,16 @@ LEAST_POWER_OF_A_SUM = 0.9
 _ZERO = -math.inf
 """The power of 0 and of fillers such as NaN, which leave any sum's power as it is."""
 _LOGARITHMIC = 0.01
-_COLLECTIVES = {"psum", "psum_invariant", "all_gather"}
-_KEEP_POWER = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "split", "concatenate"),
-    *("convert_element_type", "copy", "stop_gradient", "name", "neg", "real", "pvary"),
-    *("add", "add_any", "sub", *_COLLECTIVES),
-}
-_PICKS = {"slice", "dynamic_slice", "gather", "reduce_max", "reduce_min"}
-_ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "abs": 1.0}
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
-_ADDS_TO = {("add", 0), ("add", 1), ("sub", 0)}
-_UPDATE_OPERAND = {"scatter": 2, "dynamic_update_slice": 1, "pad": 0}
+_COLLECTIVES = primitive_set("psum psum_invariant all_gather")
+_LINEAR = primitive_set("add add_jaxvals sub neg real name rev split concatenate")
+_KEEP_POWER = IDENTITIES | RESHAPES | _COLLECTIVES | _LINEAR
+_PICKS = primitive_set("slice dynamic_slice gather reduce_max reduce_min")
+_COMPARISONS = primitive_set("eq ne lt le gt ge is_finite")
+_CUMULATIVE = primitive_set("cumsum cumprod cummax cummin cumlogsumexp")
+_COMBINING_SCATTERS = primitive_set("scatter_add scatter_sub scatter_mul scatter_min scatter_max")
+_EXPONENTS = {lax.sqrt_p: 0.5, lax.rsqrt_p: -0.5, lax.square_p: 2.0, lax.abs_p: 1.0}
+_ADDS_TO = {(lax.add_p, 0), (lax.add_p, 1), (lax.sub_p, 0)}
+_UPDATE_OPERAND = {lax.scatter_p: 2, lax.dynamic_update_slice_p: 1, lax.pad_p: 0}
 
 
 class Dependence(enum.IntEnum):
@@ -50,6 +51,8 @@ class Dependence(enum.IntEnum):
 
 
 class LossGrowth(NamedTuple):
+    """How a value grows when every example is repeated."""
+
     power: float | None
     dependence: Dependence
     spans_devices: bool = False
@@ -63,7 +66,7 @@ class LossGrowth(NamedTuple):
 
     @property
     def is_mean(self) -> bool:
-        """Whether cutting the batch provably leaves the result as it is."""
+        """Whether splitting the batch into microbatches provably leaves the result as it is."""
         return self.power == 0 and self.dependence <= Dependence.LINEAR
 
 
@@ -100,33 +103,33 @@ def loss_growth(
     except Exception:  # The loss fits only its own batch size.
         return UNKNOWN
     constant = LossGrowth(0, Dependence.NONE)
-    fields = [
-        LossGrowth(-1 if _are_shares(sample[n]) else 0, Dependence.BY_EXAMPLE)
-        for n in sorted(sample)
-    ]
+    powers = [-1 if _are_shares(sample[name]) else 0 for name in sorted(sample)]
+    fields = [LossGrowth(power, Dependence.BY_EXAMPLE) for power in powers]
     inputs = [*[constant] * len(leaves), *fields, constant, constant]
     return _GrowthRules(sample, batch_size).outputs(small, large, inputs)[0]
 
 
 def _are_shares(field: Any) -> bool:
-    """Weights that a data function has normalized make a sum a mean."""
+    """Whether the field holds weights that add up to 1, which turn a sum into a mean."""
     is_float = np.issubdtype(field.dtype, np.floating)
     return is_float and abs(float(np.sum(field)) - 1) < 1e-4 and 0 <= field.min() <= field.max() < 1
 
 
 class _GrowthRules:
+    """Walks both traces in step. An equation's `twin` is the same one in the larger trace."""
+
     def __init__(self, sample: Mapping[str, Any], batch_size: int) -> None:
         # A mean may also be halved, or taken over the tokens or pixels of each example.
         shapes = [rows.shape for rows in sample.values()]
         each = {2, *(math.prod(s[1:end]) for s in shapes for end in range(1, len(s) + 1))} - {0}
-        # Not for 1 and 2, as half a sum of squares is no mean.
+        # Sizes 1 and 2 are left out, as half a sum of squares is no mean.
         self._batch_sizes = {batch_size * count for count in each if batch_size > 2}
         size = shapes[0][0]
         # A multiple of a microbatch's size may be the batch's, which makes no mean.
         self._sizes = self._batch_sizes if size == batch_size else {size} - {1, 2}
 
     def outputs(self, small: Any, large: Any, inputs: Sequence[LossGrowth]) -> list[LossGrowth]:
-        first, second = (getattr(program, "jaxpr", program) for program in (small, large))
+        first, second = open_jaxpr(small), open_jaxpr(large)
         if _outline(first) != _outline(second):  # As with a Python loop over the examples.
             return [UNKNOWN] * len(first.outvars)
         constants = zip(getattr(small, "consts", ()), getattr(large, "consts", ()), strict=True)
@@ -144,11 +147,11 @@ class _GrowthRules:
         return list(map(read, first.outvars, second.outvars))
 
     def _results(self, equation: Any, twin: Any, operands: list[LossGrowth]) -> list[LossGrowth]:
-        name = equation.primitive.name
-        if name in CALLS:
+        primitive = equation.primitive
+        if primitive in CALLS:
             return self.outputs(next(inner_jaxprs(equation)), next(inner_jaxprs(twin)), operands)
         before = list(map(_doublings, equation.invars, twin.invars))
-        spans = name in _COLLECTIVES or any(operand.spans_devices for operand in operands)
+        spans = primitive in _COLLECTIVES or any(operand.spans_devices for operand in operands)
         results = []
         for after in map(_doublings, equation.outvars, twin.outvars):
             power = _power(equation, twin, [operand.power for operand in operands], before, after)
@@ -157,24 +160,23 @@ class _GrowthRules:
                 power, is_fixed = power - 1, True
             kinds = [operand.dependence for operand in operands]
             pools = after < max(before, default=0)
-            results.append(LossGrowth(power, _dependence(name, kinds, pools), spans, is_fixed))
-        return self._with_totals(equation, twin, operands, results) if name == "scan" else results
+            results.append(LossGrowth(power, _dependence(primitive, kinds, pools), spans, is_fixed))
+        if primitive is lax.scan_p:
+            return self._with_totals(equation, twin, operands, results)
+        return results
 
     def _with_totals(
         self, equation: Any, twin: Any, operands: list[LossGrowth], results: list[LossGrowth]
     ) -> list[LossGrowth]:
         """A scan's `results`, with a power for each carry that only adds something in each pass."""
-        carry, programs = scan_carry(equation), (equation.params["jaxpr"], twin.params["jaxpr"])
-        small, large = (getattr(program, "jaxpr", program) for program in programs)
+        small, large = open_jaxpr(equation.params["jaxpr"]), open_jaxpr(twin.params["jaxpr"])
+        carry = scan_carry(equation)
         if _outline(small) != _outline(large) or not equation.params["length"]:
             return results
-        totals = _totals(small, carry)
-        if not totals:
+        if not (totals := _totals(small, carry)):
             return results
         inputs = list(operands)
-        inputs[carry] = [
-            UNKNOWN if i in totals else results[i] for i in range(len(operands[carry]))
-        ]
+        inputs[carry] = [UNKNOWN if i in totals else results[i] for i in range(len(inputs[carry]))]
         first, second = (
             body.replace(outvars=[body.eqns[step].invars[side] for step, side in totals.values()])
             for body in (small, large)
@@ -190,11 +192,11 @@ class _GrowthRules:
 
     def _divides_by_size(self, equation: Any, twin: Any, spans_devices: bool) -> bool:
         """As in `errors.sum() / 32`, which is a mean for as long as the sum is over 32 examples."""
-        name = equation.primitive.name
-        if name not in ("div", "mul"):
+        primitive = equation.primitive
+        if primitive not in (lax.div_p, lax.mul_p):
             return False
         sizes = self._sizes | self._batch_sizes if spans_devices else self._sizes
-        wanted = sizes if name == "div" else {1 / size for size in sizes}
+        wanted = sizes if primitive is lax.div_p else {1 / size for size in sizes}
         return any(
             all(_is_number(var, number) for var in pair)
             for pair in zip(equation.invars, twin.invars, strict=True)
@@ -207,12 +209,12 @@ def _totals(body: Any, carry: slice) -> dict[int, tuple[int, int]]:
     olds = {var: place for place, var in enumerate(body.invars[carry])}
     totals = {}
     for step, equation in enumerate(body.eqns):
-        name = equation.primitive.name
         for side, var in enumerate(equation.invars):
             if isinstance(var, core.Var) and var in olds:
-                if name == "convert_element_type":
-                    olds[equation.outvars[0]] = olds[var]
-                elif (name, side) in _ADDS_TO and equation.outvars[0] is body.outvars[olds[var]]:
+                primitive, result = equation.primitive, next(iter(equation.outvars), None)
+                if primitive is lax.convert_element_type_p:
+                    olds[result] = olds[var]
+                elif (primitive, side) in _ADDS_TO and result is body.outvars[olds[var]]:
                     totals[olds[var]] = (step, 1 - side)
     return totals
 
@@ -234,9 +236,8 @@ def _doublings(small: Any, large: Any) -> float:
 
 
 def _of_constant(small: Any, large: Any) -> LossGrowth:
-    if (small is large and np.ndim(small)) or not jnp.issubdtype(
-        jnp.result_type(small), jnp.number
-    ):
+    is_number = jnp.issubdtype(jnp.result_type(small), jnp.number)
+    if (small is large and np.ndim(small)) or not is_number:
         return LossGrowth(0, Dependence.NONE) if np.shape(small) == np.shape(large) else UNKNOWN
     first, second = np.abs(np.asarray(small)), np.abs(np.asarray(large))
     if np.array_equal(first, second, equal_nan=first.dtype.kind == "f"):
@@ -251,30 +252,30 @@ def _power(
     equation: Any, twin: Any, given: list[float | None], before: list[float], after: float
 ) -> float | None:
     """`before` and `after` count the axes of examples in the operands and in the result."""
-    name, params = equation.primitive.name, equation.params
-    if name == "log":
+    primitive, params = equation.primitive, equation.params
+    if primitive is lax.log_p:
         return 0 if given[0] in (0, _ZERO) else _LOGARITHMIC
-    powers = [power for power in (given[:1] if name in _PICKS else given) if power is not None]
-    if name in _PICKS:
-        return powers[0] if powers else None
+    if primitive in _PICKS:
+        return given[0]
+    powers = [power for power in given if power is not None]
     if len(powers) < len(given):
         return None
-    if name in _KEEP_POWER or name == "max":
+    if primitive in _KEEP_POWER or primitive is lax.max_p:
         return max(powers)
-    if name in _ROOTS or name == "integer_pow":
-        exponent: float = _ROOTS.get(name) or params["y"]
+    if primitive in _EXPONENTS or primitive is lax.integer_pow_p:
+        exponent: float = _EXPONENTS.get(primitive) or params["y"]
         return None if powers[0] == _ZERO else powers[0] * exponent
-    if name == "mul":
+    if primitive is lax.mul_p:
         return sum(powers)
-    if name == "div":
+    if primitive is lax.div_p:
         return None if powers[1] == _ZERO else powers[0] - powers[1]
-    if name in ("reduce_sum", "dot_general"):
+    if primitive in (lax.reduce_sum_p, lax.dot_general_p):
         summed = _summed_doublings(equation, twin)
         # Among pairs of examples, a mask may pick one of each row or a share of it.
         return None if summed and max(before) > 1.5 else sum(powers) + summed
-    if name in _COMPARISONS and (len(powers) == 1 or _ZERO in powers):
+    if primitive in _COMPARISONS and (len(powers) == 1 or _ZERO in powers):
         return 0
-    if name == "select_n":
+    if primitive is lax.select_n_p:
         cases = set(powers[1:]) - {_ZERO} or {_ZERO}
         return cases.pop() if len(cases) == 1 else None
     if set(powers) - {0, _ZERO} or _depends_on_position(equation, twin, before, after):
@@ -283,34 +284,31 @@ def _power(
 
 
 def _summed_doublings(equation: Any, twin: Any) -> float:
-    params = equation.params
-    axes = params["axes"] if "axes" in params else params["dimension_numbers"][0][0]
+    params, is_sum = equation.params, equation.primitive is lax.reduce_sum_p
+    axes = params["axes"] if is_sum else params["dimension_numbers"][0][0]
     small, large = (math.prod(e.invars[0].aval.shape[a] for a in axes) for e in (equation, twin))
     return math.log2(large / small) if small and large else 0.0
 
 
 def _depends_on_position(equation: Any, twin: Any, before: list[float], after: float) -> bool:
     """Whether it might treat an example otherwise than its copy, or add up examples."""
-    name, params = equation.primitive.name, equation.params
-    if name in ("iota", "sort") or name.startswith("cum"):
-        axis = params.get("dimension", params.get("axis"))
+    primitive, params = equation.primitive, equation.params
+    if primitive in (lax.iota_p, lax.sort_p, *_CUMULATIVE):
+        axis = params["axis" if primitive in _CUMULATIVE else "dimension"]
         return bool(equation.outvars[0].aval.shape[axis] != twin.outvars[0].aval.shape[axis])
-    if name in _UPDATE_OPERAND:
-        return before[_UPDATE_OPERAND[name]] != after
-    if name.startswith("scatter"):
-        return True
-    return after < max(before, default=0)
+    if primitive in _UPDATE_OPERAND:
+        return before[_UPDATE_OPERAND[primitive]] != after
+    return primitive in _COMBINING_SCATTERS or after < max(before, default=0)
 
 
-def _dependence(name: str, operands: list[Dependence], pools: bool) -> Dependence:
+def _dependence(primitive: Any, operands: list[Dependence], pools: bool) -> Dependence:
+    """`pools` says whether the operation combines several examples into one value."""
     most = max(operands, default=Dependence.NONE)
     on_examples = [operand for operand in operands if operand]
-    if most in (Dependence.NONE, Dependence.OTHER):
+    if most in (Dependence.NONE, Dependence.OTHER) or (most == Dependence.BY_EXAMPLE and not pools):
         return most
     if most == Dependence.BY_EXAMPLE:
-        return (
-            most if not pools else Dependence.LINEAR if name == "reduce_sum" else Dependence.OTHER
-        )
-    scales = len(on_examples) == 1 and (name == "mul" or (name == "div" and not operands[1]))
-    adds = (name in _KEEP_POWER or name == "reduce_sum") and set(on_examples) == {most}
-    return most if scales or adds else Dependence.OTHER
+        return Dependence.LINEAR if primitive is lax.reduce_sum_p else Dependence.OTHER
+    scales = primitive is lax.mul_p or (primitive is lax.div_p and not operands[1])
+    adds = primitive in _KEEP_POWER | {lax.reduce_sum_p} and set(on_examples) == {most}
+    return most if adds or (scales and len(on_examples) == 1) else Dependence.OTHER

@@ -20,7 +20,7 @@ _INPUT_OR_OUTPUT = re.compile(r"embed|(^|/)(wte|wpe|(lm_)?head)(/|$)", re.IGNORE
 class WeightRole(NamedTuple):
     can_decay: bool
     hidden_matrix: MatrixAxes | None = None
-    """Its axes, if it is one that Muon would take."""
+    """The weight's axes, if it is a hidden layer's matrix, which Muon would take."""
     is_guess: bool = False
     """Whether its shape and name had to decide, as its use in the loss did not."""
 
@@ -30,7 +30,7 @@ EMBEDDING = WeightRole(can_decay=True)
 
 
 def role_of(name: str, shape: tuple[int, ...], uses: Sequence[WeightUse]) -> WeightRole:
-    """Its use decides. Names only tell apart what is used alike."""
+    """Judges a weight by its uses in the loss. Its name only tells apart those used alike."""
 
     def first(*kinds: UseKind) -> WeightUse | None:
         return next((use for use in uses if use.kind in kinds), None)
@@ -44,21 +44,17 @@ def role_of(name: str, shape: tuple[int, ...], uses: Sequence[WeightUse]) -> Wei
     if not product and not _SCALE_OR_BIAS.search(name):  # An ensemble's scales are used alike.
         product = first(UseKind.SCALED_PRODUCT)
     elementwise = first(UseKind.ADDED, UseKind.MULTIPLIED)
-    if not (product or elementwise):  # Not sooner: a spectral norm multiplies by a bias too.
+    if not (product or elementwise):  # Tried last: spectral norm does this to a bias too.
         product = first(UseKind.WEIGHT_PRODUCT)
-    if product and product.matrix is None:
-        return _guess(name, len(shape))
     if product and product.matrix:
         # A single row, such as the bias of one head's only query, may as well be a vector.
         is_row = any(math.prod(shape[axis] for axis in side) == 1 for side in product.matrix)
         is_vector = is_row and _SCALE_OR_BIAS.search(name)
         return SCALE_OR_BIAS if is_vector else _matrix(name, product.matrix)
-    if elementwise:
+    if elementwise and not product:
         # A table of positions is added as a bias is.
-        is_table = (
-            elementwise.kind is UseKind.ADDED and _TABLE.search(name) and not _BIAS.search(name)
-        )
-        return EMBEDDING if is_table else SCALE_OR_BIAS
+        is_table = _TABLE.search(name) and not _BIAS.search(name)
+        return EMBEDDING if is_table and elementwise.kind is UseKind.ADDED else SCALE_OR_BIAS
     return _guess(name, len(shape))
 
 

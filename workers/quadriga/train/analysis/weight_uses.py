@@ -9,12 +9,14 @@ import enum
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.extend import core
 
-from quadriga.train.core.jaxpr import inner_jaxprs, scan_carry
+from quadriga.train.core import jaxpr
+from quadriga.train.core.primitives import IDENTITIES, RAGGED_DOT, primitive_set
 
 Axes = tuple[int, ...]
 
@@ -31,6 +33,8 @@ class MatrixAxes(NamedTuple):
 
 
 class UseKind(enum.Enum):
+    """What an operation does with a weight."""
+
     PRODUCT = enum.auto()
     """It is the matrix of a product or convolution with activations."""
     PICKED_PRODUCT = enum.auto()
@@ -52,17 +56,20 @@ class WeightUse(NamedTuple):
 
 
 class _Origin(enum.IntEnum):
+    """What a value depends on. A result has the highest origin among its operands."""
+
     FIXED = 0
     RANDOM = 1
     ACTIVATION = 2
 
 
 class _WeightView(NamedTuple):
-    """How a value shows a weight."""
+    """How a value that is derived from a weight lays out that weight's axes."""
 
     axes: tuple[Axes, ...]
     """For each axis of the value, the weight's axes in it. Axes of size 1 are not followed."""
     is_picked: bool = False
+    """Whether a lookup chose this part of the weight."""
     factor: MatrixAxes | None = None
     """What the weight was in a product with another weight, if the value is that product."""
     spread: Axes = ()
@@ -85,15 +92,14 @@ class _Factor(NamedTuple):
 
 
 _CONSTANT = _Value(_Origin.FIXED, {})
-_ADDITIONS = {"add", "add_any", "sub", "concatenate", "select_n", "dynamic_update_slice"}
-_KEEP_AXES = _ADDITIONS | {
-    *("mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "round", "floor", "ceil"),
-    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc"),
-    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "real", "imag", "complex", "conj"),
-    *("convert_element_type", "reduce_precision", "copy", "stop_gradient", "name", "pvary"),
-    *("sharding_constraint", "reshard", "rev", "pad", "slice", "split", "tile", "cumsum", "fft"),
-}
-_ONE_RESULT_EACH = {"optimization_barrier", "device_put"}
+_ADDITIONS = primitive_set("add add_jaxvals sub concatenate select_n dynamic_update_slice")
+_ELEMENTWISE = primitive_set(
+    "mul div neg abs sign max min clamp round floor ceil exp exp2 expm1 log log1p logistic tanh "
+    "sin cos erf erfc pow integer_pow square sqrt rsqrt real imag complex conj reduce_precision"
+)
+_ALONG_AXES = primitive_set("name sharding_constraint reshard rev pad slice split tile cumsum fft")
+_KEEP_AXES = IDENTITIES | _ADDITIONS | _ELEMENTWISE | _ALONG_AXES
+_ONE_RESULT_EACH = primitive_set("optimization_barrier device_put")
 
 
 def find_uses(
@@ -104,10 +110,8 @@ def find_uses(
     `program` takes the weights, the other leaves, a batch, a key and a step. It returns the
     weights' gradients and then what the forward pass made.
     """
-    shapes = {
-        name: var.aval.shape for name, var in zip(weights, program.jaxpr.invars, strict=False)
-    }
-    fields = len(program.jaxpr.invars) - len(weights) - other_leaves - 2
+    shapes = {name: aval.shape for name, aval in zip(weights, program.in_avals, strict=False)}
+    fields = len(program.in_avals) - len(weights) - other_leaves - 2
     inputs = [
         *(_whole_weight(name, shape) for name, shape in shapes.items()),
         *[_CONSTANT] * other_leaves,
@@ -124,49 +128,48 @@ def _whole_weight(name: str, shape: Axes) -> _Value:
     return _Value(_Origin.FIXED, {name: view} if len(shape) >= 2 else {})
 
 
-def _forward_pass(jaxpr: Any, gradients: int) -> Any:
+def _forward_pass(body: Any, gradients: int) -> Any:
     """Leaves out the backward pass, which multiplies by each matrix's transpose."""
-    results, equations = jaxpr.outvars[gradients:], []
+    results, equations = body.outvars[gradients:], []
     needed = {var for var in results if isinstance(var, core.Var)}
-    for equation in reversed(jaxpr.eqns):
+    for equation in reversed(body.eqns):
         if needed.intersection(equation.outvars):
             equations.append(equation)
-            needed.update(var for var in equation.invars if isinstance(var, core.Var))
-    return jaxpr.replace(eqns=equations[::-1], outvars=results)
+            needed.update(jaxpr.input_vars(equation))
+    return body.replace(eqns=equations[::-1], outvars=results)
 
 
 class _WeightTracker:
+    """Interprets a jaxpr on `_Value`s, and collects each weight's uses."""
+
     def __init__(self, shapes: Mapping[str, Axes]) -> None:
         self._shapes = shapes
         self.uses: dict[str, list[WeightUse]] = defaultdict(list)
 
     def run(self, program: Any, inputs: Sequence[_Value], in_vmap: bool) -> list[_Value]:
-        body = getattr(program, "jaxpr", program)
-        values = dict(zip(body.invars, inputs, strict=True))
+        def apply(equation: Any, operands: list[_Value]) -> list[_Value]:
+            is_mapped = any(scope.name == "vmap" for scope in equation.source_info.name_stack.stack)
+            return self._apply(equation, operands, in_vmap or is_mapped)
 
-        def read(var: Any) -> _Value:
-            return values.get(var, _CONSTANT) if isinstance(var, core.Var) else _CONSTANT
+        return jaxpr.interpret(program, inputs, apply, lambda *_: _CONSTANT)
 
-        for equation in body.eqns:
-            scopes = equation.source_info.name_stack.stack
-            is_mapped = in_vmap or any(scope.name == "vmap" for scope in scopes)
-            results = self._apply(equation, [read(var) for var in equation.invars], is_mapped)
-            values.update(zip(equation.outvars, results, strict=True))
-        return [read(var) for var in body.outvars]
+    def _note(self, weight: str, kind: UseKind, matrix: MatrixAxes | None = None) -> None:
+        self.uses[weight].append(WeightUse(kind, matrix))
 
     def _apply(self, equation: Any, inputs: list[_Value], in_vmap: bool) -> list[_Value]:
-        name, params = equation.primitive.name, equation.params
-        if name == "scan":
+        primitive, params = equation.primitive, equation.params
+        if primitive is lax.scan_p:
             return self._scan(equation, inputs, in_vmap)
-        if name == "while":
-            first, end = params["cond_nconsts"], len(inputs) - len(equation.outvars)
-            return self._loop(params["body_jaxpr"], inputs[first:end], inputs[end:], [], in_vmap)
-        if name == "cond":
+        if primitive is lax.while_p:
+            operands = inputs[params["cond_nconsts"] :]
+            carry = slice(len(operands) - len(equation.outvars), len(operands))
+            return self._loop(params["body_jaxpr"], operands, carry, in_vmap)
+        if primitive is lax.cond_p:
             branches = [self.run(branch, inputs[1:], in_vmap) for branch in params["branches"]]
-            return [_either(results) for results in zip(*branches, strict=True)]
-        if (body := _called(equation)) is not None:
+            return [_merged(results) for results in zip(*branches, strict=True)]
+        if (body := _call_body(equation)) is not None:
             return self.run(body, inputs, in_vmap)
-        if name in _ONE_RESULT_EACH:
+        if primitive in _ONE_RESULT_EACH:
             return inputs
         if factors := _factors(equation):
             return [self._product(equation, inputs, factors, in_vmap)]
@@ -175,68 +178,66 @@ class _WeightTracker:
 
     def _passed_on(self, equation: Any, inputs: list[_Value]) -> Iterator[tuple[str, _WeightView]]:
         """The views that an operation's results inherit."""
-        name = equation.primitive.name
+        primitive = equation.primitive
         for index, value in enumerate(inputs):
             others = _origin_of(inputs[:index] + inputs[index + 1 :]) if value.views else None
             meets_activations = others is _Origin.ACTIVATION
             for weight, view in value.views.items():
                 if view.spread:
                     yield from self._after_scaling(equation, weight, view)
-                elif name in ("gather", "dynamic_slice"):
+                elif primitive in (lax.gather_p, lax.dynamic_slice_p):
                     if index == 0:
-                        yield weight, self._indexed(equation, weight, view, meets_activations)
-                elif name in _KEEP_AXES:
+                        yield weight, self._index(equation, weight, view, meets_activations)
+                elif primitive in _KEEP_AXES:
                     if not view.factor and (meets_activations or _is_repeated(equation, view)):
-                        kind = UseKind.ADDED if name in _ADDITIONS else UseKind.MULTIPLIED
-                        self.uses[weight].append(WeightUse(kind))
+                        kind = UseKind.ADDED if primitive in _ADDITIONS else UseKind.MULTIPLIED
+                        self._note(weight, kind)
                     if len(view.axes) != equation.outvars[0].aval.ndim:
                         continue
                     if not meets_activations:
-                        yield weight, view._replace(axes=_unless_single(view.axes, equation))
-                    elif name == "mul" and not (view.factor or view.is_picked):
+                        yield weight, view._replace(axes=_without_unit_axes(view.axes, equation))
+                    elif primitive is lax.mul_p and not (view.factor or view.is_picked):
                         shape = equation.invars[1 - index].aval.shape
                         if spread := view.along([a for a, size in enumerate(shape) if size == 1]):
                             yield weight, view._replace(spread=spread)
-                elif (axes := _moved(equation, view.axes, self._shapes[weight])) is not None:
+                elif (axes := _rearranged(equation, view.axes, self._shapes[weight])) is not None:
                     yield weight, view._replace(axes=axes)
                 elif meets_activations:
-                    self.uses[weight].append(WeightUse(UseKind.OPAQUE))
+                    self._note(weight, UseKind.OPAQUE)
 
     def _after_scaling(
         self, equation: Any, weight: str, view: _WeightView
     ) -> Iterator[tuple[str, _WeightView]]:
         """Follows a weight times activations for as long as it may still become a product."""
-        name = equation.primitive.name
-        if name in ("mul", "div", "convert_element_type"):
+        primitive = equation.primitive
+        if primitive in (lax.mul_p, lax.div_p, lax.convert_element_type_p):
             if len(view.axes) == equation.outvars[0].aval.ndim:
                 yield weight, view
-        elif name == "reduce_sum":
+        elif primitive is lax.reduce_sum_p:
             summed = equation.params["axes"]
             free = [axis for axis in range(len(view.axes)) if axis not in summed]
             self._note_scaled(weight, view, _Factor(summed, free), equation.invars[0].aval.shape)
-        elif (axes := _moved(equation, view.axes, self._shapes[weight])) is not None:
+        elif (axes := _rearranged(equation, view.axes, self._shapes[weight])) is not None:
             yield weight, view._replace(axes=axes)
 
     def _note_scaled(self, weight: str, view: _WeightView, factor: _Factor, shape: Axes) -> None:
         matrix = _as_matrix(view, factor, shape, (), in_vmap=False)
         if matrix and set(matrix.outputs) <= set(view.spread) - set(matrix.inputs):
-            self.uses[weight].append(WeightUse(UseKind.SCALED_PRODUCT, matrix))
+            self._note(weight, UseKind.SCALED_PRODUCT, matrix)
 
-    def _indexed(
-        self, equation: Any, weight: str, view: _WeightView, by_activations: bool
-    ) -> _WeightView:
-        axes, is_lookup = view.axes, by_activations
-        if equation.primitive.name == "gather":
+    def _index(self, equation: Any, weight: str, view: _WeightView, is_lookup: bool) -> _WeightView:
+        axes = view.axes
+        if equation.primitive is lax.gather_p:
             numbers = equation.params["dimension_numbers"]
             dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
             kept = [own for axis, own in enumerate(axes) if axis not in dropped]
             places = dict(zip(numbers.offset_dims, kept, strict=True))
             axes = tuple(places.get(axis, ()) for axis in range(equation.outvars[0].aval.ndim))
             is_lookup |= math.prod(equation.invars[1].aval.shape[:-1]) > 1
-        axes = _unless_single(axes, equation)
+        axes = _without_unit_axes(axes, equation)
         is_lookup &= set(itertools.chain(*axes)) != set(itertools.chain(*view.axes))
         if is_lookup and view.factor is None:
-            self.uses[weight].append(WeightUse(UseKind.LOOKUP))
+            self._note(weight, UseKind.LOOKUP)
         return view._replace(axes=axes, is_picked=view.is_picked or is_lookup)
 
     def _product(
@@ -257,73 +258,56 @@ class _WeightTracker:
                     self.uses[weight].append(_use_on_activations(view, factor, matrix))
                     origin = _Origin.ACTIVATION if matrix else origin
                 elif matrix and not view.factor and not view.is_picked:
-                    self.uses[weight].append(WeightUse(UseKind.WEIGHT_PRODUCT, matrix))
-                    if equation.primitive.name == "dot_general" and inputs[1 - side].views:
+                    self._note(weight, UseKind.WEIGHT_PRODUCT, matrix)
+                    if equation.primitive is lax.dot_general_p and inputs[1 - side].views:
                         views[weight] = _WeightView(
                             _in_product(equation, side, view), factor=matrix
                         )
         return _Value(origin, views)
 
     def _scan(self, equation: Any, inputs: list[_Value], in_vmap: bool) -> list[_Value]:
-        body, place = equation.params["jaxpr"], scan_carry(equation)
+        body, place = equation.params["jaxpr"], jaxpr.scan_carry(equation)
         carried, end = place.stop - place.start, place.stop
-        rows = [_with_axes(stack, lambda axes: axes[1:]) for stack in inputs[end:]]
-        results = self._loop(body, inputs[: place.start], inputs[place], rows, in_vmap)
-        stacks = [_with_axes(row, lambda axes: ((), *axes)) for row in results[carried:]]
+        rows = [_with_axes(stack, lambda _, axes: axes[1:]) for stack in inputs[end:]]
+        results = self._loop(body, inputs[:end] + rows, place, in_vmap)
         # What is computed from a stack, layer by layer, is a stack along the same axis.
-        layers = {
-            name: view.axes[0] for stack in inputs[end:] for name, view in stack.views.items()
-        }
-        return results[:carried] + [_with_first_axes(stack, layers) for stack in stacks]
+        layers = {name: v.axes[0] for stack in inputs[end:] for name, v in stack.views.items()}
+        stacks = [
+            _with_axes(row, lambda name, axes: (layers.get(name, ()), *axes))
+            for row in results[carried:]
+        ]
+        return results[:carried] + stacks
 
-    def _loop(
-        self,
-        body: Any,
-        constants: list[_Value],
-        carry: list[_Value],
-        rows: list[_Value],
-        in_vmap: bool,
-    ) -> list[_Value]:
+    def _loop(self, body: Any, inputs: list[_Value], carry: slice, in_vmap: bool) -> list[_Value]:
         """Runs the body again for as long as activations spread through its carry."""
         while True:
-            results = self.run(body, [*constants, *carry, *rows], in_vmap)
-            if all(new.origin <= old.origin for old, new in zip(carry, results, strict=False)):
+            results = self.run(body, inputs, in_vmap)
+            pairs = list(zip(inputs[carry], results, strict=False))
+            if all(new.origin <= old.origin for old, new in pairs):
                 return results
-            carry = [_either(pair) for pair in zip(carry, results, strict=False)]
+            inputs = [*inputs[: carry.start], *map(_merged, pairs), *inputs[carry.stop :]]
 
 
 def _origin_of(values: Sequence[_Value]) -> _Origin:
     return max((value.origin for value in values), default=_Origin.FIXED)
 
 
-def _either(values: Sequence[_Value]) -> _Value:
+def _merged(values: Sequence[_Value]) -> _Value:
     views = {name: view for value in reversed(values) for name, view in value.views.items()}
     return _Value(_origin_of(values), views)
 
 
-def _with_axes(value: _Value, change: Any) -> _Value:
-    views = {name: view._replace(axes=change(view.axes)) for name, view in value.views.items()}
+def _with_axes(value: _Value, change: Callable[[str, Any], tuple[Axes, ...]]) -> _Value:
+    views = {name: v._replace(axes=change(name, v.axes)) for name, v in value.views.items()}
     return _Value(value.origin, views)
 
 
-def _with_first_axes(value: _Value, first: Mapping[str, Axes]) -> _Value:
-    views = {
-        name: view._replace(axes=(first.get(name, ()), *view.axes[1:]))
-        for name, view in value.views.items()
-    }
-    return _Value(value.origin, views)
-
-
-def _ranks(variables: Sequence[Any]) -> list[int]:
-    return [len(getattr(var.aval, "shape", ())) for var in variables]
-
-
-def _called(equation: Any) -> Any:
+def _call_body(equation: Any) -> Any:
     """The body of `jit`, `checkpoint`, a function with a custom gradient, and the like."""
-    for program in inner_jaxprs(equation):
-        body = getattr(program, "jaxpr", program)
+    for program in jaxpr.inner_jaxprs(equation):
+        body = jaxpr.open_jaxpr(program)
         pairs = (body.invars, equation.invars), (body.outvars, equation.outvars)
-        if all(_ranks(inner) == _ranks(outer) for inner, outer in pairs):
+        if all(jaxpr.ranks(inner) == jaxpr.ranks(outer) for inner, outer in pairs):
             return body
     return None
 
@@ -331,33 +315,33 @@ def _called(equation: Any) -> Any:
 def _is_repeated(equation: Any, view: _WeightView) -> bool:
     """Whether arithmetic spreads the weight over a larger operand, as it does a bias."""
     shape = equation.outvars[0].aval.shape
-    is_arithmetic = equation.primitive.name in ("add", "sub", "mul", "div")
+    is_arithmetic = equation.primitive in (lax.add_p, lax.sub_p, lax.mul_p, lax.div_p)
     lacks_axis = any(size > 1 and not own for size, own in zip(shape, view.axes, strict=False))
     return is_arithmetic and lacks_axis
 
 
-def _unless_single(axes: Sequence[Axes], equation: Any) -> tuple[Axes, ...]:
+def _without_unit_axes(axes: Sequence[Axes], equation: Any) -> tuple[Axes, ...]:
     """An axis that is cut down to one entry no longer stands for the weight's."""
     shape = equation.outvars[0].aval.shape
     return tuple(own if size > 1 else () for own, size in zip(axes, shape, strict=True))
 
 
-def _moved(equation: Any, axes: tuple[Axes, ...], own_shape: Axes) -> tuple[Axes, ...] | None:
+def _rearranged(equation: Any, axes: tuple[Axes, ...], own_shape: Axes) -> tuple[Axes, ...] | None:
     """The axes after an operation that only rearranges them. None for any other."""
     params = equation.params
-    match equation.primitive.name:
-        case "transpose":
+    match equation.primitive:
+        case lax.transpose_p:
             return tuple(axes[axis] for axis in params["permutation"])
-        case "squeeze":
+        case lax.squeeze_p:
             return tuple(own for axis, own in enumerate(axes) if axis not in params["dimensions"])
-        case "unstack":
+        case lax.unstack_p:
             return (*axes[: params["axis"]], *axes[params["axis"] + 1 :])
-        case "stack":
+        case lax.stack_p:
             return (*axes[: params["axis"]], (), *axes[params["axis"] :])
-        case "broadcast_in_dim":
+        case lax.broadcast_in_dim_p:
             places = dict(zip(params["broadcast_dimensions"], axes, strict=True))
             return tuple(places.get(axis, ()) for axis in range(equation.outvars[0].aval.ndim))
-        case "reshape":
+        case lax.reshape_p:
             old = equation.invars[0].aval.shape
             order = params["dimensions"] or range(len(old))
             sized = [(old[axis], axes[axis]) for axis in order]
@@ -384,19 +368,19 @@ def _reshaped(old: Sequence[tuple[int, Axes]], new: Axes, own_shape: Axes) -> tu
 
 def _factors(equation: Any) -> list[_Factor]:
     """The two sides of a product or a convolution. Empty for any other operation."""
-    name, params = equation.primitive.name, equation.params
-    if name == "conv_general_dilated":
+    primitive, params = equation.primitive, equation.params
+    if primitive is lax.conv_general_dilated_p:
         outputs, *summed = params["dimension_numbers"].rhs_spec
         return [_Factor((), ()), _Factor(summed, (outputs,))]
     groups: Sequence[int] = ()
-    if name == "dot_general":
+    if primitive is lax.dot_general_p:
         numbers = params["dimension_numbers"]
-    elif name == "ragged_dot_general":
+    elif primitive is RAGGED_DOT:
         ragged = params["ragged_dot_dimension_numbers"]
         numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
     else:
         return []
-    sides = zip(*numbers, ((), groups), _ranks(equation.invars[:2]), strict=True)
+    sides = zip(*numbers, ((), groups), jaxpr.ranks(equation.invars[:2]), strict=True)
     return [
         _Factor(summed, [axis for axis in range(rank) if axis not in (*summed, *batch, *grouped)])
         for summed, batch, grouped, rank in sides
@@ -417,7 +401,7 @@ def _in_product(equation: Any, side: int, view: _WeightView) -> tuple[Axes, ...]
 def _as_matrix(
     view: _WeightView, factor: _Factor, shape: Axes, own_shape: Axes, in_vmap: bool
 ) -> MatrixAxes | None:
-    """None if the product takes the weight as a vector, or as a part of its other operand."""
+    """The weight's input and output axes. None if the product does not take it as a matrix."""
     if not factor.summed or any(shape[a] > 1 and not view.axes[a] for a in factor.summed):
         return None
     inputs, outputs = view.along(factor.summed), view.along(factor.free)

@@ -21,10 +21,11 @@ class Sliceable(Protocol):
 
 
 class Placed(NamedTuple):
+    """An array on the devices, whose sharded axes may be padded with zeros to divide evenly."""
+
     array: jax.Array
-    """On the devices, with any sharding. A sharded axis may end in zeros that make it divide."""
     shape: tuple[int, ...]
-    """Without those zeros."""
+    """The shape without the padding."""
 
 
 Weights = Mapping[str, Sliceable]

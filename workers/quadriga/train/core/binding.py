@@ -61,7 +61,7 @@ def by_name(function: Callable[..., Any]) -> Callable[[Mapping[str, Any]], Any]:
 
 
 def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """From Python 3.14, an annotation may name a type that only a type checker imports."""
+    """As `inspect.signature`, but allows Python 3.14's annotations of types never imported."""
     options: dict[str, Any] = {}
     if sys.version_info >= (3, 14):
         import annotationlib
@@ -71,7 +71,7 @@ def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    # A signature shows a partial's keywords as defaults, which a namesake field would override.
+    # A signature shows a partial's keywords as defaults, which a field of that name would override.
     fixed = function.keywords if isinstance(function, functools.partial) else {}
     try:
         signature = signature_of(function)

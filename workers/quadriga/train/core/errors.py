@@ -1,4 +1,4 @@
-"""Errors in a task, told in terms of the user's own lines."""
+"""Reports errors in a task by the user's own lines, without the libraries' frames."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
+from jax import errors
 
 from quadriga.wire.errors import InputError
 
@@ -20,6 +20,7 @@ INSTALL_ADVICE = (
     "start them with --label image=NAME, and give the job resources: {labels: {image: NAME}}."
 )
 
+_BARE_ARRAY_IN_NNX = re.compile(r"static attribute|unexpected (Arrays|data)")
 _LIBRARY = re.compile(r"[/\\](jax|jaxlib|flax|optax|orbax|numpy|quadriga[/\\]train)[/\\]")
 
 
@@ -91,29 +92,26 @@ class MissingFieldError(KeyError):
 def _advice(error: Exception) -> str | None:
     if isinstance(error, MissingFieldError):
         return str(error.args[0])
-    if isinstance(error, jax.errors.TracerBoolConversionError):
+    if isinstance(error, errors.TracerBoolConversionError):
         return (
             "a Python `if`, `while`, `and` or `or` tests an array, whose value is not known "
             "while the step is compiled. Use jnp.where(condition, a, b) or jax.lax.cond."
         )
-    if isinstance(error, jax.errors.TracerArrayConversionError):
+    if isinstance(error, errors.TracerArrayConversionError):
         return "NumPy cannot read an array while the step is compiled. Use jax.numpy here."
-    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+    if isinstance(error, errors.NonConcreteBooleanIndexError):
         return (
             "indexing with a mask gives a shape that depends on the data. "
             "Keep the shape, and use Mean(values, weight=mask) or jnp.where."
         )
-    if isinstance(
-        error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError
-    ):
+    if isinstance(error, errors.ConcretizationTypeError | errors.TracerIntegerConversionError):
         return (
             "this needs an array's value as a Python number, which is not known while the step "
             "is compiled. Drop float(), int() or .item() and return the array in aux; take "
             "shapes and loop counts from .shape or from constants."
         )
-    if isinstance(error, ValueError) and re.search(
-        r"static attribute|unexpected (Arrays|data)", str(error)
-    ):
+    # Flax has no error type of its own for this.
+    if isinstance(error, ValueError) and _BARE_ARRAY_IN_NNX.search(str(error)):
         return (
             "an NNX module or container was given a value with a bare array inside. Wrap that "
             "value in nnx.data(...), as in nnx.data(Partial(f, array)); use nnx.List for a list "
@@ -130,8 +128,8 @@ def _is_users(filename: str) -> bool:
     _, installed, package_path = filename.rpartition("-packages")
     if installed:
         return not _LIBRARY.match(package_path)
-    ours = str(Path(__file__).parents[1])
-    return not filename.startswith(("<frozen", ours, sysconfig.get_path("stdlib")))
+    trainer = f"{Path(__file__).parents[1]}{os.sep}"
+    return not filename.startswith(("<frozen", trainer, sysconfig.get_path("stdlib")))
 
 
 def _code_of(function: Callable[..., Any]) -> Any:

@@ -1,4 +1,4 @@
-"""What the processes of one job must agree on. A process by itself is a gang of one."""
+"""Lets the processes of one job, its gang, agree on values. A lone process is a gang of one."""
 
 import time
 import zlib
@@ -11,10 +11,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 BROADCAST_BYTES = 64 * 2**20
-"""At a time, since every device holds all that is broadcast."""
+"""The most that is broadcast at a time, since every device has to hold it."""
 
 
 class Gang:
+    """Every method is a collective: all ranks must call it, and it returns once they have."""
+
     def __init__(self, devices: Sequence[Any]) -> None:
         self.devices = sorted(devices, key=lambda device: (device.process_index, device.id))
         self.size = len({device.process_index for device in devices})
@@ -22,20 +24,20 @@ class Gang:
         self.is_leader = self.rank == 0
 
     def gather(self, *numbers: int) -> list[list[int]]:
-        """Every rank's numbers, in rank order. Returns once all have called."""
+        """Every rank's numbers, in rank order."""
         if self.size == 1:
             return [list(numbers)]
         table = multihost_utils.process_allgather(np.array(numbers, np.int32))
         return list(table.tolist())
 
     def first_text(self, own: str) -> str:
-        """The text of the lowest rank that has one, on every rank. Returns once all have called."""
+        """The text of the lowest rank that has one, on every rank."""
         longest = max(length for (length,) in self.gather(len(own.encode())))
         rows = self.gather(*own.encode().ljust(longest)) if longest else []
         return next(filter(None, (bytes(row).decode().rstrip() for row in rows)), "")
 
     def differ(self, arrays: Sequence[np.ndarray]) -> list[bool]:
-        """For each array, whether some rank has other values. Returns once all have called."""
+        """For each array, whether some rank has other values."""
         if self.size == 1 or not arrays:
             return [False] * len(arrays)
         by_rank = self.gather(*(zlib.crc32(_bytes_of(array).data) >> 1 for array in arrays))
@@ -48,7 +50,7 @@ class Gang:
 
 
 def _broadcast(array: np.ndarray) -> np.ndarray:
-    # As bytes, so that every type and every bit survives the sum that carries them.
+    # JAX broadcasts by summing. Sent as bytes, every type and every bit survives that.
     pieces = np.split(_bytes_of(array), range(BROADCAST_BYTES, array.nbytes, BROADCAST_BYTES))
     received = [np.asarray(multihost_utils.broadcast_one_to_all(x), np.uint8) for x in pieces]
     return np.concatenate(received).view(array.dtype).reshape(array.shape)

@@ -1,30 +1,23 @@
-"""Replaces operations in a traced function, however deep in loops and calls they stand."""
+"""Walks, interprets and rewrites jaxprs, down through their loops, branches and calls."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 from jax.extend import core, source_info_util
 
+from quadriga.train.core.primitives import cannot_enter, hidden_jaxprs, is_pallas_kernel
+
 T = TypeVar("T")
 
-CALLS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"}
-"""The primitives that run one inner program on their operands."""
-_KEEP_VALUES = {
-    *("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy"),
-    *("stop_gradient", "name", "pvary", "sharding_constraint", "reshard", "device_put"),
-    "optimization_barrier",
-}
-
 Rule = Callable[[Any], Callable[..., Any] | None]
-"""Maps an equation to a function of its inputs that stands in for it, or to None."""
+"""Maps an equation to a function of its inputs that replaces it, or to None to keep it."""
 
 
-def rewritten(function: Callable[[], T], rule: Rule) -> T:
-    program, shapes = jax.make_jaxpr(function, return_shape=True)()
-    results = core.jaxpr_as_fun(_rewrite(program, rule))()
-    result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
-    return result
+def open_jaxpr(program: Any) -> Any:
+    """The `Jaxpr` of a program that may be a `ClosedJaxpr`."""
+    return getattr(program, "jaxpr", program)
 
 
 def inner_jaxprs(equation: Any) -> Iterator[Any]:
@@ -35,50 +28,68 @@ def inner_jaxprs(equation: Any) -> Iterator[Any]:
                 yield node
 
 
-def contains(equation: Any, *primitives: str) -> bool:
-    """Whether it, or anything inside it, is one of these."""
-    inner = (inner for program in inner_jaxprs(equation) for inner in program.eqns)
-    return equation.primitive.name in primitives or any(contains(e, *primitives) for e in inner)
+def all_equations(*programs: Any) -> Iterator[Any]:
+    """The programs' equations at every depth."""
+    for program in programs:
+        for equation in program.eqns:
+            yield equation
+            yield from all_equations(*inner_jaxprs(equation))
+
+
+def contains(programs: Iterable[Any], *primitives: core.Primitive) -> bool:
+    return any(equation.primitive in primitives for equation in all_equations(*programs))
+
+
+def input_vars(equation: Any) -> list[Any]:
+    """An equation's operands, without the literals."""
+    return [var for var in equation.invars if isinstance(var, core.Var)]
+
+
+def ranks(variables: Sequence[Any]) -> list[int]:
+    return [len(getattr(var.aval, "shape", ())) for var in variables]  # A token has no shape.
 
 
 def scan_carry(equation: Any) -> slice:
-    """Where a scan's carry lies among its operands, between the constants and the stacks."""
-    body = equation.params["jaxpr"]
+    """Where a scan's carry lies among its operands, between the constants and the scanned arrays.
 
-    def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        pairs = zip(outer, inner, strict=True)
-        return sum(len(getattr(var.aval, "shape", ())) > len(aval.shape) for var, aval in pairs)
+    JAX versions state this in different params, so it is read from the ranks.
+    """
 
-    carried = len(equation.outvars) - count_stacked(equation.outvars, body.out_avals)
-    end = len(equation.invars) - count_stacked(equation.invars, body.in_avals)
+    def count_scanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a > b for a, b in zip(ranks(outer), ranks(inner), strict=True))
+
+    body = open_jaxpr(equation.params["jaxpr"])
+    carried = len(equation.outvars) - count_scanned(equation.outvars, body.outvars)
+    end = len(equation.invars) - count_scanned(equation.invars, body.invars)
     return slice(end - carried, end)
 
 
-def passed_through(program: Any, inputs: Sequence[T | None]) -> list[T | None]:
-    """For each result, the one of `inputs` that it merely is. None for one that is computed."""
-    body = getattr(program, "jaxpr", program)
-    # A loop's or a branch's own operands come first.
-    known = dict(zip(body.invars, inputs[len(inputs) - len(body.invars) :], strict=True))
+def interpret(
+    program: Any,
+    inputs: Sequence[T],
+    apply: Callable[[Any, list[T]], Sequence[T]],
+    constant: Callable[[Any, bool], T],
+) -> list[T]:
+    """Runs a jaxpr on an analysis's own kind of values, and returns its outputs.
 
-    def read(var: Any) -> T | None:
-        return known.get(var) if isinstance(var, core.Var) else None
+    `apply(equation, operands)` gives results, and `constant(array, is_literal)` wraps a constant.
+    """
+    body = open_jaxpr(program)
+    constants = itertools.zip_longest(body.constvars, getattr(program, "consts", ()))
+    values = {var: constant(array, False) for var, array in constants}
+    values.update(zip(body.invars, inputs, strict=True))
+
+    def read(var: Any) -> T:
+        return constant(var.val, True) if isinstance(var, core.Literal) else values[var]
 
     for equation in body.eqns:
-        name, operands = equation.primitive.name, list(map(read, equation.invars))
-        if name in CALLS or name in ("scan", "while", "cond", "shard_map"):
-            test = equation.params.get("cond_jaxpr")
-            ways = [passed_through(p, operands) for p in inner_jaxprs(equation) if p is not test]
-        elif name == "select_n":
-            ways = [[case] for case in operands[1:]]
-        else:
-            ways = [operands] if name in _KEEP_VALUES else []
-        for var, found in zip(equation.outvars, zip(*ways, strict=True), strict=False):
-            known[var] = found[0] if len(set(found)) == 1 else None
+        results = apply(equation, list(map(read, equation.invars)))
+        values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, body.outvars))
 
 
 def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Applies the equation's operation to other inputs."""
+    """Applies the equation's primitive to other inputs."""
     primitive = equation.primitive
     with equation.ctx.manager:
         results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
@@ -86,28 +97,40 @@ def bind(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
 
 
 def at_source_of(equation: Any) -> Any:
-    """Keeps the model's own names and lines, which a profile shows."""
+    """A context in which new operations get the equation's name scopes and line, for profiles."""
     source = equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     return source_info_util.user_context(source.traceback, name_stack=names)
 
 
-def _rewrite(node: Any, rule: Rule) -> Any:
-    """Takes a program, or any parameter of an equation, since those may hold programs."""
-    if isinstance(node, core.Jaxpr):
-        return node.replace(eqns=[_rewrite_equation(equation, rule) for equation in node.eqns])
-    if isinstance(node, core.ClosedJaxpr):
-        return node.replace(jaxpr=_rewrite(node.jaxpr, rule))
-    return tuple(_rewrite(item, rule) for item in node) if type(node) is tuple else node
+def rewritten(function: Callable[[], T], rule: Rule, otherwise: str) -> T:
+    """Calls `function` with `rule` applied to every equation outside Pallas kernels.
 
+    Raises if the rule wants an equation that is out of reach. `otherwise` says what that would do.
+    """
 
-def _rewrite_equation(equation: Any, rule: Rule) -> Any:
-    replacement = rule(equation)
-    if replacement is None:
-        if equation.primitive.name == "pallas_call":  # A kernel is exactly as its author meant.
-            return equation
-        return equation.replace(params={k: _rewrite(v, rule) for k, v in equation.params.items()})
-    (call,) = jax.make_jaxpr(jax.jit(replacement))(*(var.aval for var in equation.invars)).eqns
-    return call.replace(
-        invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info
-    )
+    def rewrite(node: Any) -> Any:
+        if isinstance(node, core.Jaxpr):
+            return node.replace(eqns=list(map(rewrite_equation, node.eqns)))
+        if isinstance(node, core.ClosedJaxpr):
+            return node.replace(jaxpr=rewrite(node.jaxpr))
+        return tuple(map(rewrite, node)) if type(node) is tuple else node
+
+    def rewrite_equation(old: Any) -> Any:
+        if replacement := rule(old):
+            (call,) = jax.make_jaxpr(jax.jit(replacement))(*(var.aval for var in old.invars)).eqns
+            return call.replace(invars=old.invars, outvars=old.outvars, source_info=old.source_info)
+        if is_pallas_kernel(old):
+            return old
+        if is_wanted_inside(old):
+            raise cannot_enter(old, otherwise)
+        return old.replace(params={name: rewrite(param) for name, param in old.params.items()})
+
+    def is_wanted_inside(equation: Any) -> bool:
+        hidden = all_equations(*hidden_jaxprs(equation.params))
+        return any(rule(inner) or is_wanted_inside(inner) for inner in hidden)
+
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    results = core.jaxpr_as_fun(rewrite(program))()
+    result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return result

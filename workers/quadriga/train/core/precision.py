@@ -1,45 +1,39 @@
-"""`precision: bfloat16` for any loss: its products are made in bfloat16, and all else stays."""
+"""Gives any loss mixed precision: matmuls and convolutions in bfloat16, and the rest as written."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from quadriga.train.core.jaxpr import rewritten
+from quadriga.train.core.primitives import PRODUCTS
 
 T = TypeVar("T")
 
-# Part of the key of jit's caches, so that a jitted loss is traced anew for another precision.
-_PRECISION = jax.make_user_context("float32")
-_PRODUCTS = (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
+computing_in = jax.make_user_context("float32")
+"""Sets `compute_dtype` inside a `with` block. jit traces a function anew when it changes."""
 
 
 def compute_dtype() -> Any:
     """Inside a loss, the job's `precision`. A model may keep its activations in it."""
-    return jnp.dtype(_PRECISION.value)
-
-
-@contextlib.contextmanager
-def computing_in(precision: str) -> Iterator[None]:
-    with _PRECISION(precision):
-        yield
+    return jnp.dtype(computing_in.value)
 
 
 def in_precision(precision: str, function: Callable[[], T]) -> T:
+    """Calls `function` with its matmuls and convolutions in the job's `precision`."""
     with computing_in(precision):
-        return function() if precision == "float32" else rewritten(function, _narrow_product)
+        if precision == "float32":
+            return function()
+        return rewritten(function, _in_bfloat16, "its products would stay in float32")
 
 
-def _narrow_product(equation: Any) -> Callable[..., Any] | None:
+def _in_bfloat16(equation: Any) -> Callable[..., Any] | None:
     """A product that names its own `precision` is left alone."""
-    if equation.primitive not in _PRODUCTS or equation.params["precision"] is not None:
+    if equation.primitive not in PRODUCTS or equation.params["precision"] is not None:
         return None
     types = {var.aval.dtype.name for var in equation.invars}
-    if "float32" not in types or not types <= {"float32", "bfloat16"}:
-        return None
-    if _is_outer_product(equation):
+    if types - {"bfloat16"} != {"float32"} or _is_outer_product(equation):
         return None
 
     def product(*factors: jax.Array) -> Any:
@@ -52,7 +46,7 @@ def _narrow_product(equation: Any) -> Callable[..., Any] | None:
 
 
 def _is_outer_product(equation: Any) -> bool:
-    """It gains nothing, and is how rotary angles are made, whose positions bfloat16 would round."""
+    """An outer product gains no speed, and bfloat16 would round the positions in rotary angles."""
     if equation.primitive is not jax.lax.dot_general_p:
         return False
     (summed, _), _ = equation.params["dimension_numbers"]

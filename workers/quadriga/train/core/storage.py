@@ -18,12 +18,12 @@ _EXTRAS = {"gs": "gcs", "s3": "s3"}
 
 @dataclass(frozen=True)
 class Folder:
-    """Failures are raised as OSError."""
+    """A local path or a bucket URL. Its methods raise every failure as an OSError."""
 
     url: str
     base: str
-    """The folder that this one was reached from. Writing makes folders only below it: were it
-    made too, the writes would land on the local disk whenever its mount is away."""
+    """The folder that this one was reached from. Writes make folders only below it, so that
+    they fail when its mount is missing, and do not land on the local disk."""
 
     @staticmethod
     def at(location: str | os.PathLike[str]) -> "Folder":
@@ -43,13 +43,13 @@ class Folder:
         return Folder(f"{self.url}/{name}", self.base) if name else self
 
     def create(self, parent_mode: int = 0o777) -> None:
-        """With its parents, if they are missing. A bucket has no folders to make."""
+        """Makes the folder and any missing parents. A bucket has no folders to make."""
         if self.is_local:
             Path(self.url).parent.mkdir(parent_mode, parents=True, exist_ok=True)
             Path(self.url).mkdir(exist_ok=True)
 
     def names(self, *, missing_ok: bool = True) -> list[str]:
-        """What it holds; nothing if it does not exist."""
+        """Lists the folder. With `missing_ok`, one that does not exist counts as empty."""
         missing = (FileNotFoundError, NotADirectoryError) if missing_ok else ()
         with contextlib.suppress(*missing), self._opened() as fs:
             if self.is_local:  # fsspec leaves out the entries that it fails to examine.
@@ -68,7 +68,7 @@ class Folder:
             with self._opened() as fs:
                 fs.pipe_file(f"{self.url}/{name}", data)
             return
-        folder = self._made(Path(self.url))
+        folder = self._make_below_base(Path(self.url))
         partial = folder / f".{name}.{os.getpid()}"
         try:
             partial.write_bytes(data)
@@ -91,10 +91,10 @@ class Folder:
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
-        """A local path that does not exist yet. What is put there ends up in this folder."""
+        """Yields a new local path. What is put there ends up in this folder."""
         if self.is_local:
             path = Path(self.url)
-            self._made(path.parent)
+            self._make_below_base(path.parent)
             yield path
             files = files_in(path).values()
             folders = {above for file in files for above in file.parents}
@@ -107,7 +107,7 @@ class Folder:
 
     @contextlib.contextmanager
     def fetched(self) -> Iterator[Path]:
-        """This folder's contents at a local path."""
+        """Yields a local path with this folder's contents."""
         if self.is_local:
             yield Path(self.url)
             return
@@ -116,9 +116,9 @@ class Folder:
                 fs.get(f"{self.url}/", f"{scratch}/", recursive=True)
             yield Path(scratch)
 
-    def _made(self, folder: Path) -> Path:
+    def _make_below_base(self, folder: Path) -> Path:
         if folder != Path(self.base):
-            self._made(folder.parent)
+            self._make_below_base(folder.parent)
             folder.mkdir(exist_ok=True)
         return folder
 

@@ -47,7 +47,7 @@ class Task:
         weights: Gives the model's leaves by name, in place of the values from `init`. It is
             called only at a fresh start, and each host reads only its own blocks of each array.
         data_fingerprint: A text that changes when the data does. Checkpoints record it.
-        flops_per_example: Of the forward and backward pass, for MFU. Default: counted.
+        flops_per_example: The FLOPs of the forward and backward pass, for MFU. Default: counted.
         data_change: Takes the `data_fingerprint` and `metadata` that a checkpoint recorded, and
             says how the data differs from then, or "" if it does not. Default: compare the texts.
         check_metadata: Takes the `metadata` of a checkpoint that the job is about to resume or
@@ -76,14 +76,14 @@ class Task:
     defined_at: str = field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        # Errors about the data have no line of their own to name.
+        # Errors about the data have no line of their own, so they name this one.
         caller = traceback.extract_stack(limit=3)[0]
         object.__setattr__(self, "defined_at", place(caller.filename, caller.lineno))
         if mistake := self._mistake():
             raise TaskError(f"{self.defined_at}: {mistake}")
 
     def _mistake(self) -> str | None:
-        """One that would otherwise surface far from any line of the user's."""
+        """Describes a mistake that would otherwise surface far from the user's own lines."""
         if isinstance(self.init, nnx.Module | linen.Module) or not _takes(self.init, 1):
             return (
                 "init must be a function of one random key that makes the model, such as "

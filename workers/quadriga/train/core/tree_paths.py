@@ -18,7 +18,7 @@ Keys = tuple[str, ...]
 
 
 def keyed_leaves(tree: Any, **flatten_options: Any) -> list[tuple[Keys, Any]]:
-    """The leaves in order, with their paths as plain words, less the `.value` of Flax's boxes."""
+    """The leaves in order, with their paths as strings, without the `.value` of Flax's boxes."""
     boxes = {path for path, node in jax.tree.leaves_with_path(tree, _is_box) if _is_box(node)}
 
     def words(path: tuple[Any, ...]) -> Keys:
@@ -64,9 +64,9 @@ def matching(
     key: str,
     aliases: Mapping[str, Collection[str]] | None = None,
 ) -> list[str]:
-    """A pattern also takes everything under it, and the state that Linen keeps beside it.
+    """The names that match a glob from the job key `key`. Raises if there are none.
 
-    `aliases` are further spellings of some of the names.
+    It also matches what lies under it, its Linen batch_stats, and a name's `aliases`.
     """
 
     def matches(name: str) -> bool:

@@ -106,7 +106,7 @@ def _lenient_state_class() -> Any:
             jax.tree.map(lambda x: f"{x.dtype}{x.shape}", v) for v in (self.get(item), value)
         )
         if jax.tree.flatten(old) != jax.tree.flatten(new):
-            return stock.set(self, item, value)  # For its error.
+            return stock.set(self, item, value)  # Raises Equinox's own error.
         entries = _entries(self) | {item.marker: value}
         return self.tree_unflatten(tuple(entries), tuple(entries.values()))
 

@@ -25,7 +25,7 @@ _FROZEN = jax.make_user_context()
 
 
 def hold_statistics(layers: Mapping[Keys, Any], is_frozen: Collection[tuple[Keys, bool]]) -> None:
-    """Changes NNX or Equinox layers in place. `is_frozen` tells of each statistic, by its path."""
+    """Freezes NNX or Equinox layers in place. `is_frozen` has each statistic's layer path."""
     for path, layer in layers.items():
         is_nnx = isinstance(layer, nnx.Module)
         flag = FLAX_FLAG if is_nnx else EQUINOX_FLAG
@@ -44,11 +44,11 @@ def hold_statistics(layers: Mapping[Keys, Any], is_frozen: Collection[tuple[Keys
 def holding_linen_statistics(
     statistics: Mapping[Keys, Any], frozen: frozenset[Keys]
 ) -> Iterator[None]:
-    """Linen makes its layers inside the loss, so their calls are intercepted."""
+    """Freezes Linen's layers by intercepting their calls, as they are made inside the loss."""
 
     def is_frozen(layer: linen.Module, name: str) -> bool:
-        # A model may be applied to a part of the variables, where its paths lack their beginning.
-        # The array itself says more, but under a lifted transform it is another object.
+        # A model may be applied to a part of the variables, so a layer's path may be a suffix.
+        # The array's identity decides better, but under a lifted transform it is another object.
         value: Any = layer.get_variable(LINEN_COLLECTION, name)
         ending = (*layer.path, name)
         same = [keys for keys, leaf in statistics.items() if leaf is value]

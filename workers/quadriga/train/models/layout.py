@@ -32,7 +32,7 @@ class ModelLayout:
     """
 
     def __init__(self, model: Any, saved_names: Collection[str] | None = None) -> None:
-        """`saved_names` are the leaves in the checkpoint that the job goes on from, if any."""
+        """`saved_names` are the leaves in the checkpoint that the job resumes, if any."""
         self.is_nnx = isinstance(model, nnx.Module)
         self.is_linen = not self.is_nnx and isinstance(model, Mapping) and "params" in model
         if self.is_nnx:
@@ -48,7 +48,7 @@ class ModelLayout:
         self._is_pair = equinox_trees.is_model_with_state(tree)
         self.equinox_states = equinox_trees.States(tree, layers if self.is_equinox else {})
         self.annotated_axes = _annotated_axes(tree)
-        """For `tensor`, the axis to cut in each leaf that names one."""
+        """The axis that tensor parallelism splits, for each leaf that is annotated with one."""
         self._structure = jax.tree.structure(tree)
         paths = [keys or (_BARE_NAME,) for keys, _ in keyed_leaves(tree)]
         self.keys: dict[str, Keys] = {"/".join(keys): keys for keys in paths}
@@ -57,16 +57,14 @@ class ModelLayout:
         self.paths: dict[str, tuple[Any, ...]] = dict(self.keys)
         """As `keys`, with NNX's own integers and tuples, as in nnx.List and nnx.SpectralNorm."""
         if self.is_nnx:
-            for (name, keys), (path, _) in zip(
-                self.keys.items(), jax.tree.leaves_with_path(tree), strict=True
-            ):
-                self.paths[name] = tuple(map(_own_key, path, keys))
+            for name, (path, _) in zip(self.keys, jax.tree.leaves_with_path(tree), strict=True):
+                self.paths[name] = tuple(map(_own_key, path, self.keys[name]))
         found = named_leaves(tree, _BARE_NAME)
         self.in_equinox_modules = set(self._under(layers) if self.is_equinox else ())
         self.python_objects = self._python_objects(tree, found, saved_names)
         """The leaves that are not arrays, and so are neither trained nor saved."""
-        self._key_kinds = {n: jax.random.key_impl(v) for n, v in found.items() if is_key(v)}
-        self._streams = {n: jax.typeof(found[n]) for n in self._of_type(tree, nnx.RngState)}
+        self._key_impls = {n: jax.random.key_impl(v) for n, v in found.items() if is_key(v)}
+        self._rng_streams = {n: jax.typeof(found[n]) for n in self._of_type(tree, nnx.RngState)}
         self.dtypes = {name: jnp.result_type(leaf) for name, leaf in self.leaves(tree).items()}
         self.statistics = self._statistics(tree)
         """The state that layers gather in training, each leaf with the path of its layer."""
@@ -103,7 +101,7 @@ class ModelLayout:
         return layout
 
     def aliases(self) -> dict[str, list[str]]:
-        """Further names for `freeze`: Equinox's state goes by its layer's, and needs no "0/"."""
+        """Other names for `freeze`: Equinox's state by its layer's path, and all without "0/"."""
         names = {name: [name] for name in self.keys}
         for name, index in self.equinox_states.owners.items():
             names[name].append("/".join(index))
@@ -120,7 +118,9 @@ class ModelLayout:
         return {
             name: jax.random.key_data(leaf) if is_key(leaf) else leaf
             for name, leaf in found.items()
-            if name in self.keys and name not in self._streams and name not in self.python_objects
+            if name in self.keys
+            and name not in self._rng_streams
+            and name not in self.python_objects
         }
 
     def arrays_among(self, weights: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -140,10 +140,10 @@ class ModelLayout:
     def assemble(self, leaves: Mapping[str, Any], key: jax.Array, *, train: bool) -> Any:
         """The model as its author knows it, with random streams drawn from `key`."""
         values = {**self.python_objects, **leaves}
-        for name, kind in self._key_kinds.items():
+        for name, kind in self._key_impls.items():
             if name in leaves:
                 values[name] = jax.random.wrap_key_data(leaves[name], impl=kind)
-        for name, like in self._streams.items():
+        for name, like in self._rng_streams.items():
             values[name] = _seeded(name, like, key)
         if self.is_equinox:
             values |= {"/".join(flag): not train or flag in self.kept_flags for flag in self._flags}
@@ -294,8 +294,8 @@ def _annotated_axes(tree: Any) -> dict[str, int]:
     return axes
 
 
-class _NotedPartitioning(linen.Partitioned[Any]):
-    """Linen's own box would apply its axis names to the step's mesh, which has other ones."""
+class _UnconstrainedBox(linen.Partitioned[Any]):
+    """Keeps Linen's axis names without applying them to the step's mesh, which has others."""
 
     def unbox(self, apply_constraint: bool = True) -> Any:
         return self.value
@@ -306,7 +306,7 @@ def _without_constraints(tree: Any) -> Any:
         return type(node) is linen.Partitioned
 
     return jax.tree.map(
-        lambda x: _NotedPartitioning(x.value, x.names) if is_box(x) else x, tree, is_leaf=is_box
+        lambda x: _UnconstrainedBox(x.value, x.names) if is_box(x) else x, tree, is_leaf=is_box
     )
 
 

@@ -27,16 +27,16 @@ def was_switched(layer: Any) -> bool:
 def flags_to_keep(
     flags: Mapping[Keys, bool], switched: Collection[Keys], is_trained: Mapping[Keys, bool]
 ) -> frozenset[Keys]:
-    """Of the flags that are set as `init` returns the model, those that its author meant.
+    """Picks the flags that the model's author set on purpose, which stay set in training.
 
-    Not meant are those that an earlier `fit` `switched`, and those of a model that is wholly in
+    That excludes those that an earlier `fit` `switched`, and those of a model that is wholly in
     evaluation mode. A part with no trained parameter, such as a teacher, always keeps its mode.
     """
     are_set = {flag for flag, is_set in flags.items() if is_set}
     in_training_parts = {flag for flag in flags if _part_trains(flag[:-1], is_trained)}
-    suspects = in_training_parts.intersection(switched) or in_training_parts
+    unintended = in_training_parts.intersection(switched) or in_training_parts
     # If any of them is clear, the author has chosen the modes one by one.
-    return frozenset(are_set - suspects if suspects <= are_set else are_set)
+    return frozenset(are_set - unintended if unintended <= are_set else are_set)
 
 
 def _part_trains(layer: Keys, is_trained: Mapping[Keys, bool]) -> bool:

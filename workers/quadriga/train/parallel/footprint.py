@@ -8,11 +8,11 @@ import psutil
 
 
 class StepTooLargeError(MemoryError):
-    """For a step. Any other MemoryError is the host's, such as one from reading the data."""
+    """The step does not fit. Any other MemoryError is the host's, as from reading the data."""
 
 
 class Footprint(NamedTuple):
-    """In bytes, by XLA's own count."""
+    """A step's bytes on each device, by XLA's own count."""
 
     arguments: int
     """The state and the batch."""
@@ -31,20 +31,20 @@ def footprint_of(compiled: Any) -> Footprint:
 
 
 def limit_bytes(devices: Sequence[Any]) -> int:
-    """Of one device. CPU devices share their host's memory."""
+    """The memory of one device. CPU devices share their host's memory."""
     local = [device for device in devices if device.process_index == jax.process_index()]
     reported = (local[0].memory_stats() or {}).get("bytes_limit")
     return int(reported or psutil.virtual_memory().total // len(local))
 
 
 def require_fits_in_memory(compiled: Any, devices: Sequence[Any]) -> None:
-    """For CPU devices, where the kernel would kill the process without a word."""
+    """Raises for a step that is too large. On CPU the kernel would just kill the process."""
     needed = footprint_of(compiled).total
     if needed > limit_bytes(devices):
         raise StepTooLargeError(f"a step needs {needed / 1e9:,.1f} GB on each device")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, StepTooLargeError) or any(
-        sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
-    )
+    # No type or status code serves: JAX raises a plain ValueError for some failed allocations.
+    is_from_xla = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+    return is_from_xla or isinstance(error, StepTooLargeError)

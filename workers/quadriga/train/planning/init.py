@@ -1,7 +1,7 @@
-"""The model before its first step: computed at once, or only traced, to be made in its shards."""
+"""Runs a task's `init`, or only traces it so that each device can make just its own shards."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.extend import core
 
-from quadriga.train.core.jaxpr import inner_jaxprs
+from quadriga.train.core.jaxpr import all_equations, inner_jaxprs, open_jaxpr
 from quadriga.train.core.keys import init_key
 from quadriga.train.core.task import Task
 from quadriga.train.models.layout import Leaves, ModelLayout, is_key
@@ -43,7 +43,7 @@ def computed_model(
 def traced_model(
     task: Task, seed: int, saved_names: Collection[str] | None = None
 ) -> InitialModel | None:
-    """None for an `init` that needs real values, or that is wrong."""
+    """Returns None if `init` cannot be traced, because it needs real values or has a mistake."""
     layouts = []
 
     def run() -> Leaves:
@@ -65,32 +65,32 @@ def traced_model(
         leaves: Leaves = jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, results))
         return leaves
 
-    hollow = jax.tree.map(lambda s: np.broadcast_to(np.zeros((), s.dtype), s.shape), shapes)
+    zeros = jax.tree.map(lambda s: np.broadcast_to(np.zeros((), s.dtype), s.shape), shapes)
     inputs, keys = [constants[place] for place in arrays], filter(is_key, constants)
     literals = [*_literals(program.jaxpr), *keys]
     numbers = [np.asarray(jax.random.key_data(x) if is_key(x) else x) for x in literals]
-    return InitialModel(layouts[0], hollow, False, inputs, make, numbers)
+    return InitialModel(layouts[0], zeros, False, inputs, make, numbers)
 
 
-def _literals(program: Any) -> Iterator[Any]:
-    body = getattr(program, "jaxpr", program)
-    used = [*body.outvars, *(var for equation in body.eqns for var in equation.invars)]
-    yield from (var.val for var in used if isinstance(var, core.Literal))
-    for equation in body.eqns:
-        for inner in inner_jaxprs(equation):
-            yield from _literals(inner)
+def _literals(program: Any) -> list[Any]:
+    used = list(program.outvars)
+    for equation in all_equations(program):
+        used += equation.invars
+        used += [var for body in inner_jaxprs(equation) for var in open_jaxpr(body).outvars]
+    return [var.val for var in used if isinstance(var, core.Literal)]
 
 
 def _run_init(
     task: Task, seed: int, saved_names: Collection[str] | None
 ) -> tuple[ModelLayout, Leaves]:
+    # Flax raises a ValueError for sharding annotations outside a mesh, though we only read them.
+    # Eager sharding stays on at first, since turning it off marks each variable, which then fits
+    # no tree of labels that was made elsewhere. Any other ValueError comes again on the second try.
     try:
         model = task.init(init_key(seed))
-    except ValueError as error:
-        if "mesh context" not in str(error):
-            raise
-        # Flax wants a mesh for annotations, which are only read here. The switch is not always on,
-        # since it marks each variable, which then fits no tree of labels that was made elsewhere.
+    except ValueError:
+        model = None
+    if model is None:
         with nnx.use_eager_sharding(False):
             model = task.init(init_key(seed))
     layout = ModelLayout(model, saved_names)

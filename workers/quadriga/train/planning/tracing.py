@@ -1,7 +1,7 @@
 """Learns what a loss does by tracing it, without running or compiling anything."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,13 +10,19 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from quadriga.train.analysis.flops import count_flops
+from quadriga.train.core import primitives
 from quadriga.train.core.errors import TaskError, definition_of
-from quadriga.train.core.jaxpr import contains, passed_through
+from quadriga.train.core.jaxpr import contains, inner_jaxprs, interpret, open_jaxpr
 from quadriga.train.core.task import Task
 from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.objective import Batch, LossResult, Objective
 
 T = TypeVar("T")
+
+_MARKERS = primitives.primitive_set(
+    "name sharding_constraint reshard device_put optimization_barrier"
+)
+_KEEP_VALUES = primitives.IDENTITIES | primitives.RESHAPES | _MARKERS
 
 
 class KeptTracerError(TaskError):
@@ -25,7 +31,7 @@ class KeptTracerError(TaskError):
 
 class LossTrace(NamedTuple):
     result: LossResult
-    """Of shapes, not values."""
+    """The shapes of what the loss returns."""
     reached: frozenset[str]
     """The parameters that a gradient can reach."""
     axis_name: str | None
@@ -47,6 +53,9 @@ def trace_loss(
     train: bool,
     differentiate: Collection[str] = (),
 ) -> LossTrace:
+    """Traces the loss, and its gradient with respect to the leaves in `differentiate`."""
+    primitives.check_jax_primitives()
+
     def trace(axis_name: str | None) -> LossTrace:
         reached: set[str] = set()
 
@@ -67,7 +76,7 @@ def trace_loss(
                 "traced, and then kept in a cache or a global. Make it with NumPy, or before the "
                 "task is returned."
             )
-        has_remat = any(contains(equation, "remat2") for equation in program.eqns)
+        has_remat = contains([program], primitives.REMAT)
         flops, names = count_flops(program), tuple(sorted(params))
         return LossTrace(result, frozenset(reached), axis_name, flops, has_remat, program, names)
 
@@ -95,9 +104,29 @@ def parameters_written(
     program, after = jax.make_jaxpr(objective.left_by, axis_env=axis_env, return_shape=True)(
         leaves, batch, jax.random.key(0), jnp.int32(1)
     )
-    sources = passed_through(program, [*sorted(leaves), *[None] * (len(batch) + 2)])
+    sources = _passed_through(program, [*sorted(leaves), *[None] * (len(batch) + 2)])
     written = {name for name, source in zip(sorted(after), sources, strict=True) if source != name}
     return written & objective.replaced
+
+
+def _passed_through(program: Any, inputs: Sequence[str | None]) -> list[str | None]:
+    """For each result, the input that it is a copy of, or None if it is computed."""
+
+    def apply(equation: Any, operands: list[str | None]) -> list[str | None]:
+        primitive, count = equation.primitive, len(equation.outvars)
+        if primitive is jax.lax.while_p:
+            ways = [_passed_through(equation.params["body_jaxpr"], operands)]
+        elif primitive in primitives.CALLS | primitives.CONTROL_FLOW:
+            ways = [_passed_through(body, operands) for body in inner_jaxprs(equation)]
+        elif primitive is jax.lax.select_n_p:
+            ways = [[case] for case in operands[1:]]
+        else:
+            ways = [operands[:count] if primitive in _KEEP_VALUES else [None] * count]
+        return [found[0] if len(set(found)) == 1 else None for found in zip(*ways, strict=True)]
+
+    # A loop's or a branch's own operands, such as its condition's, precede those of its body.
+    own = len(inputs) - len(open_jaxpr(program).invars)
+    return interpret(program, inputs[own:], apply, lambda *_: None)
 
 
 def with_loss_axis(task: Task, run: Callable[[str | None], T]) -> T:
@@ -105,6 +134,7 @@ def with_loss_axis(task: Task, run: Callable[[str | None], T]) -> T:
     try:
         return run(None)
     except NameError as error:
+        # JAX gives the axis's name nowhere but in this text.
         unbound = re.search(r"unbound axis name: (\S+?)\.?(\s|$)", str(error), re.IGNORECASE)
         if not unbound:
             raise

@@ -25,7 +25,8 @@ class AtomicCache(LRUCache):
 
 
 def write_atomically(folder: str) -> None:
-    """Call it before the first compilation. A cache that a job puts elsewhere stays JAX's own."""
+    """Uses `AtomicCache` for `folder`, and no other. Call it before the first compilation."""
+    # JAX has no public hook for this. If it drops the name, this line raises.
     jax_own = compilation_cache.get_file_cache
 
     def get_file_cache(path: str) -> tuple[CacheInterface, str] | None:

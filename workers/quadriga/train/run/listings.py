@@ -16,21 +16,13 @@ from quadriga.wire.bundles.read_sets import entry_for
 _LISTINGS = ("os.listdir", "os.scandir")
 _EVENTS = frozenset({*_LISTINGS, "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"})
 # These list on behalf of an import, or of a glob, whose own event says which names matter.
-_LISTS_FOR_OTHERS = frozenset(
-    {
-        "importlib",
-        "_frozen_importlib_external",
-        "importlib_metadata",
-        "pkgutil",
-        "pkg_resources",
-        "glob",
-    }
-)
+_IMPORT_MODULES = ("importlib", "_frozen_importlib_external", "importlib_metadata", "pkgutil")
+_LISTS_FOR_OTHERS = frozenset({*_IMPORT_MODULES, "pkg_resources", "glob"})
 _PATHLIB_GLOBBING = ("_scandir", "_select_from")
 
 
 def report_listings(root: Path, report: Callable[[str], None]) -> None:
-    """For the rest of this process. Each entry is reported once, as "data/." or "data/*.csv"."""
+    """Reports each listing once, as "data/." or "data/*.csv", until this process ends."""
     pid, reported, root = os.getpid(), set[str](), root.resolve()
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -67,7 +59,7 @@ def _path(argument: Any) -> PurePath:
 
 
 def _entry(root: Path, pattern: PurePath) -> str | None:
-    """For the first folder that matching the pattern has to list."""
+    """The entry for the first folder that the pattern has to list, if that is under `root`."""
     literal = next((n for n, part in enumerate(pattern.parts) if glob.has_magic(part)), None)
     if literal is None:
         return None

@@ -15,7 +15,8 @@ from quadriga.v1 import trainer_pb2
 RENDEZVOUS_SECONDS = 300
 SHUTDOWN_SECONDS = 5
 
-
+# Rank 0 gets this timeout under the status INTERNAL, so only the text tells it from a fault.
+_PEER_TIMEOUT = re.compile(r"DEADLINE_EXCEEDED|GetKeyValue\(\) timed out")
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD of mallopt(3).
 _MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
 
@@ -24,25 +25,29 @@ class DeviceError(RuntimeError):
     """This host's devices do not work."""
 
 
+class PeerLostError(jax.errors.JaxRuntimeError):  # type: ignore[misc]
+    """Another host of the gang is at fault."""
+
+
 def open_devices(launch: trainer_pb2.Launch, *, deterministic: bool) -> Sequence[Any]:
-    """The devices of the whole gang. Call it before anything else uses JAX."""
+    """Returns the devices of the whole gang. Call it before anything else uses JAX."""
     assignment, count = launch.assignment, len(launch.assignment.devices)
     # Each host has its own copy of the job's folder, and all must compile the same program.
     own_folder = re.escape(f"{launch.working_directory}{os.sep}")
     jax.config.update("jax_hlo_source_file_canonicalization_regex", own_folder)
     if launch.platform == "cpu" and assignment.gang_size > 1 and jax.__version_info__ >= (0, 11):
-        # There, collectives hang unless every host has the very same executable. One that was
-        # loaded from the cache differs, and so may the source lines that one records.
+        # From JAX 0.11 on, CPU collectives hang unless all hosts have identical executables. One
+        # loaded from the cache differs, and so may the source lines recorded in one.
         jax.config.update("jax_traceback_in_locations_limit", 0)
     elif launch.compile_cache:
         use_compile_cache(launch.compile_cache)
     if launch.platform == "cpu":
         use_cpu_devices(count)
-    if deterministic:  # As flags too, since pmap across hosts takes no options.
+    if deterministic:  # Set as flags too, since pmap across hosts takes no compiler options.
         flags = xla.as_flags(xla.compiler_options(launch.platform, deterministic=True))
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
     if assignment.gang_size > 1:
-        # It would take over SIGTERM, which is how a trainer is asked to save and leave.
+        # That service would take over SIGTERM, which is how a trainer is asked to save and leave.
         jax.config.update("jax_enable_preemption_service", False)
         if launch.HasField("gang_tls"):
             _use_mutual_tls(launch.gang_tls)
@@ -58,8 +63,8 @@ def open_devices(launch: trainer_pb2.Launch, *, deterministic: bool) -> Sequence
     try:
         local = jax.local_devices(backend=launch.platform)
     except RuntimeError as error:
-        if assignment.gang_size > 1 and "DEADLINE_EXCEEDED" in str(error):
-            raise
+        if assignment.gang_size > 1 and _PEER_TIMEOUT.search(str(error)):
+            raise PeerLostError(f"The coordination service lacks a host: {error}") from error
         raise DeviceError(f"JAX cannot open the {launch.platform} devices: {error}") from error
     if len(local) != count:
         raise DeviceError(f"JAX finds {len(local)} of the {count} {launch.platform} devices.")
@@ -79,7 +84,7 @@ def use_compile_cache(folder: str) -> None:
 
 
 def _use_mutual_tls(tls: trainer_pb2.GangTls) -> None:
-    """For jax.distributed's own service, where this JAX can. Collectives are not covered."""
+    """Secures jax.distributed's service, if this JAX can. Collectives are not covered."""
     if "jax_mtls_cert_file" in jax.config.values:
         jax.config.update("jax_mtls_cert_file", tls.certificate_file)
         jax.config.update("jax_mtls_key_file", tls.key_file)

@@ -1,8 +1,8 @@
 """Rewrites a function so that every matmul sums over the last axis of its left side.
 
-JAX 0.10 runs the other kind, which is what weight gradients are, on a CPU kernel that splits its
-sums by the number of threads. XLA has at least one thread per device, so the bits would depend
-on the devices. From JAX 0.12 on they do not.
+Weight gradients sum over another axis, and JAX 0.10 runs such matmuls on a CPU kernel that splits
+its sums by the number of threads. XLA has at least one thread per device, so a deterministic job's
+bits would depend on the number of devices. From JAX 0.12 on they do not.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ T = TypeVar("T")
 def with_plain_matmuls(function: Callable[[], T]) -> Callable[[], T]:
     if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 12):
         return function
-    return lambda: rewritten(function, _plain_matmul)
+    return lambda: rewritten(function, _plain_matmul, "its bits would depend on the devices")
 
 
 def _plain_matmul(equation: Any) -> Callable[..., Any] | None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from quadriga.train.core.jaxpr import input_vars
 from quadriga.train.core.norms import is_real
 from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.objective import Batch
@@ -32,11 +33,11 @@ def find_origin(
     suspect: Batch,
     healthy: Sequence[Batch],
 ) -> Origin | None:
-    """A value is abnormal if it is not finite, or far larger than for any healthy example.
+    """Finds the first abnormal value that leads to the loss. Returns None if the loss is normal.
 
-    Returns None if the loss itself is normal.
+    A value is abnormal if it is not finite, or far larger than for any healthy example.
     """
-    with jax.disable_jit():  # So that the model's inner functions are laid open.
+    with jax.disable_jit():  # Inlines the model's jitted functions, so that their values show.
         traced = jax.make_jaxpr(loss)(leaves, suspect)
     program = traced.jaxpr
     made_by = {var: equation for equation in program.eqns for var in equation.outvars}
@@ -74,7 +75,7 @@ def forward_order(
     with jax.disable_jit():
         program = jax.make_jaxpr(loss)(leaves, batch).jaxpr
     names = dict(zip(program.invars, sorted(leaves), strict=False))
-    used = (var for equation in program.eqns for var in _inputs(equation))
+    used = (var for equation in program.eqns for var in input_vars(equation))
     return list(dict.fromkeys(names[var] for var in used if var in names))
 
 
@@ -88,17 +89,13 @@ def _sizes(traced: Any, variables: Sequence[Any], inputs: Sequence[Any]) -> np.n
 
 
 def _latest_layers(program: Any, parameters: Mapping[Any, str | None]) -> dict[Any, str]:
-    """For each variable, the last layer to have had a hand in it."""
+    """For each variable, the last layer whose parameters went into it."""
     latest = {var: layer for var, layer in parameters.items() if layer}
     order: dict[str, int] = {}
     for equation in program.eqns:
-        layers = [latest[var] for var in _inputs(equation) if var in latest]
+        layers = [latest[var] for var in input_vars(equation) if var in latest]
         for layer in layers:
             order.setdefault(layer, len(order))
         if layers:
             latest |= dict.fromkeys(equation.outvars, max(layers, key=order.__getitem__))
     return latest
-
-
-def _inputs(equation: Any) -> list[Any]:
-    return [var for var in equation.invars if isinstance(var, core.Var)]
