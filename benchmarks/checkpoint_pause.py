@@ -16,7 +16,7 @@ from quadriga.train.checkpoints.store import CheckpointStore
 from quadriga.train.core.arrays import Placed, PlacedState
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.storage import Folder
-from quadriga.train.reporting.reporter import Reporter
+from quadriga.train.reporting.observer import Observer
 from quadriga.wire.jobs.spec import CheckpointSpec
 
 FIELDS = ("model", "optimizer")
@@ -33,7 +33,7 @@ def measure(size_bytes: float = 1e9, *, sharded: bool = False) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         store = CheckpointStore(Folder.at(folder), 1, CheckpointSpec(keep=1))
         manifest = Manifest(0, 0.0, {}, 1, 1, {}, {}, {})
-        saver = Saver(store, Gang(jax.devices()), Reporter(lambda _: None, True), state, manifest)
+        saver = Saver(store, Gang(jax.devices()), Observer(), state, manifest)
         for step in range(1, SAVES + 1):
             state = _after_a_step(state)
             copies.append(_copy_seconds(state, buffers))

@@ -90,7 +90,7 @@ def llama_8b() -> Result:
     keys = {"batch_size": 64, "parallelism": FSDP, "precision": "bfloat16"}
     trainer = trainer_for(model, jax.devices(), **keys)
     needed = footprint_of(trainer.compile_ahead())
-    count = sum(math.prod(split.shape) for split in trainer.plan.partitions.values())
+    count = sum(math.prod(split.shape) for split in trainer.plan.parallel.partitions.values())
     detail = f"{count / 1e9:.2f}B parameters; {needed.arguments / 1e9:.1f} GB of it is state"
     return Result("8B llama on 64 devices, GB on each", needed.total / 1e9, "≤", 24, detail)
 

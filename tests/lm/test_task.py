@@ -54,4 +54,7 @@ def test_under_tensor_a_llama_exchanges_activations_and_never_gathers_a_matrix(t
 def test_counted_flops_agree_with_the_formula(text):
     task = build(text, architecture="llama", **SIZE)
     plan, _ = plan_for(task)
-    assert plan.trace.flops == task.flops_per_example * plan.microbatching.microbatch_size
+    assert (
+        plan.model.trace.flops
+        == task.flops_per_example * plan.parallel.microbatching.microbatch_size
+    )

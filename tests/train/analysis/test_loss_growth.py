@@ -116,7 +116,7 @@ def test_a_mask_that_happens_to_hold_a_single_one_is_still_a_count():
         return {"x": DATA["x"][indices, 0], "found": np.float32(indices == 0)}
 
     plan, _ = plan_for(Task(lambda _: 1.0, lambda w, x, found: (w * x).sum() / found.sum(), rows))
-    assert plan.loss_growth.power == 0
+    assert plan.model.loss_growth.power == 0
 
 
 def test_a_job_that_has_a_checkpoint_goes_on_with_its_sum(tmp_path, monkeypatch):
@@ -145,7 +145,7 @@ def test_weights_that_the_data_function_normalized_make_a_sum_a_mean():
         return {"x": DATA["x"][indices, 0], "share": np.full(len(indices), 1 / len(indices))}
 
     plan, _ = plan_for(Task(lambda _: 1.0, lambda w, x, share: (w * x * share).sum(), rows))
-    assert plan.loss_growth.power == 0
+    assert plan.model.loss_growth.power == 0
 
 
 MASKED = {
@@ -159,7 +159,9 @@ MASKED = {
 @pytest.mark.parametrize("name", MASKED)
 def test_a_masked_mean_is_weighted_by_its_count(name):
     plan, initial = plan_for(task_with(MASKED[name]))
-    call = jax.jit(lambda *given: plan.objective(*given, jax.random.key(0), 1, train=True).loss)
+    call = jax.jit(
+        lambda *given: plan.model.objective(*given, jax.random.key(0), 1, train=True).loss
+    )
     loss = call(initial.leaves, DATA)
     assert loss.weight == DATA["mask"].sum()
     np.testing.assert_allclose(loss.compute(), np.mean(DATA["y"][DATA["mask"]] ** 2), rtol=1e-5)
@@ -177,7 +179,9 @@ def test_plain_metrics_beside_a_masked_mean_keep_their_own_weights():
         return loss, {"all": e.mean(), "own": e.mean(where=positive), "perplexity": jnp.exp(loss)}
 
     plan, initial = plan_for(task_with(formula))
-    call = jax.jit(lambda *given: plan.objective(*given, jax.random.key(0), 1, train=True).aux)
+    call = jax.jit(
+        lambda *given: plan.model.objective(*given, jax.random.key(0), 1, train=True).aux
+    )
     weights = {name: metric.weight for name, metric in call(initial.leaves, DATA).items()}
     assert weights == {"all": 48, "own": (DATA["y"] > 0).sum(), "perplexity": DATA["mask"].sum()}
 

@@ -36,10 +36,10 @@ def plan_of(task, **keys):
 def decaying(task, **keys):
     """Each leaf that decays, as (matrices, inputs, outputs) if Muon takes it."""
     plan, found = plan_of(task, **keys), {}
-    assert plan.update_rule.guess_warning(plan.trained) is None
-    assert not plan.layout.overwritten
-    for name in plan.trained:
-        role, shape = plan.update_rule.roles[name], plan.partitions[name].shape
+    assert plan.update_rule.guess_warning(plan.model.trained) is None
+    assert not plan.model.layout.overwritten
+    for name in plan.model.trained:
+        role, shape = plan.update_rule.roles[name], plan.parallel.partitions[name].shape
         if matrix := role.hidden_matrix:
             inputs, outputs = (math.prod(shape[axis] for axis in side) for side in matrix)
             found[short_name(name)] = (math.prod(shape) // inputs // outputs, inputs, outputs)
@@ -238,7 +238,7 @@ def test_the_language_model_decays_its_kernels_and_tables(architecture, changes)
     data = {"tokens": tokens, "targets": tokens, "mask": tokens == 0}
     task = Task(lambda rng: Transformer(config, nnx.Rngs(rng)), lm_loss, data)
     expected = {}
-    for name, split in plan_of(task).partitions.items():
+    for name, split in plan_of(task).parallel.partitions.items():
         if name.startswith("blocks") and name.endswith("kernel"):
             expected[name] = (1, *split.shape)[-3:]
         elif name.endswith(("embedding", "kernel")):

@@ -36,7 +36,7 @@ class Member:
         store = CheckpointStore(Folder.at(folder), attempt, CheckpointSpec(keep=2))
         claim_together(store, gang, has_trained=False)
         self.restored = newest_sound(store, gang, None, lambda step, text: self.seen.append(text))
-        reporter = Reporter(self.listen, gang.is_leader)
+        reporter = Reporter(self.listen, gang.rank)
         self.saver = Saver(store, gang, reporter, state_at(0), manifest(0, ["rows", "grid"]))
 
     def listen(self, event):

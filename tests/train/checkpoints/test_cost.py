@@ -34,10 +34,11 @@ def test_steps_that_happen_to_be_quick_never_make_a_save_cheaper_than_its_pause(
 
 def test_slowed_time_is_reported_as_checkpoints_and_not_as_steps():
     events = []
-    reporter = Reporter(events.append, is_leader=True)
-    reporter.switch_to("steps")
-    reporter.slowed_seconds = 1000
-    reporter.flush()
-    spent = events[0].progress.seconds_spent
-    assert spent["steps"] == 0 < spent["checkpoint"]
-    assert spent["checkpoint"] + reporter.slowed_seconds == pytest.approx(1000)
+    reporter = Reporter(events.append)
+    reporter.on_activity("steps")
+    reporter.on_save_overhead(1000)
+    reporter.close()
+    reporter.close()
+    assert len(events) == 2
+    for spent in (event.progress.seconds_spent for event in events):
+        assert spent["steps"] == 0 < spent["checkpoint"] < 1000

@@ -61,10 +61,10 @@ TASK = Task(init, loss, DATA)
 def test_only_arrays_of_floats_train_and_nothing_is_pointed_out(wrap):
     plan, initial = plan_for(dataclasses.replace(TASK, loss=wrap(loss)))
     layers = ("hidden/layer", "norm")
-    assert plan.trained == tuple(f"0/{m}/{n}" for m in layers for n in ("bias", "weight"))
+    assert plan.model.trained == tuple(f"0/{m}/{n}" for m in layers for n in ("bias", "weight"))
     state = {"1/0/0", "1/0/1", "1/1", "1/2/0", "1/2/1"}
-    assert plan.trace.result.changed.keys() == state
-    assert initial.leaves.keys() == {*plan.trained, *state, "0/order"}
+    assert plan.model.trace.result.changed.keys() == state
+    assert initial.leaves.keys() == {*plan.model.trained, *state, "0/order"}
     assert lint.find_warnings(plan, initial.leaves, has_values=False) == []
 
 
@@ -73,7 +73,7 @@ def test_stock_attention_needs_no_key():
         return model(x, x, x).mean()
 
     plan, _ = plan_for(Task(lambda rng: eqx.nn.MultiheadAttention(1, 3, key=rng), attend, DATA))
-    assert len(plan.trained) == 4
+    assert len(plan.model.trained) == 4
 
 
 def test_a_python_float_outside_a_module_still_trains():
@@ -86,7 +86,7 @@ def test_the_model_of_evaluation_is_in_inference_mode_and_leaves_it_to_train_aga
         return [layer.inference for layer in (pair[0].hidden, pair[0].norm, pair[0].dropout)]
 
     plan, initial = plan_for(TASK)
-    model, state = plan.layout.assemble(initial.leaves, KEY, train=False)
+    model, state = plan.model.layout.assemble(initial.leaves, KEY, train=False)
     assert flags((model, state)) == [True] * 3
 
     for given, expected in [
@@ -102,11 +102,11 @@ def test_a_users_optimizer_sees_the_filtered_model():
     seen = []
     spy = optax.GradientTransformation(lambda p: seen.append(p) or (p, ()), None)
     plan, initial = plan_for(dataclasses.replace(TASK, optimizer=spy))
-    params = plan.params(initial.leaves)
+    params = plan.model.params(initial.leaves)
     stored = plan.update_rule.optimizer(params, 1.0).init(params)
     own = eqx.filter(init(KEY)[0], eqx.is_inexact_array)
     assert jax.tree.structure(seen[0]) == jax.tree.structure(own)
-    assert named_leaves(stored, "").keys() == {f"0/{name}" for name in plan.trained}
+    assert named_leaves(stored, "").keys() == {f"0/{name}" for name in plan.model.trained}
 
 
 def test_two_states_of_one_class_are_told_apart_by_their_places():
@@ -118,9 +118,9 @@ def test_two_states_of_one_class_are_told_apart_by_their_places():
         return value * target, {}, {"student": (None, state)}
 
     plan, _ = plan_for(Task(twins, placed, DATA), freeze=["teacher/0"])
-    assert {name.split("/")[0] for name in plan.trace.result.changed} == {"student"}
-    assert "teacher/1/2/0" in plan.frozen
-    assert "student/1/2/0" not in plan.frozen
+    assert {name.split("/")[0] for name in plan.model.trace.result.changed} == {"student"}
+    assert "teacher/1/2/0" in plan.model.frozen
+    assert "student/1/2/0" not in plan.model.frozen
     with pytest.raises(TaskError, match="State that fits 2 of the model's"):
         plan_for(Task(twins, lambda both, x, y, rng: loss(both["student"], x, y, rng), DATA))
 

@@ -24,8 +24,12 @@ def outcome(task, train=True, **keys):
     """The loss of one call on X, as a step would make it, and the state that it changes."""
     plan, initial = plan_for(task, **keys)
     lint.find_warnings(plan, initial.leaves, has_values=False)
-    result = jax.jit(lambda x: plan.objective(x, {"x": X}, KEY, 1, train=train))(initial.leaves)
-    moved = {n for n, x in result.changed.items() if np.any(x != initial.leaves[n])} - plan.frozen
+    result = jax.jit(lambda x: plan.model.objective(x, {"x": X}, KEY, 1, train=train))(
+        initial.leaves
+    )
+    moved = {
+        n for n, x in result.changed.items() if np.any(x != initial.leaves[n])
+    } - plan.model.frozen
     return float(result.loss.compute()), moved
 
 
@@ -171,7 +175,7 @@ def modes_in_training(init, loss=lambda model, x: sum(m(x).mean() for m in model
         return loss(model, x)
 
     plan, initial = plan_for(Task(init, watched, {"x": X}), **keys)
-    jax.eval_shape(lambda x: plan.objective(x, {"x": X}, KEY, 1, train=True), initial.leaves)
+    jax.eval_shape(lambda x: plan.model.objective(x, {"x": X}, KEY, 1, train=True), initial.leaves)
     return seen[-1]
 
 
@@ -248,8 +252,8 @@ def test_a_write_to_an_nnx_param_is_kept_and_a_transform_alone_is_no_write(wrap)
         return nnx.Dict(clipped=nnx.Param(3.0), stack=nnx.Param(np.ones((2, 3), np.float32)))
 
     plan, _ = plan_for(Task(init, loss, {"x": X}))
-    assert set(plan.trace.result.changed) == {"clipped"}
-    assert plan.trained == ("clipped", "stack")
+    assert set(plan.model.trace.result.changed) == {"clipped"}
+    assert plan.model.trained == ("clipped", "stack")
 
 
 # Python numbers as state

@@ -168,7 +168,7 @@ def test_flax_annotations_decide_the_tensor_axes(task):
         "down/kernel": (3, 2),
         "down/bias": (2,),
     }
-    first_step = trainer.step(next(trainer.batches(range(1, 2))).result()).fetch()
+    first_step = trainer.step(next(trainer.batches(range(1, 2))).result()).fetch_metrics()[0]
     assert first_step["grad_norm"] == pytest.approx(train(task, steps=1).metrics["grad_norm"], 1e-5)
 
 
@@ -176,7 +176,9 @@ def test_rules_name_axes_by_path_and_a_wrong_rule_is_refused():
     def axes(**rules):
         plan, _ = plan_for(mlp_task(), devices=2, parallelism={"tensor": 2, "tensor_rules": rules})
         return {
-            name: split.tensor_axis for name, split in plan.partitions.items() if not split.is_whole
+            name: split.tensor_axis
+            for name, split in plan.parallel.partitions.items()
+            if not split.is_replicated
         }
 
     assert axes(**{"hidden": -1, "head/kernel": 0}) == {

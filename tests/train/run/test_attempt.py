@@ -40,7 +40,7 @@ def test_an_owed_evaluation_is_sent_once_and_the_compilation_after_it_is_no_hang
         data = {"eval_data": held_out, "eval_size": 16}
         task = offset_task({"x": np.ones(8)}, after_update=after_update, **data)
         attempt = Attempt(number, Folder.at(tmp_path), history_step=number - 1)
-        run_attempt(task, spec, attempt, Gang(jax.devices()[:1]), Reporter(listen, True), stop)
+        run_attempt(task, spec, attempt, Gang(jax.devices()[:1]), Reporter(listen), stop)
 
     sent = [(line.step, "eval/loss" in line.values) for report in reports for line in report.steps]
     assert sent == [(1, False), (2, True), (3, False), (4, True)]

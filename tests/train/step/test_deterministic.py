@@ -14,7 +14,7 @@ from flax import nnx
 from quadriga.train import Max, Task, fit
 from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.step.accumulate import Accumulator
-from quadriga.train.step.deterministic import sum_in_fixed_tree
+from quadriga.train.step.deterministic import sum_branch, sum_branches
 
 pytestmark = pytest.mark.usefixtures("optimized")
 
@@ -90,11 +90,12 @@ def test_the_sum_follows_one_tree(microbatches, devices):
     microbatching = Microbatching(1, microbatches, devices, deterministic=True)
 
     def on_device(first):
-        def contribution(round_):
-            return Accumulator({"w": jnp.asarray(grads)[first + round_]}, {}, {})
+        def contribution(i):
+            return Accumulator({"w": jnp.asarray(grads)[first + i]}, {}, {})
 
         per_device = jnp.clip(microbatches - first, 0, microbatching.per_device)
-        return sum_in_fixed_tree(contribution, per_device, microbatching, "data").grads["w"]
+        branch = sum_branch(contribution, per_device, microbatching.per_device)
+        return sum_branches(branch, devices, "data").grads["w"]
 
     sums = jax.pmap(on_device, "data")(
         np.arange(devices, dtype=np.int32) * microbatching.per_device

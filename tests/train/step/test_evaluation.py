@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from quadriga.train import Max, Mean, Min, Perplexity, Sum, Task
-from quadriga.train.step.evaluation import pieces
+from quadriga.train.step.evaluation import eval_batches
 from tests.support.small_tasks import SGD, column, offset_task, train
 
 
@@ -45,7 +45,7 @@ def test_eval_size_bounds_a_function():
 @pytest.mark.parametrize("collectives", [False, True])
 def test_the_pieces_hold_each_microbatch_once(collectives):
     for examples, size, devices in np.ndindex(30, 4, 4):
-        parts = pieces(examples + 1, size + 1, devices + 1, collectives=collectives)
+        parts = eval_batches(examples + 1, size + 1, devices + 1, collectives=collectives)
         taken = [index for piece in parts for index in piece.microbatches]
         assert taken == list(range(examples // (size + 1) + 1))
 

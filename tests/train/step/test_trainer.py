@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quadriga.train import Task
-from quadriga.train.step.train_step import Work
+from quadriga.train.step.trainer import StepInput
 from tests.support.small_tasks import STRATEGIES, mlp_params, mlp_task, plan_for, trainer_for
 
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-\w+)[-(]")
@@ -37,7 +37,7 @@ def compilations():
 
 def take_steps(trainer, steps):
     for batch in trainer.batches(steps):
-        trainer.step(batch.result()).fetch()
+        trainer.step(batch.result()).fetch_metrics()
 
 
 def test_only_the_first_step_compiles(trainer, compilations):
@@ -56,7 +56,7 @@ def test_a_step_reuses_the_buffers_of_the_state(trainer):
 
 
 def test_devices_exchange_gradients_once_and_outside_the_microbatch_loop(trainer):
-    work = trainer.mesh.shard(Work(next(trainer.batches(range(1, 2))).result()))
+    work = trainer.mesh.shard(StepInput(next(trainer.batches(range(1, 2))).result()))
     program = trainer.compiled_step.lower(trainer.state, work).compile().as_text()
 
     inner_computations, _, entry = program.partition("\nENTRY ")

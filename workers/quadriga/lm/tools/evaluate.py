@@ -4,15 +4,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from rich.console import Console
 from rich.progress import track
 
 from quadriga.lm.data import open_eval_data
 from quadriga.lm.task import loss
 from quadriga.lm.tools.stored import open_model
+from quadriga.train import Task
+from quadriga.train.step.evaluation import Metrics, merge_in_order, values_of
+from quadriga.train.step.trainer import single_device_evaluator
 from quadriga.train.tools.command import run_command
+from quadriga.wire import metric_names as names
 from quadriga.wire.errors import InputError
 
 _TOKENS_AT_ONCE = 4096
@@ -34,28 +36,30 @@ def evaluate(
         raise InputError(f"--context is {context}. The model takes {config.max_positions} at most.")
     options |= {"vocabulary_size": config.vocabulary_size, "eval_tokens": max_tokens or sys.maxsize}
     rows = open_eval_data(data, context, stored.tokenizer, trained_on=stored.trained_on, **options)
-    model, measure = stored.load(), jax.jit(loss)
-    at_once = min(max(_TOKENS_AT_ONCE // context, 1), len(rows))
-    total, tokens, console = 0.0, 0, Console(stderr=True)
-    starts = range(0, len(rows), at_once)
-    for start in track(starts, "Evaluating", console=console, disable=not console.is_terminal):
-        # The last batch repeats a row without weight, and so needs no compilation of its own.
-        indices = np.arange(start, start + at_once)
-        batch = rows.__getitems__(indices.clip(max=len(rows) - 1))
-        batch["mask"] &= (indices < len(rows))[:, None]
-        mean, _ = measure(model, batch)
-        total, tokens = total + float(mean.total), tokens + int(mean.weight)
-    if not tokens:
+    metrics = _measure(stored.load(), rows, min(max(_TOKENS_AT_ONCE // context, 1), len(rows)))
+    if not (tokens := int(metrics[names.EVAL_LOSS].parts[1])):
         raise InputError(f"{', '.join(data)} has no token to predict. Use more text.")
-    with np.errstate(over="ignore"):
-        perplexity = float(np.exp(total / tokens))
+    values = values_of(metrics)
     return {
-        "loss": total / tokens,
-        "perplexity": perplexity,
+        "loss": values[names.EVAL_LOSS],
+        "perplexity": values[names.EVAL_PERPLEXITY],
         "tokens": tokens,
         "context": context,
         "ema": stored.is_averaged,
     }
+
+
+def _measure(model: Any, rows: Any, microbatch_size: int) -> Metrics:
+    evaluator, leaves = single_device_evaluator(Task(lambda _: model, loss, rows), microbatch_size)
+    console, calls = Console(stderr=True), evaluator.run(leaves, step=0)
+    shown = track(
+        calls,
+        "Evaluating",
+        len(evaluator.batches),
+        console=console,
+        disable=not console.is_terminal,
+    )
+    return merge_in_order([metrics for call, _ in shown for metrics in call])
 
 
 if __name__ == "__main__":

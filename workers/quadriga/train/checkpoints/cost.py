@@ -18,7 +18,7 @@ class SaveCost:
 
     @property
     def seconds(self) -> float:
-        """Of one save. The slowing is measured amid noise, and the pause is certain."""
+        """The cost of one save: at least its pause, since the slowdown is measured amid noise."""
         return max(self._average_seconds, self._pause_seconds)
 
     def paused(self, seconds: float) -> None:

@@ -4,17 +4,48 @@ Reports can die with an agent while the checkpoint after them survives. The next
 sends those steps again from here, so the history has no gap.
 """
 
+import contextlib
 import gzip
 import json
 import re
 import zlib
 from collections.abc import Sequence
 
+from quadriga.train.checkpoints.store import CheckpointStore
 from quadriga.train.core.storage import Folder
 from quadriga.train.reporting.history import StepRecord
+from quadriga.train.reporting.observer import Observer
+from quadriga.v1 import trainer_pb2
 
 KEPT_SEGMENTS = 256
 _FOLDER = "history"
+
+
+class Journal(Observer):
+    """Collects the steps' records, and writes them ahead of the checkpoint that follows them."""
+
+    def __init__(self, store: CheckpointStore, *, keeps_all: bool) -> None:
+        """Without `keeps_all`, old segments are removed, since a coordinator has the history."""
+        self._store, self._keeps_all = store, keeps_all
+        self._unsaved: list[StepRecord] = []
+
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
+        self._unsaved += records
+
+    def on_evaluation_stopped(self, record: StepRecord) -> None:
+        self._unsaved.append(record)
+
+    def before_save(self, step: int) -> None:
+        records = [record for record in self._unsaved[:] if record.step <= step]
+        self._store.claim.check()
+        append(self._store.root, self._store.attempt, records)
+        self._store.claim.check()
+        del self._unsaved[: len(records)]
+
+    def on_save(self, saved: trainer_pb2.Saved) -> None:
+        if not self._keeps_all:
+            with contextlib.suppress(OSError):  # The next save tries again.
+                trim(self._store.root)
 
 
 def append(root: Folder, attempt: int, records: Sequence[StepRecord]) -> None:
@@ -25,7 +56,6 @@ def append(root: Folder, attempt: int, records: Sequence[StepRecord]) -> None:
 
 
 def trim(root: Folder) -> None:
-    """For a job whose history has another home, the coordinator's database."""
     folder = root / _FOLDER
     for old in sorted(folder.names())[:-KEPT_SEGMENTS]:
         folder.remove(old)

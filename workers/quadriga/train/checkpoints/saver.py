@@ -4,55 +4,49 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from quadriga.train.checkpoints import journal
 from quadriga.train.checkpoints.cost import SaveCost
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.parts import Checksums
 from quadriga.train.checkpoints.policy import save_interval_seconds
 from quadriga.train.checkpoints.receipts import ReceiptCollector
 from quadriga.train.checkpoints.snapshot import Copier, Snapshot
-from quadriga.train.checkpoints.store import CheckpointStore, StorageError
+from quadriga.train.checkpoints.store import CheckpointStore, StorageError, StoredCheckpoint
 from quadriga.train.core.arrays import PlacedState
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.storage import Folder
-from quadriga.train.reporting.history import StepRecord
-from quadriga.train.reporting.reporter import Reporter
-from quadriga.v1 import job_pb2
+from quadriga.train.reporting.history import StepRecord, job_event
+from quadriga.train.reporting.observer import Observer
+from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire import metric_names
 
 _ASSUMED_BYTES_PER_SECOND = 500e6
 _ASSUMED_FIXED_SECONDS = 0.05
 _HEAD_START_SECONDS = 0.1
 LAST_SAVE_PAUSES_SECONDS = (1.0, 2.0)
-"""Between the tries of an attempt's last save, which no later one makes up for."""
+"""The pauses between the tries of an attempt's last save, which no later one makes up for."""
 
 
-class Saver:
+class Saver(Observer):
     """Every rank has one, and calls `start` and `finish` at the same steps.
 
-    Those may wait for the other ranks. The background thread never does but through the storage,
-    since a collective there would cross those of the step.
+    Those may wait for the other ranks. The background thread waits for them only through the
+    storage, since a collective there would interleave with those of the step. As an observer, it
+    times the steps beside each write, to learn what a save costs.
     """
 
     def __init__(
         self,
         store: CheckpointStore,
         gang: Gang,
-        reporter: Reporter,
+        observer: Observer,
         state: PlacedState,
         manifest: Manifest,
-        *,
-        keeps_history: bool = False,
     ) -> None:
-        """`manifest` describes the job, at the step that it starts from.
-
-        With `keeps_history` the journal is never trimmed, since nobody else has the history.
-        """
-        self._keeps_history = keeps_history
-        self._store, self._gang, self._reporter, self._manifest = store, gang, reporter, manifest
+        """`manifest` describes the job, at the step that it starts from."""
+        self._store, self._gang, self._observer, self._manifest = store, gang, observer, manifest
         self._copier = Copier(gang.rank)
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="save")
         self._writing: Future[None] | None = None
@@ -61,7 +55,6 @@ class Saver:
         self._is_busy = False
         self._failure = ""
         self._may_write = threading.Event()
-        self._unsaved: list[StepRecord] = []
         self._saved_step = self._tried_step = manifest.step
         self._began = self._last_start = time.monotonic()
         size_bytes = sum(p.array.nbytes for named in state.values() for p in named.values())
@@ -69,19 +62,18 @@ class Saver:
         self._cost = SaveCost(_ASSUMED_FIXED_SECONDS + own_seconds)
         self._stepping_since: float | None = None
 
-    def note(self, record: StepRecord) -> None:
-        """Adds a step to the history that the next save keeps."""
-        if not self._may_write.is_set():
-            self._may_write.set()
-        if not self._gang.is_leader:
-            return
-        self._unsaved.append(record)
-        if self._stepping_since:
-            waited_seconds = record.values.get(metric_names.DATA_WAIT_SECONDS, 0.0)
-            step_seconds = record.time - self._stepping_since - waited_seconds
-            self._reporter.slowed_seconds += self._cost.stepped(step_seconds, record.time)
-        was_evaluated = metric_names.EVAL_LOSS in record.values
-        self._stepping_since = time.time() if was_evaluated else record.time
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
+        self._may_write.set()
+        for record in records if self._gang.is_leader else ():
+            if self._stepping_since:
+                waited_seconds = record.values.get(metric_names.DATA_WAIT_SECONDS, 0.0)
+                step_seconds = record.time - self._stepping_since - waited_seconds
+                if overhead := self._cost.stepped(step_seconds, record.time):
+                    self._observer.on_save_overhead(overhead)
+            self._stepping_since = record.time
+
+    def on_evaluation(self, step: int, values: dict[str, float]) -> None:
+        self._stepping_since = time.time()
 
     def is_time(self, step: int) -> bool:
         """Whether a save is worth its measured cost, for jobs without `checkpoint.every`."""
@@ -109,9 +101,7 @@ class Saver:
             pause_seconds, self._is_busy = time.monotonic() - self._last_start, True
             self._cost.paused(pause_seconds)
             self._stepping_since = time.time()
-            self._writing = self._pool.submit(
-                self._lead, snapshot, manifest, list(self._unsaved), pause_seconds
-            )
+            self._writing = self._pool.submit(self._lead, snapshot, manifest, pause_seconds)
         elif snapshot.parts:
             self._writing = self._pool.submit(
                 self._store.contribute, snapshot, step, self._gang.rank
@@ -121,9 +111,10 @@ class Saver:
         """Returns once `step` is saved. On the leader, raises StorageError if it cannot be."""
         self._wait()
         if self._is_saved(step):
-            if self._unsaved:  # An evaluation that the previous attempt did not finish.
-                with contextlib.suppress(OSError):
-                    self._append_history(self._unsaved)
+            # A restored step has a new record if this attempt completed its evaluation.
+            with contextlib.suppress(OSError):
+                if self._tried_step == self._manifest.step:
+                    self._observer.before_save(step)
             return
         error = None
         for pause_seconds in (0.0, *LAST_SAVE_PAUSES_SECONDS):
@@ -146,16 +137,11 @@ class Saver:
         self._pool.shutdown()
 
     def _is_saved(self, step: int) -> bool:
-        """The leader's word, on every rank."""
+        """Every rank gets the leader's answer."""
         return self._gang.gather(self._saved_step)[0][0] >= step
 
-    def _append_history(self, records: list[StepRecord]) -> None:
-        self._store.claim.check()
-        journal.append(self._store.root, self._store.attempt, records)
-        self._store.claim.check()
-
     def _wait(self) -> OSError | None:
-        """Until the save under way has ended. The leader learns why it failed."""
+        """Waits until the save under way has ended. The leader learns why it failed."""
         self._may_write.set()
         if not self._collector:
             return self._result()
@@ -163,7 +149,7 @@ class Saver:
         error = None if self._gang.is_leader else self._result()
         own = f"rank {self._gang.rank}: {error}" if error else ""
         self._collector.settle(self._gang.first_text(own))
-        if error := self._result():  # The leader's. Others may have written on after it gave up.
+        if error := self._result():  # Other hosts may have written on after the leader gave up.
             self._store.discard(self._tried_step)
         self._collector = None
         return error
@@ -175,38 +161,41 @@ class Saver:
         except OSError as error:
             return error
 
-    def _lead(
-        self,
-        snapshot: Snapshot,
-        manifest: Manifest,
-        records: list[StepRecord],
-        pause_seconds: float,
-    ) -> None:
+    def _lead(self, snapshot: Snapshot, manifest: Manifest, pause_seconds: float) -> None:
         began = time.monotonic()
         try:
-            self._append_history(records)
-            del self._unsaved[: len(records)]
+            self._observer.before_save(manifest.step)
             stored = self._store.save(snapshot, manifest, self._await_others)
         except OSError as error:
             message = f"The checkpoint of step {manifest.step} could not be written: {error}"
             if message != self._failure:  # A further try of the last save is no news.
                 kind = job_pb2.JOB_EVENT_KIND_CHECKPOINT_FAILED
-                self._reporter.event(kind, manifest.step, message)
+                self._observer.on_event(job_event(kind, manifest.step, message))
             self._failure = message
             raise
         finally:
             self._is_busy = False
             self._cost.written(time.time())
         self._saved_step = manifest.step
-        write_seconds = time.monotonic() - began
-        self._reporter.saved(stored, self._store.best, pause_seconds + write_seconds)
+        saved = trainer_pb2.Saved(
+            checkpoint=checkpoint_message(stored),
+            best_checkpoint=checkpoint_message(self._store.best),
+            duration_seconds=pause_seconds + time.monotonic() - began,
+        )
+        self._observer.on_save(saved)
         with contextlib.suppress(OSError):  # The next save tries again.
             self._store.prune()
-            if not self._keeps_history:
-                journal.trim(self._store.root)
 
     def _await_others(self, checkpoint: Folder) -> Checksums:
         if not self._collector:
             return {}
         self._is_busy = False  # Only the next save finds out about a host that stays silent.
         return self._collector.collect(checkpoint)
+
+
+def checkpoint_message(stored: StoredCheckpoint | None) -> job_pb2.Checkpoint | None:
+    if stored is None:
+        return None
+    checkpoint = job_pb2.Checkpoint(step=stored.id.step, path=stored.folder.url)
+    checkpoint.create_time.FromMicroseconds(int(stored.manifest.time * 1e6))
+    return checkpoint

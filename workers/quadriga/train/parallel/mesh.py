@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from quadriga.train.core.arrays import Sliceable
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.xla import compiler_options, overlap_options
-from quadriga.train.planning.plan import Plan
+from quadriga.train.planning.parallel_plan import ParallelPlan
 from quadriga.train.planning.sharding_rules import Partition, resized
 from quadriga.train.planning.tracing import as_only_device
 
@@ -23,15 +23,17 @@ REPLICATED = PartitionSpec()
 
 
 class DeviceMesh:
-    def __init__(self, plan: Plan, devices: Sequence[Any]) -> None:
-        self._plan, self.devices = plan, list(devices)
+    def __init__(
+        self, plan: ParallelPlan, devices: Sequence[Any], *, has_remat: bool = False
+    ) -> None:
+        self.plan, self.devices, self._has_remat = plan, list(devices), has_remat
         dims, own = plan.dims, local_positions(devices)
         self.data_ranks = range(own.start // dims.tensor, (own.stop - 1) // dims.tensor + 1)
-        """This host's places among the microbatches that run at once."""
-        self._is_pmap = plan.spec.parallelism.strategy == "pmap"
+        """This host's positions along the data-parallel axes."""
+        self._is_pmap = plan.strategy == "pmap"
         # pmap takes each host's own part of an array; shard_map takes the whole.
         on_mesh = np.array(self.devices[own.start : own.stop] if self._is_pmap else self.devices)
-        sizes = dict.fromkeys(plan.data_axes, dims.copies) | {plan.axis_name: -1}
+        sizes = dict.fromkeys(plan.data_axes, dims.replicas) | {plan.axis_name: -1}
         sizes |= {TENSOR_AXIS: dims.tensor} if dims.tensor > 1 else {}
         self.jax_mesh = Mesh(on_mesh.reshape(tuple(sizes.values())), tuple(sizes))
         self.replicated = NamedSharding(self.jax_mesh, REPLICATED)
@@ -39,8 +41,8 @@ class DeviceMesh:
 
     @functools.cached_property
     def _options(self) -> dict[str, Any]:
-        platform, deterministic = self.devices[0].platform, self._plan.spec.deterministic
-        has_remat, is_fsdp = self._plan.trace.has_remat, self._plan.is_fsdp
+        platform, deterministic = self.devices[0].platform, self.plan.microbatching.deterministic
+        has_remat, is_fsdp = self._has_remat, self.plan.is_fsdp
         options = compiler_options(platform, deterministic, has_remat=has_remat, is_fsdp=is_fsdp)
         overlaps = len(self.devices) > 1 and not deterministic
         return options | (overlap_options(platform) if overlaps else {})
@@ -49,19 +51,19 @@ class DeviceMesh:
         donated = (0,) if donate else ()
         return jax.jit(function, donate_argnums=donated, compiler_options=self._options, **options)
 
-    def compile(self, body: Callable[[Any, Any], Any], *, donate: bool) -> Any:
-        """`body` takes a replicated value and its slot's row, and returns replicated values."""
+    def data_parallel(self, body: Callable[[Any, Any], Any], *, donate: bool) -> Any:
+        """Jits `body`, which maps a replicated value and its rank's inputs to replicated values."""
         if not self._is_pmap:
             return self.jit(self._shard_map(body, REPLICATED, REPLICATED), donate=donate)
         pmapped = jax.pmap(
             body,
-            self._plan.axis_name,
+            self.plan.axis_name,
             in_axes=(None, 0),
             out_axes=None,
             devices=self.devices,
             donate_argnums=(0,) if donate else (),
         )
-        # Under jit it would not join the hosts' parts.
+        # Across hosts pmap must stay outermost, since jit would not join the hosts' arrays.
         return (
             pmapped if self.jax_mesh.size < len(self.devices) else self.jit(pmapped, donate=donate)
         )
@@ -69,29 +71,33 @@ class DeviceMesh:
     def over_shards(
         self, body: Callable[[Leaves, Any], T], out_specs: Any = REPLICATED
     ) -> Callable[[Leaves, Any], T]:
-        """`body` takes its fsdp shards of the model. XLA itself divides its work for `tensor`."""
-        partitions, fsdp_only = self._plan.partitions, self._plan.dims._replace(tensor=1)
+        """Maps `body` over the model's fsdp shards. XLA partitions it along the tensor axis."""
+        partitions, fsdp_only = self.plan.partitions, self.plan.dims._replace(tensor=1)
         mapped = self._shard_map(
             body, {n: self.fsdp_spec(s) for n, s in partitions.items()}, out_specs
         )
 
-        def run(model: Leaves, work: Any) -> T:
-            shapes = {name: split.padded_shape(fsdp_only) for name, split in partitions.items()}
-            return mapped({name: resized(leaf, shapes[name]) for name, leaf in model.items()}, work)
+        def run(model: Leaves, inputs: Any) -> T:
+            shapes = {
+                name: partition.padded_shape(fsdp_only) for name, partition in partitions.items()
+            }
+            return mapped(
+                {name: resized(leaf, shapes[name]) for name, leaf in model.items()}, inputs
+            )
 
         return run
 
     def _shard_map(
         self, body: Callable[[Any, Any], T], first_specs: Any, out_specs: Any
     ) -> Callable[[Any, Any], T]:
-        def per_device(first: Any, work: Any) -> T:
-            return body(first, jax.tree.map(lambda rows: rows[0], work))
+        def per_device(first: Any, inputs: Any) -> T:
+            return body(first, jax.tree.map(lambda rows: rows[0], inputs))
 
-        def alone(first: Any, work: Any) -> T:
+        def alone(first: Any, inputs: Any) -> T:
             with jax.sharding.use_abstract_mesh(self.jax_mesh.abstract_mesh):
-                return as_only_device(self._plan.axis_name, per_device, first, work)
+                return as_only_device(self.plan.axis_name, per_device, first, inputs)
 
-        if self._plan.dims.width == 1 < self._plan.dims.tensor:
+        if self.plan.dims.data_parallel == 1 < self.plan.dims.tensor:
             return alone  # XLA refuses a collective over one device beside an automatic axis.
         # With check_vma, grad would sum over devices by itself, and users' scans would raise.
         return jax.shard_map(
@@ -99,40 +105,42 @@ class DeviceMesh:
             mesh=self.jax_mesh,
             in_specs=(first_specs, self.batch_sharding.spec),
             out_specs=out_specs,
-            axis_names=frozenset(self._plan.data_axes),
+            axis_names=frozenset(self.plan.data_axes),
             check_vma=False,
         )
 
-    def fsdp_spec(self, split: Partition) -> PartitionSpec:
-        return self.sharding(Partition(split.shape, split.fsdp_axis)).spec
+    def fsdp_spec(self, partition: Partition) -> PartitionSpec:
+        return self.sharding(Partition(partition.shape, partition.fsdp_axis)).spec
 
-    def sharding(self, split: Partition) -> NamedSharding:
-        if split.is_whole:
+    def sharding(self, partition: Partition) -> NamedSharding:
+        if partition.is_replicated:
             return self.replicated
-        names = {split.fsdp_axis: self._plan.axis_name, split.tensor_axis: TENSOR_AXIS}
-        return NamedSharding(self.jax_mesh, PartitionSpec(*map(names.get, range(len(split.shape)))))
+        names = {partition.fsdp_axis: self.plan.axis_name, partition.tensor_axis: TENSOR_AXIS}
+        return NamedSharding(
+            self.jax_mesh, PartitionSpec(*map(names.get, range(len(partition.shape))))
+        )
 
-    def place(self, array: Sliceable, split: Partition, dtype: Any) -> jax.Array:
-        """Reads only the blocks that this host's devices hold."""
-        dims = self._plan.dims
+    def place(self, array: Sliceable, partition: Partition, dtype: Any) -> jax.Array:
+        """Reads only the shards that this host's devices hold."""
+        dims = self.plan.dims
 
         @functools.cache
         def block(starts: tuple[int, ...]) -> np.ndarray:
-            padded = np.zeros(split.block_shape(dims), dtype)
-            stops = np.minimum(np.add(starts, padded.shape), split.shape).astype(int).tolist()
+            padded = np.zeros(partition.shard_shape(dims), dtype)
+            stops = np.minimum(np.add(starts, padded.shape), partition.shape).astype(int).tolist()
             if all(start < stop for start, stop in zip(starts, stops, strict=True)):
                 found = np.asarray(array[tuple(map(slice, starts, stops))])
                 padded[tuple(map(slice, found.shape))] = found
             return padded
 
         return jax.make_array_from_callback(
-            split.padded_shape(dims),
-            self.sharding(split),
+            partition.padded_shape(dims),
+            self.sharding(partition),
             lambda index: block(tuple(part.start or 0 for part in index or ())),
         )
 
     def shard(self, tree: T) -> T:
-        """Puts row i of each array on the devices of this host's slot i."""
+        """Puts row i of each array on the devices of this host's i-th data rank."""
         if self.batch_sharding.is_fully_addressable:
             return typing.cast(T, jax.device_put(tree, self.batch_sharding))
 
@@ -141,7 +149,7 @@ class DeviceMesh:
                 first: int = (index[0].start or 0) - self.data_ranks.start
                 return rows[first : first + 1]
 
-            shape = (self._plan.dims.width, *rows.shape[1:])
+            shape = (self.plan.dims.data_parallel, *rows.shape[1:])
             return jax.make_array_from_callback(shape, self.batch_sharding, row)
 
         placed: T = jax.tree.map(place, tree)

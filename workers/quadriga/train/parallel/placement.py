@@ -1,4 +1,4 @@
-"""Brings a state onto the devices block by block: from `init`, weights or a checkpoint."""
+"""Brings a state onto the devices shard by shard: from `init`, weights or a checkpoint."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from quadriga.train.models.layout import Leaves, is_key
 from quadriga.train.parallel.mesh import DeviceMesh
 from quadriga.train.planning.carry_over import with_muon_sides, with_skipped_steps
 from quadriga.train.planning.init import InitialModel
-from quadriga.train.planning.plan import Plan
+from quadriga.train.planning.optimizer import UpdateRule
 from quadriga.train.planning.sharding_rules import Partition, partition_of
 from quadriga.train.planning.state import (
     TrainState,
@@ -22,29 +22,29 @@ from quadriga.train.planning.state import (
     differences,
     initial_state,
     padded,
-    plain,
     state_partitions,
     unpadded,
+    without_key_type,
 )
 
 
 class Placement:
-    def __init__(self, plan: Plan, mesh: DeviceMesh, leaves: Leaves) -> None:
-        self._plan, self._mesh = plan, mesh
+    def __init__(self, rule: UpdateRule, mesh: DeviceMesh, leaves: Leaves) -> None:
+        self._rule, self._mesh, self._dims = rule, mesh, mesh.plan.dims
         with explained():
-            self.shapes: TrainState = jax.eval_shape(functools.partial(initial_state, plan), leaves)
-        self.partitions = state_partitions(plan, self.shapes)
+            self.shapes: TrainState = jax.eval_shape(functools.partial(initial_state, rule), leaves)
+        self.partitions = state_partitions(rule, self._dims, self.shapes)
         self.shardings: TrainState = jax.tree.map(mesh.sharding, self.partitions)
         self._splits_by_name = by_part_and_name(self.partitions)
         self._gather = jax.jit(
-            lambda leaves: unpadded(leaves, plan.partitions), out_shardings=mesh.replicated
+            lambda leaves: unpadded(leaves, self.partitions.model), out_shardings=mesh.replicated
         )
 
     def abstract_state(self) -> TrainState:
-        """Enough to compile a step."""
+        """The state's shapes and shardings, which are enough to compile a step."""
 
-        def abstract(like: Any, split: Partition, sharding: Any) -> Any:
-            shape = split.padded_shape(self._plan.dims)
+        def abstract(like: Any, partition: Partition, sharding: Any) -> Any:
+            shape = partition.padded_shape(self._dims)
             return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)
 
         state: TrainState = jax.tree.map(abstract, self.shapes, self.partitions, self.shardings)
@@ -53,19 +53,19 @@ class Placement:
     def initialise(self, initial: InitialModel, gang: Gang) -> TrainState:
         if any(gang.differ(initial.literals)):
             raise TaskError(
-                f"{definition_of(self._plan.task.init)}: init draws a different seed or number on "
+                f"{definition_of(self._rule.task.init)}: init draws a different seed or number on "
                 "each host, and under fsdp or tensor each makes its own part of the model. Draw "
                 "from the key that init is given."
             )
-        # The leader's, in case init draws on randomness other than its key.
+        # All hosts take the leader's values, in case init uses randomness other than its key.
         inputs = gang.broadcast_from_leader([np.asarray(array) for array in initial.inputs])
-        partitions = [partition_of(array.shape, self._plan.dims) for array in inputs]
+        partitions = [partition_of(array.shape, self._dims) for array in inputs]
         placed = [self._mesh.place(x, s, x.dtype) for x, s in zip(inputs, partitions, strict=True)]
         return self._complete(lambda placed: initial.make(unpadded(placed, partitions)), placed)
 
     def start_from(self, weights: Weights, origin: str) -> TrainState:
-        wanted, partitions = self.shapes.model, self._plan.partitions
-        weights = self._plan.layout.arrays_among(weights, origin)
+        wanted, partitions = self.shapes.model, self.partitions.model
+        weights = self._rule.model.layout.arrays_among(weights, origin)
         require_fit(weights, wanted, origin)
         placed = {
             n: self._mesh.place(weights[n], partitions[n], x.dtype) for n, x in wanted.items()
@@ -73,12 +73,14 @@ class Placement:
         return self._complete(lambda placed: unpadded(placed, partitions), placed)
 
     def restore(self, saved: SavedState, origin: str, *, casts_floats: bool) -> TrainState:
-        """Refuses anything but a match, naming the leaves."""
+        """Refuses a checkpoint whose leaves differ from this state's, and names those leaves."""
         parts, saved = by_part_and_name(self.shapes), with_skipped_steps(saved)
-        if self._plan.update_rule.is_muon:
-            saved = with_muon_sides(saved, parts["optimizer"], self._plan.spec.optimizer)
+        if self._rule.is_muon:
+            saved = with_muon_sides(saved, parts["optimizer"], self._rule.spec.optimizer)
         found, wanted = _flat(saved), _flat(parts)
-        stored = {n: jax.eval_shape(plain, x) if is_key(x) else x for n, x in wanted.items()}
+        stored = {
+            n: jax.eval_shape(without_key_type, x) if is_key(x) else x for n, x in wanted.items()
+        }
         if mismatch := differences(found, stored, casts_floats=casts_floats):
             raise TaskError(
                 f"{origin} was written for another model or optimizer: {mismatch}. "
@@ -92,8 +94,11 @@ class Placement:
         return state
 
     def arrays(self, state: TrainState) -> PlacedState:
-        def placed(array: jax.Array, split: Partition) -> Placed:
-            return Placed(data := plain(array), data.shape if split.is_whole else split.shape)
+        def placed(array: jax.Array, partition: Partition) -> Placed:
+            return Placed(
+                data := without_key_type(array),
+                data.shape if partition.is_replicated else partition.shape,
+            )
 
         return {
             part: {name: placed(x, self._splits_by_name[part][name]) for name, x in named.items()}
@@ -102,22 +107,22 @@ class Placement:
 
     def gather(self, leaves: Leaves) -> Leaves:
         """The whole model on every device. In a gang, every host must ask."""
-        return self._gather(leaves) if self._plan.spec.parallelism.is_sharded else leaves
+        return self._gather(leaves) if self._mesh.plan.is_sharded else leaves
 
-    def _restore(self, array: Sliceable, like: Any, split: Partition) -> jax.Array:
+    def _restore(self, array: Sliceable, like: Any, partition: Partition) -> jax.Array:
         if not is_key(like):
-            return self._mesh.place(array, split, like.dtype)
+            return self._mesh.place(array, partition, like.dtype)
         data = self._mesh.place(array, Partition(tuple(array.shape)), array.dtype)
         key: jax.Array = jax.random.wrap_key_data(data, dtype=like.dtype)
         return key
 
     def _complete(self, make_model: Callable[[Any], Leaves], inputs: Any) -> TrainState:
         def make_state(inputs: Any) -> TrainState:
-            state = initial_state(self._plan, make_model(inputs))
+            state = initial_state(self._rule, make_model(inputs))
             strong: TrainState = jax.tree.map(
                 lambda x, like: jax.numpy.asarray(x, like.dtype), state, self.shapes
             )
-            return padded(strong, self.partitions, self._plan.dims)
+            return padded(strong, self.partitions, self._dims)
 
         with explained():
             make = self._mesh.jit(make_state, donate=False, out_shardings=self.shardings)

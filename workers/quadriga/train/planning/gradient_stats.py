@@ -49,9 +49,9 @@ def smooth_noise(noise: ArrayLike, sample: jax.Array, usable: jax.Array) -> jax.
     return jnp.where(usable & jnp.isfinite(sample).all(), smoothed, noise)
 
 
-def noise_scale(noise: jax.Array) -> jax.Array:
-    """In examples. NaN while the true gradient cannot be told from zero."""
-    variance, signal = noise
+def noise_scale(noise: ArrayLike) -> jax.Array:
+    """Counted in examples. It is NaN while the true gradient cannot be told from zero."""
+    variance, signal = jnp.asarray(noise)
     return jnp.where(signal > 0, jnp.maximum(variance, 0) / signal, jnp.nan)
 
 
@@ -61,7 +61,7 @@ def spikes(recent: ArrayLike, values: jax.Array) -> jax.Array:
     The range leaves out the two highest and lowest values. So one spike does not hide the
     next, and a level that lasts for three steps becomes the normal one.
     """
-    # The third from each end, by counting: a sort costs a tiny model a tenth of its step.
+    # Finds the third from each end by counting, since a sort costs a tiny model a tenth of its step.
     recent = jnp.asarray(recent)
     at_or_below = (recent[:, None, :] <= recent[:, :, None]).sum(axis=2)
     low, high = (

@@ -13,8 +13,8 @@ from quadriga.train.analysis.weight_uses import MatrixAxes, find_uses
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import short_name
 from quadriga.train.models.layout import Leaves, ModelLayout
+from quadriga.train.planning.model_plan import ModelPlan
 from quadriga.train.planning.sharding_rules import Partition
-from quadriga.train.planning.tracing import LossTrace
 from quadriga.wire.jobs.spec import JobSpec, OptimizerSpec
 
 MUON_MOMENTUM = 0.95
@@ -27,14 +27,14 @@ class UpdateRule:
 
     task: Task
     spec: JobSpec
-    layout: ModelLayout
-    trace: LossTrace
+    model: ModelPlan
     model_partitions: dict[str, Partition]
 
     @functools.cached_property
     def roles(self) -> dict[str, WeightRole]:
-        """Of each parameter that is not frozen."""
-        uses = find_uses(self.trace.program, self.trace.differentiated, len(self.model_partitions))
+        """The role of each parameter that is not frozen."""
+        trace = self.model.trace
+        uses = find_uses(trace.program, trace.differentiated, len(self.model_partitions))
         return {name: role_of(name, self.model_partitions[name].shape, uses[name]) for name in uses}
 
     @property
@@ -68,19 +68,21 @@ class UpdateRule:
 
     @functools.cached_property
     def partitions(self) -> dict[str, Partition]:
-        """Muon needs whole matrices, so it takes a stack of them by layers, and gathers none."""
+        """Muon needs whole matrices, so its state shards a stack of them by layer."""
 
-        def by_layers(name: str, split: Partition) -> Partition:
-            is_cut = split.fsdp_axis is not None and name in self.trace.differentiated
-            matrix = self.muon_matrix(name) if is_cut else None
-            stack = matrix.stack_axes(split.shape) if matrix else ()
-            return Partition(split.shape, stack[0]) if stack else split
+        def by_layers(name: str, partition: Partition) -> Partition:
+            is_sharded = partition.fsdp_axis is not None and name in self.model.trace.differentiated
+            matrix = self.muon_matrix(name) if is_sharded else None
+            stack = matrix.stack_axes(partition.shape) if matrix else ()
+            return Partition(partition.shape, stack[0]) if stack else partition
 
-        return {name: by_layers(name, split) for name, split in self.model_partitions.items()}
+        return {
+            name: by_layers(name, partition) for name, partition in self.model_partitions.items()
+        }
 
     def optimizer(self, params: Leaves, rate_factor: Any) -> optax.GradientTransformation:
         if self.task.optimizer is not None:
-            return task_optimizer(self.task.optimizer, self.layout)
+            return task_optimizer(self.task.optimizer, self.model.layout)
         roles = {name: self.roles[name] for name in params}
         return job_optimizer(self.spec.optimizer, roles, rate_factor)
 

@@ -1,4 +1,4 @@
-"""Which axis of each array is cut across which devices, as pure functions."""
+"""Pure functions that decide which axis of each array is sharded across which devices."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -18,15 +18,15 @@ TOLERABLE_PADDING = 1 / 16
 class ParallelDims(NamedTuple):
     """The devices as three axes. The first two take different microbatches."""
 
-    copies: int
+    replicas: int
     shards: int
-    """How many devices share one copy under fsdp, and else 1."""
+    """How many devices share one replica under fsdp, and else 1."""
     tensor: int
 
     @property
-    def width(self) -> int:
+    def data_parallel(self) -> int:
         """How many microbatches run at once."""
-        return self.copies * self.shards
+        return self.replicas * self.shards
 
 
 def parallel_dims(
@@ -35,39 +35,39 @@ def parallel_dims(
     tensor = parallelism.tensor
     if devices % tensor:
         raise InputError(f"parallelism.tensor {tensor} does not divide {devices} devices.")
-    width = devices // tensor
+    data_parallel = devices // tensor
     if parallelism.strategy != "fsdp":
-        return ParallelDims(width, 1, tensor)
-    shards = math.gcd(width, max(devices_per_host // tensor, 1))
+        return ParallelDims(data_parallel, 1, tensor)
+    shards = math.gcd(data_parallel, max(devices_per_host // tensor, 1))
     return (
-        ParallelDims(width // shards, shards, tensor)
+        ParallelDims(data_parallel // shards, shards, tensor)
         if parallelism.within_host
-        else ParallelDims(1, width, tensor)
+        else ParallelDims(1, data_parallel, tensor)
     )
 
 
 @dataclass(frozen=True)
 class Partition:
-    """An array's shape and its cuts. On the devices, a cut axis ends in zeros until it divides."""
+    """An array's shape and its sharded axes, which are padded with zeros to divide evenly."""
 
     shape: tuple[int, ...]
     fsdp_axis: int | None = None
     tensor_axis: int | None = None
 
     @property
-    def is_whole(self) -> bool:
+    def is_replicated(self) -> bool:
         return self.fsdp_axis is None and self.tensor_axis is None
 
     def parts(self, dims: ParallelDims) -> tuple[int, ...]:
         cuts = {self.fsdp_axis: dims.shards, self.tensor_axis: dims.tensor}
         return tuple(cuts.get(axis, 1) for axis in range(len(self.shape)))
 
-    def block_shape(self, dims: ParallelDims) -> tuple[int, ...]:
-        """What one device holds."""
+    def shard_shape(self, dims: ParallelDims) -> tuple[int, ...]:
+        """The shape of the shard that one device holds."""
         return tuple(-(-size // n) for size, n in zip(self.shape, self.parts(dims), strict=True))
 
     def padded_shape(self, dims: ParallelDims) -> tuple[int, ...]:
-        return tuple(s * n for s, n in zip(self.block_shape(dims), self.parts(dims), strict=True))
+        return tuple(s * n for s, n in zip(self.shard_shape(dims), self.parts(dims), strict=True))
 
 
 def resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -82,15 +82,15 @@ def resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def partition_of(
     shape: tuple[int, ...], dims: ParallelDims, tensor_axis: int | None = None
 ) -> Partition:
-    """fsdp takes the first axis that divides well, but spares that of a stack of layers."""
+    """Under fsdp, shards the first axis that needs little padding, but not a stack's layers."""
 
     def cost(axis: int) -> tuple[float, bool, float]:
         padding = -shape[axis] % dims.shards / shape[axis]
         return max(padding, TOLERABLE_PADDING), axis == 0 and len(shape) > 2, padding
 
     axes = [axis for axis, size in enumerate(shape) if size > 1 and axis != tensor_axis]
-    is_worth_cutting = dims.shards > 1 and math.prod(shape) >= dims.shards and axes
-    return Partition(shape, min(axes, key=cost) if is_worth_cutting else None, tensor_axis)
+    is_worth_sharding = dims.shards > 1 and math.prod(shape) >= dims.shards and axes
+    return Partition(shape, min(axes, key=cost) if is_worth_sharding else None, tensor_axis)
 
 
 def model_partitions(
@@ -99,7 +99,7 @@ def model_partitions(
     tensor_axes: Mapping[str, int],
     changing: Collection[str],
 ) -> dict[str, Partition]:
-    """State that the loss changes, such as running statistics, stays whole."""
+    """State that the loss changes, such as running statistics, stays replicated."""
     return {
         name: Partition(leaf.shape)
         if name in changing
@@ -111,20 +111,20 @@ def model_partitions(
 def optimizer_partition(
     name: str, shape: tuple[int, ...], model: Mapping[str, Partition], dims: ParallelDims
 ) -> Partition:
-    """An array whose path ends in a parameter's, such as its momentum, is cut as that is."""
+    """An array whose path ends in a parameter's, such as its momentum, is sharded alike."""
     words = name.split("/")
     for start in range(len(words)):
         ending = "/".join(words[start:])
-        split = model.get(ending) or model.get(f"params/{ending}")
-        if split and split.shape == shape:
-            return split
+        partition = model.get(ending) or model.get(f"params/{ending}")
+        if partition and partition.shape == shape:
+            return partition
     return partition_of(shape, dims)
 
 
 def tensor_axes(
     rules: Mapping[str, int], annotated: Mapping[str, int], leaves: Mapping[str, Any]
 ) -> dict[str, int]:
-    """Rules override annotations. With neither, every matrix is cut by its columns."""
+    """Rules override annotations. With neither, every matrix is sharded by its columns."""
     if not rules and not annotated:
         return {name: leaf.ndim - 1 for name, leaf in leaves.items() if leaf.ndim >= 2}
     ruled: dict[str, int] = {}

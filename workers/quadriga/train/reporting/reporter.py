@@ -1,137 +1,110 @@
-"""Tells whoever started the trainer what it does, a few times a second at most."""
+"""The observer that reports to the agent, with progress a few times a second at most."""
 
-import contextlib
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from quadriga.train.checkpoints.store import StoredCheckpoint
+from quadriga.train.core.gang import probe_seconds
 from quadriga.train.reporting.history import StepRecord
+from quadriga.train.reporting.observer import Activity, Observer
 from quadriga.v1 import job_pb2, trainer_pb2
 
 REPORT_SECONDS = 0.25
 MAX_STEPS_PER_REPORT = 200
 SLOW_READ_SECONDS = 1.0
+PROBE_EVERY_SECONDS = 15.0
 
 
-class Reporter:
+class Reporter(Observer):
     """Only the leader, rank 0, reports results. Every rank reports its progress."""
 
-    def __init__(self, emit: Callable[[trainer_pb2.TrainerEvent], None], is_leader: bool) -> None:
-        self._emit, self._is_leader = emit, is_leader
-        self._lock = threading.RLock()  # The saver's thread reports too.
+    def __init__(
+        self, emit: Callable[[trainer_pb2.TrainerEvent], None], rank: int = 0, gang_size: int = 1
+    ) -> None:
+        self._emit, self._is_leader, self._has_peers = emit, rank == 0, gang_size > 1
+        self._lock = threading.RLock()  # The saver's and the profiler's threads send too.
         self._records: list[StepRecord] = []
         self._step = 0
         self._phase = trainer_pb2.PHASE_PREPARING
-        self._use: str | None = None
+        self._activity: Activity | None = None
         self._spent: defaultdict[str, float] = defaultdict(float)
-        self._counted_until = self._reported_at = time.monotonic()
-        self.probe_seconds: float | None = None
-        self.slowed_seconds = 0.0
-        """What passed for steps and went into writing checkpoints, and is yet to be rebooked."""
+        self._counted_until = self._reported_at = self._probed_at = time.monotonic()
+        self._probe_seconds: float | None = None
+        self._save_overhead = 0.0
         self.newest_step: int | None = None
-        """None until this attempt has completed one."""
+        """None until this attempt has completed a step."""
 
-    def started(
-        self,
-        setup: job_pb2.TrainingSetup,
-        restored: StoredCheckpoint | None,
-        best: StoredCheckpoint | None,
-    ) -> None:
-        self._step = restored.id.step if restored else 0
-        self.switch_to("compile")
+    def on_start(self, started: trainer_pb2.Started) -> None:
+        self._step, self._probed_at = started.restored_step, time.monotonic()
         if self._is_leader:
-            self._send(
-                started=trainer_pb2.Started(
-                    restored_step=self._step,
-                    setup=setup,
-                    checkpoint=_checkpoint(restored),
-                    best_checkpoint=_checkpoint(best),
-                )
-            )
+            self.send(started=started)
 
-    def add(self, records: Sequence[StepRecord]) -> None:
-        with self._lock:
-            self._records += records if self._is_leader else []
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
+        if self._is_leader:
+            self._records += records
 
-    def advance(self, step: int) -> None:
-        """A step or a part of an evaluation is complete."""
+    def on_event(self, event: job_pb2.JobEvent) -> None:
+        if self._is_leader:
+            self.send(job_event=event)
+
+    def on_save(self, saved: trainer_pb2.Saved) -> None:
+        self.send(saved=saved)
+
+    def close(self) -> None:
+        self._flush()
+
+    def on_progress(self, step: int) -> None:
         self._step = self.newest_step = step
         is_due = time.monotonic() - self._reported_at >= REPORT_SECONDS
         if is_due or self._phase != trainer_pb2.PHASE_TRAINING:
-            self.enter(trainer_pb2.PHASE_TRAINING)
+            self.on_phase(trainer_pb2.PHASE_TRAINING)
 
-    def enter(self, phase: "trainer_pb2.Phase.ValueType") -> None:
-        """The phase lasts until the next `advance`."""
+    def on_phase(self, phase: "trainer_pb2.Phase.ValueType") -> None:
         self._phase = phase
-        self.flush()
+        self._flush()
 
-    def switch_to(self, use: str) -> None:
-        """The time from now on goes to `use`."""
-        with self._lock:
-            now = time.monotonic()
-            if self._use:
-                self._spent[self._use] += now - self._counted_until
-            self._use, self._counted_until = use, now
+    def on_activity(self, activity: Activity) -> None:
+        self._count_time()
+        self._activity = activity
+        # The devices are idle before a save, so a fixed computation shows which host is slow.
+        is_due = time.monotonic() - self._probed_at >= PROBE_EVERY_SECONDS
+        if activity == "checkpoint" and self._has_peers and is_due:
+            self._probe_seconds, self._probed_at = probe_seconds(), time.monotonic()
 
-    @contextlib.contextmanager
-    def spending_on(self, use: str) -> Iterator[None]:
-        before = self._use or use
-        self.switch_to(use)
-        try:
-            yield
-        finally:
-            self.switch_to(before)
-
-    def await_data(self, waited_seconds: float) -> None:
-        """Sends only what is new, since silence is how a hang shows."""
-        if waited_seconds >= SLOW_READ_SECONDS and self._phase == trainer_pb2.PHASE_TRAINING:
-            self.enter(trainer_pb2.PHASE_READING)
+    def on_data_wait(self, seconds: float) -> None:
+        """Sends only what is new, since the agent tells a hang by the trainer's silence."""
+        if seconds >= SLOW_READ_SECONDS and self._phase == trainer_pb2.PHASE_TRAINING:
+            self.on_phase(trainer_pb2.PHASE_READING)
         elif self._records:
-            self.flush()
+            self._flush()
 
-    def flush(self) -> None:
+    def on_save_overhead(self, seconds: float) -> None:
+        self._save_overhead += seconds
+
+    def send(self, **kind: Any) -> None:
+        event = trainer_pb2.TrainerEvent(**kind)
+        event.time.GetCurrentTime()
         with self._lock:
-            if self._use:
-                self.switch_to(self._use)
-            self._rebook_slowing()
-            records, self._records = self._records, []
-            while len(records) > MAX_STEPS_PER_REPORT:
-                self._send_progress(records[:MAX_STEPS_PER_REPORT])
-                del records[:MAX_STEPS_PER_REPORT]
-            self._send_progress(records)
+            self._emit(event)
 
-    def event(self, kind: "job_pb2.JobEventKind.ValueType", step: int, message: str) -> None:
-        if self._is_leader:
-            event = job_pb2.JobEvent(kind=kind, step=step, message=message)
-            event.time.GetCurrentTime()
-            self._send(job_event=event)
+    def _count_time(self) -> None:
+        now = time.monotonic()
+        if self._activity:
+            self._spent[self._activity] += now - self._counted_until
+        self._counted_until = now
 
-    def saved(
-        self, stored: StoredCheckpoint, best: StoredCheckpoint | None, duration_seconds: float
-    ) -> None:
-        self._send(
-            saved=trainer_pb2.Saved(
-                checkpoint=_checkpoint(stored),
-                best_checkpoint=_checkpoint(best),
-                duration_seconds=duration_seconds,
-            )
-        )
-
-    def listed(self, entry: str) -> None:
-        self._send(files_read=trainer_pb2.FilesRead(paths=[entry]))
-
-    def profiled(self, result: trainer_pb2.Profiled) -> None:
-        self._send(profiled=result)
-
-    def _rebook_slowing(self) -> None:
-        seconds = min(self.slowed_seconds, self._spent.get("steps", 0.0))
-        if seconds > 0:
-            self.slowed_seconds -= seconds
-            self._spent["steps"] -= seconds
-            self._spent["checkpoint"] += seconds
+    def _flush(self) -> None:
+        self._count_time()
+        # Time that was already reported as steps cannot be taken back, so later steps give it up.
+        if (moved := min(self._save_overhead, self._spent.get("steps", 0.0))) > 0:
+            self._save_overhead -= moved
+            self._spent["steps"] -= moved
+            self._spent["checkpoint"] += moved
+        records, self._records = self._records, []
+        for first in range(0, max(len(records), 1), MAX_STEPS_PER_REPORT):
+            self._send_progress(records[first : first + MAX_STEPS_PER_REPORT])
 
     def _send_progress(self, records: Sequence[StepRecord]) -> None:
         progress = trainer_pb2.Progress(
@@ -139,22 +112,8 @@ class Reporter:
             phase=self._phase,
             steps=[job_pb2.StepMetrics(step=r.step, time=r.time, values=r.values) for r in records],
             seconds_spent=self._spent,
-            probe_seconds=self.probe_seconds,
+            probe_seconds=self._probe_seconds,
         )
         self._spent.clear()
-        self.probe_seconds, self._reported_at = None, time.monotonic()
-        self._send(progress=progress)
-
-    def _send(self, **kind: Any) -> None:
-        event = trainer_pb2.TrainerEvent(**kind)
-        event.time.GetCurrentTime()
-        with self._lock:
-            self._emit(event)
-
-
-def _checkpoint(stored: StoredCheckpoint | None) -> job_pb2.Checkpoint | None:
-    if stored is None:
-        return None
-    checkpoint = job_pb2.Checkpoint(step=stored.id.step, path=stored.folder.url)
-    checkpoint.create_time.FromMicroseconds(int(stored.manifest.time * 1e6))
-    return checkpoint
+        self._probe_seconds, self._reported_at = None, time.monotonic()
+        self.send(progress=progress)

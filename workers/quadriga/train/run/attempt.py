@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.parts import DamagedCheckpointError, UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.resuming import Restored, claim_together, newest_sound
-from quadriga.train.checkpoints.saver import Saver
+from quadriga.train.checkpoints.saver import Saver, checkpoint_message
 from quadriga.train.checkpoints.store import CheckpointStore, StorageError, StoredCheckpoint
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.storage import Folder
@@ -30,14 +29,14 @@ from quadriga.train.core.task import Task
 from quadriga.train.parallel.mesh import local_positions
 from quadriga.train.planning.init import InitialModel
 from quadriga.train.planning.plan import Plan, make_plan
-from quadriga.train.reporting.history import StepRecord
-from quadriga.train.reporting.reporter import Reporter
-from quadriga.train.reporting.tensorboard import TensorBoardWriter
+from quadriga.train.reporting.history import StepRecord, job_event
+from quadriga.train.reporting.observer import Observer, all_of
+from quadriga.train.reporting.trackers import TrackedRun, open_trackers
 from quadriga.train.run import lint, oom_advice
 from quadriga.train.run.loop import Loop, StopRequest, is_evaluation_due
 from quadriga.train.step.multi_step import most_steps_per_dispatch
 from quadriga.train.step.trainer import Trainer
-from quadriga.v1 import job_pb2
+from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire.jobs.spec import BUILT_IN_TASKS, JobSpec
 
 
@@ -47,7 +46,7 @@ class Attempt:
     location: Folder | None
     """Where its checkpoints go, if anywhere."""
     history_step: int = 0
-    """Whoever listens has the history up to here."""
+    """The caller has the history up to this step."""
     reported: CheckpointId | None = None
     """The newest checkpoint that the job is known to have had."""
     is_fit: bool = False
@@ -55,19 +54,19 @@ class Attempt:
 
 
 def run_attempt(
-    task: Task, spec: JobSpec, attempt: Attempt, gang: Gang, reporter: Reporter, stop: StopRequest
+    task: Task, spec: JobSpec, attempt: Attempt, gang: Gang, caller: Observer, stop: StopRequest
 ) -> tuple[Trainer, bool]:
-    """Returns the trainer, and whether every step ran."""
+    """Returns the trainer, and whether every step ran. `caller` is the agent's or fit's observer."""
     with oom_advice.advising(task, spec, gang.devices):
-        return _run(task, spec, attempt, gang, reporter, stop)
+        return _run(task, spec, attempt, gang, caller, stop)
 
 
 def _run(
-    task: Task, spec: JobSpec, attempt: Attempt, gang: Gang, reporter: Reporter, stop: StopRequest
+    task: Task, spec: JobSpec, attempt: Attempt, gang: Gang, caller: Observer, stop: StopRequest
 ) -> tuple[Trainer, bool]:
     root = attempt.location
     store = CheckpointStore(root, attempt.number, spec.checkpoint) if root else None
-    stored, saved = (store and _restore(store, attempt, gang, reporter)) or (None, None)
+    stored, saved = (store and _restore(store, attempt, gang, caller)) or (None, None)
     if stored:
         check_continues(spec, stored)
         if attempt.is_fit:
@@ -83,7 +82,10 @@ def _run(
         # Tracing is quicker, but would spoil any array that a user's init keeps in a cache.
         needs_values=spec.task not in BUILT_IN_TASKS or not (stored or spec.init_from),
     )
-    warn = functools.partial(reporter.event, job_pb2.JOB_EVENT_KIND_WARNING, 0)
+
+    def warn(message: str) -> None:
+        caller.on_event(job_event(job_pb2.JOB_EVENT_KIND_WARNING, 0, message))
+
     data = check_data(plan, stored, gang, warn) if store else {}
     programs = same_training.programs_of(plan, initial) if store and attempt.is_fit else {}
     if stored and programs and (note := same_training.check_programs(programs, stored, spec.steps)):
@@ -102,37 +104,41 @@ def _run(
     else:
         source = resolve_init_from(spec, gang)
         setup.init_from = source or ""
-        first = first_weights(task, dataclasses.replace(spec, init_from=source), gang, warn)
+        first = first_weights(task, source, warn)
         with _reading(Folder.at(source)) if source else contextlib.nullcontext():
             trainer.start(gang, *first)
         del first
     del initial, saved
-    reporter.started(setup, stored, store.best if store else None)
     step = stored.id.step if stored else 0
-    unevaluated = _resend_history(trainer, attempt, stored, unsent, reporter) if stored else None
-
-    with contextlib.ExitStack() as cleanup:
-        saver, board = None, None
-        if store:
-            manifest = dataclasses.replace(manifest_for(plan, step, data), programs=programs)
-            saver = Saver(
-                store, gang, reporter, trainer.arrays(), manifest, keeps_history=attempt.is_fit
-            )
-            cleanup.callback(saver.close)
-            if spec.tensorboard and gang.is_leader:
-                board = TensorBoardWriter(
-                    store.root / "tensorboard", attempt.number, step - bool(unevaluated)
-                )
-                cleanup.callback(board.close)
-        loop = Loop(trainer, gang, reporter, saver, stop, board.write if board else lambda _: None)
-        return trainer, loop.run(step, unevaluated)
+    unevaluated = _take_unevaluated(plan, attempt, stored, unsent) if stored else None
+    observers, saver = [caller], None
+    if gang.is_leader:
+        observers += [journal.Journal(store, keeps_all=attempt.is_fit)] if store else []
+        observers += open_trackers(TrackedRun(spec, attempt.number, root, step - bool(unevaluated)))
+    if store:
+        manifest = dataclasses.replace(manifest_for(plan, step, data), programs=programs)
+        saver = Saver(store, gang, all_of(*observers), trainer.arrays(), manifest)
+        # Trackers close last, since the save under way may still have to tell them of its end.
+        observers.insert(1, saver)
+    with contextlib.closing(all_of(*observers)) as observer:
+        observer.on_activity("compile")
+        started = trainer_pb2.Started(
+            restored_step=step,
+            setup=setup,
+            checkpoint=checkpoint_message(stored),
+            best_checkpoint=checkpoint_message(store.best if store else None),
+        )
+        observer.on_start(started)
+        if missed := [record for record in unsent if record.step > attempt.history_step]:
+            caller.on_steps(missed)
+        return trainer, Loop(trainer, gang, observer, saver, stop).run(step, unevaluated)
 
 
 def _restore(
-    store: CheckpointStore, attempt: Attempt, gang: Gang, reporter: Reporter
+    store: CheckpointStore, attempt: Attempt, gang: Gang, caller: Observer
 ) -> Restored | None:
     def report_damage(step: int, message: str) -> None:
-        reporter.event(job_pb2.JOB_EVENT_KIND_CHECKPOINT_DAMAGED, step, message)
+        caller.on_event(job_event(job_pb2.JOB_EVENT_KIND_CHECKPOINT_DAMAGED, step, message))
 
     with _reading(store.root):
         has_trained = bool(attempt.reported or attempt.history_step)
@@ -154,12 +160,12 @@ def _reading(folder: Folder) -> Iterator[None]:
 def _warnings(plan: Plan, initial: InitialModel, stored: StoredCheckpoint | None) -> list[str]:
     if stored is None:
         lint.check_evaluation(plan, initial.leaves)
-        has_values = initial.has_values and not plan.spec.parallelism.is_sharded
+        has_values = initial.has_values and not plan.parallel.is_sharded
         return lint.find_warnings(plan, initial.leaves, has_values=has_values)
-    return _rate_is_spent(plan, stored.manifest)
+    return _warn_of_zero_rate(plan, stored.manifest)
 
 
-def _rate_is_spent(plan: Plan, manifest: Manifest) -> list[str]:
+def _warn_of_zero_rate(plan: Plan, manifest: Manifest) -> list[str]:
     optimizer = plan.spec.optimizer
     end = optimizer.schedule_steps or 0
     decays_to_zero = optimizer.schedule != "constant" and not optimizer.final_fraction
@@ -172,12 +178,14 @@ def _setup(plan: Plan, gang: Gang) -> job_pb2.TrainingSetup:
     tokens = plan.task.tokens_per_example
     peak = flops.PEAK_FLOPS_PER_SECOND.get(gang.devices[0].device_kind)
     return job_pb2.TrainingSetup(
-        microbatch_size=plan.microbatching.microbatch_size,
-        trained_parameters=sum(math.prod(plan.partitions[name].shape) for name in plan.trained),
-        tokens_per_step=tokens * plan.microbatching.batch_size if tokens else None,
+        microbatch_size=plan.parallel.microbatching.microbatch_size,
+        trained_parameters=sum(
+            math.prod(plan.parallel.partitions[name].shape) for name in plan.model.trained
+        ),
+        tokens_per_step=tokens * plan.parallel.microbatching.batch_size if tokens else None,
         flops_per_step=plan.flops_per_step or None,
         peak_flops_per_second=peak * len(gang.devices) if peak else None,
-        has_collectives=plan.has_collectives,
+        has_collectives=plan.model.has_collectives,
     )
 
 
@@ -188,18 +196,12 @@ def _unsent_history(store: CheckpointStore, attempt: Attempt, step: int) -> list
     return records
 
 
-def _resend_history(
-    trainer: Trainer,
-    attempt: Attempt,
-    stored: StoredCheckpoint,
-    records: list[StepRecord],
-    reporter: Reporter,
+def _take_unevaluated(
+    plan: Plan, attempt: Attempt, stored: StoredCheckpoint, records: list[StepRecord]
 ) -> StepRecord | None:
-    """Returns the restored step's record instead of sending it, if its evaluation is owed."""
+    """Removes and returns the restored step's record, if its evaluation is still owed."""
     step = stored.id.step
-    unevaluated = None
-    is_owed = is_evaluation_due(trainer, step) and not stored.manifest.evaluation
+    is_owed = is_evaluation_due(plan, step) and not stored.manifest.evaluation
     if is_owed and records and records[-1].step == step and attempt.history_step < step:
-        unevaluated = records.pop()
-    reporter.add([record for record in records if record.step > attempt.history_step])
-    return unevaluated
+        return records.pop()
+    return None

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +21,9 @@ from quadriga.train.core.keys import init_key
 from quadriga.train.core.storage import Folder
 from quadriga.train.core.task import Task
 from quadriga.train.reporting.history import StepRecord
-from quadriga.train.reporting.reporter import Reporter
+from quadriga.train.reporting.observer import Observer
 from quadriga.train.run.attempt import Attempt, run_attempt
-from quadriga.v1 import trainer_pb2
+from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire import metric_names as names
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec, most_devices_that_divide, parse_spec
@@ -69,20 +70,15 @@ def fit(
     location = Folder.at(checkpoints) if checkpoints is not None else None
     attempt = _next_attempt(location)
     spec = _spec(job_keys, location)
-    listener = _Listener(spec.steps, quiet)
+    recorder = _Recorder(spec.steps, quiet)
     with _StopOnInterrupt() as stop:
-        trainer, _ = run_attempt(
-            task,
-            spec,
-            attempt,
-            Gang(_devices(spec)),
-            Reporter(listener, True),
-            stop,
-        )
-    listener.print_summary()
+        trainer, _ = run_attempt(task, spec, attempt, Gang(_devices(spec)), recorder, stop)
+    recorder.print_summary()
     leaves = trainer.model()
-    listener.result.model = trainer.plan.layout.assemble(leaves, init_key(spec.seed), train=False)
-    return listener.result
+    recorder.result.model = trainer.plan.model.layout.assemble(
+        leaves, init_key(spec.seed), train=False
+    )
+    return recorder.result
 
 
 def _next_attempt(location: Folder | None) -> Attempt:
@@ -127,23 +123,31 @@ def _devices(spec: JobSpec) -> list[Any]:
     return found[: min(spec.resources.most, len(found) - len(found) % spec.parallelism.tensor)]
 
 
-class _Listener:
+class _Recorder(Observer):
+    """Fills a FitResult, and prints the progress."""
+
     def __init__(self, steps: int, quiet: bool) -> None:
         self.result = FitResult()
         self._steps, self._quiet = steps, quiet
         self._printed_at, self._printed_lines = 0.0, 0
 
-    def __call__(self, event: trainer_pb2.TrainerEvent) -> None:
-        if event.HasField("job_event"):
-            self.result.events.append(event.job_event.message)
-            self._print(event.job_event.message)
-        newest = event.saved.checkpoint.path or event.started.checkpoint.path
-        self.result.checkpoint = newest or self.result.checkpoint
-        for step in event.progress.steps:
-            values = dict(sorted(step.values.items()))
-            self.result.history.append(StepRecord(step.step, step.time, values).as_dict())
+    def on_start(self, started: trainer_pb2.Started) -> None:
+        self.result.checkpoint = started.checkpoint.path or None
+
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
+        self.result.history += [
+            {names.STEP: step, names.TIME: ended_at, **dict(sorted(values.items()))}
+            for step, ended_at, values in records
+        ]
         if time.monotonic() - self._printed_at >= PRINT_EVERY_SECONDS:
             self.print_progress()
+
+    def on_event(self, event: job_pb2.JobEvent) -> None:
+        self.result.events.append(event.message)
+        self._print(event.message)
+
+    def on_save(self, saved: trainer_pb2.Saved) -> None:
+        self.result.checkpoint = saved.checkpoint.path
 
     def print_progress(self) -> None:
         history = self.result.history

@@ -26,21 +26,26 @@ from quadriga.wire.jobs.spec import OptimizerSpec
 
 def check_evaluation(plan: Plan, leaves: Leaves) -> list[str]:
     """Traces evaluation now, so that it cannot fail hours later. Returns its metrics' names."""
-    reader = plan.eval_loader
-    if reader is None:
+    loader = plan.data.eval
+    if loader is None:
         return []
     with explained():
-        batch = reader.microbatch(1, 0, model_for_data(plan.layout, leaves))
-        missing = sorted(plan.sample.keys() - batch.keys())
+        batch = loader.microbatch(1, 0, model_for_data(plan.model.layout, leaves))
+        missing = sorted(plan.data.sample.keys() - batch.keys())
         if missing and "batch" not in parameter_names(plan.task.loss):
             raise TaskError(
                 f"{plan.task.defined_at}: eval_data lacks the field {missing[0]!r}, which the "
                 "loss takes. Give it the fields of train_data."
             )
         trace = trace_loss(
-            plan.task, plan.objective, leaves, batch, plan.microbatching.devices, train=False
+            plan.task,
+            plan.model.objective,
+            leaves,
+            batch,
+            plan.parallel.microbatching.devices,
+            train=False,
         )
-        _check_remainder(plan, leaves, batch, reader.source.size or 0)
+        _check_remainder(plan, leaves, batch, loader.source.size or 0)
     metric_names, best = list(metrics_of(trace.result)), plan.spec.checkpoint.best
     if best and best not in metric_names:
         raise TaskError(f"checkpoint.best is {best!r}. {suggest(best, metric_names)}")
@@ -50,17 +55,17 @@ def check_evaluation(plan: Plan, leaves: Leaves) -> list[str]:
 def _check_remainder(plan: Plan, leaves: Leaves, batch: Batch, examples: int) -> None:
     """The loss has been traced on `batch`, so an error here comes from the number of rows."""
     left_over = examples % examples_in(batch)
-    if left_over and plan.loss_growth.has_fixed_size and plan.loss_growth.power == 0:
+    if left_over and plan.model.loss_growth.has_fixed_size and plan.model.loss_growth.power == 0:
         raise TaskError(
             f"{last_line_of(plan.task.loss)}: the loss divides by a fixed number of examples, but "
             "the last batch of eval_data is shorter. Return a .mean(), or divide by the length of "
             "a field."
         )
-    if not left_over or plan.has_collectives:
+    if not left_over or plan.model.has_collectives:
         return
     rows = {name: column[:left_over] for name, column in batch.items()}
     try:
-        trace_loss(plan.task, plan.objective, leaves, rows, 1, train=False)
+        trace_loss(plan.task, plan.model.objective, leaves, rows, 1, train=False)
     except Exception as error:
         raise TaskError(
             f"{definition_of(plan.task.loss)}: the loss fails on the last {left_over} examples of "
@@ -71,14 +76,14 @@ def _check_remainder(plan: Plan, leaves: Leaves, batch: Batch, examples: int) ->
 
 def find_warnings(plan: Plan, leaves: Leaves, *, has_values: bool = True) -> list[str]:
     """Raises TaskError for what is sure to be wrong. Without `has_values` it uses only shapes."""
-    if plan.loss_growth.is_sum:
+    if plan.model.loss_growth.is_sum:
         raise _sum_error(plan)
     _check_python_numbers(plan)
     with explained():
         _check_statistics(plan, leaves)
         _check_after_update(plan, leaves)
     found = [_no_gradient(plan), _integers(plan, leaves), _unused_keys(plan)]
-    found.append(plan.update_rule.guess_warning(plan.trained))
+    found.append(plan.update_rule.guess_warning(plan.model.trained))
     if has_values:
         found.append(_not_mean(plan, leaves))
     return [warning for warning in found if warning]
@@ -95,7 +100,7 @@ def _sum_error(plan: Plan) -> TaskError:
 
 
 def _check_python_numbers(plan: Plan) -> None:
-    if names := sorted(plan.objective.lost_changes):
+    if names := sorted(plan.model.objective.lost_changes):
         raise TaskError(
             f"{last_line_of(plan.task.loss)}: the loss returns a new value for {_listed(names)}, "
             "but a Python number cannot change from step to step. Make it an array in init, such "
@@ -105,22 +110,22 @@ def _check_python_numbers(plan: Plan) -> None:
 
 def _check_statistics(plan: Plan, leaves: Leaves) -> None:
     """Refuses state that evaluation reads, while training neither reads it nor keeps it current."""
-    layout, changed = plan.layout, plan.trace.result.changed
-    suspects = plan.frozen.intersection(changed) - layout.overwritten
+    layout, changed = plan.model.layout, plan.model.trace.result.changed
+    suspects = plan.model.frozen.intersection(changed) - layout.overwritten
     if not plan.task.after_update:
-        trained = [layout.keys[name] for name in plan.trained]
+        trained = [layout.keys[name] for name in plan.model.trained]
         suspects |= {
             name
             for name, layer in layout.statistics.items()
             if name not in changed and any(is_under(keys, layer) for keys in trained)
         }
-    axis_env = [(plan.axis_name, plan.microbatching.devices)]
-    read = functools.partial(leaves_read, plan.objective, leaves, plan.sample, axis_env)
+    axis_env = plan.parallel.axis_env
+    read = functools.partial(leaves_read, plan.model.objective, leaves, plan.data.sample, axis_env)
     if not suspects or not (unread := suspects - read(train=True)):
         return
     if not (at_odds := unread & read(train=False)):
         return
-    if frozen := sorted(at_odds & plan.frozen):
+    if frozen := sorted(at_odds & plan.model.frozen):
         raise TaskError(
             f"{last_line_of(plan.task.loss)}: freeze holds {_listed(frozen)}, which evaluation "
             "uses but training does not, so the two would normalize differently. Make that layer "
@@ -137,21 +142,21 @@ def _check_after_update(plan: Plan, leaves: Leaves) -> None:
         return
 
     def call(leaves: Leaves, step: jax.Array) -> None:
-        returned = after_update(plan.layout.assemble(leaves, jax.random.key(0), train=True), step)
-        if jax.tree.leaves(returned) and not plan.layout.leaves(returned):
+        returned = after_update(
+            plan.model.layout.assemble(leaves, jax.random.key(0), train=True), step
+        )
+        if jax.tree.leaves(returned) and not plan.model.layout.leaves(returned):
             raise TaskError(
                 f"{last_line_of(after_update)}: what after_update returns matches no part of the "
                 "model, so it would change nothing. Return the whole model, as it was given."
             )
 
-    jax.make_jaxpr(call, axis_env=[(plan.axis_name, plan.microbatching.devices)])(
-        leaves, np.int32(1)
-    )
+    jax.make_jaxpr(call, axis_env=plan.parallel.axis_env)(leaves, np.int32(1))
 
 
 def _no_gradient(plan: Plan) -> str | None:
-    accounted_for = {*plan.trained, *plan.frozen, *plan.trace.result.changed}
-    names = [name for name in plan.layout.parameters if name not in accounted_for]
+    accounted_for = {*plan.model.trained, *plan.model.frozen, *plan.model.trace.result.changed}
+    names = [name for name in plan.model.layout.parameters if name not in accounted_for]
     if not names:
         return None
     return (
@@ -161,10 +166,10 @@ def _no_gradient(plan: Plan) -> str | None:
 
 
 def _integers(plan: Plan, leaves: Leaves) -> str | None:
-    if plan.layout.is_nnx or plan.layout.is_linen:
+    if plan.model.layout.is_nnx or plan.model.layout.is_linen:
         return None
-    layout = plan.layout
-    accounted_for = {*plan.frozen, *plan.trace.result.changed}
+    layout = plan.model.layout
+    accounted_for = {*plan.model.frozen, *plan.model.trace.result.changed}
     accounted_for |= {*layout.in_equinox_modules, *layout.statistics}
     names = [name for name, leaf in leaves.items() if not is_inexact(leaf)]
     names += [name for name, leaf in layout.python_objects.items() if type(leaf) is int]
@@ -186,12 +191,12 @@ def _unused_keys(plan: Plan) -> str | None:
 
 def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
     """Tries the loss on a batch, where reading its program did not settle the matter."""
-    is_scalar = is_plain(plan.trace.result.loss) or plan.objective.seeks_denominator
-    if not is_scalar or plan.has_collectives or plan.loss_growth.is_mean:
+    is_scalar = is_plain(plan.model.trace.result.loss) or plan.model.objective.seeks_denominator
+    if not is_scalar or plan.model.has_collectives or plan.model.loss_growth.is_mean:
         return None
-    batch = plan.sample
+    batch = plan.data.sample
     # BatchNorm mixes examples only in training, and this spares such a model a compilation.
-    loss = plan.objective.as_returned
+    loss = plan.model.objective.as_returned
     if loss_growth(loss, leaves, batch, [], plan.spec.batch_size, train=False).is_mean:
         return None
     if examples_in(batch) == 1:
@@ -204,7 +209,7 @@ def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
         return None
     # Two repeats would not do: a contrastive loss may go from log 2 to log 4.
     adds_up = repeated[0] != 0 and np.allclose(repeated / repeated[0], [1, 2, 3], rtol=1e-3)
-    if adds_up and plan.loss_growth.power is None:
+    if adds_up and plan.model.loss_growth.power is None:
         raise _sum_error(plan)
     # With randomness in the loss only a gross difference, such as a sum's, means anything.
     is_narrow = any(leaf.dtype.itemsize < 4 for leaf in leaves.values())
@@ -223,7 +228,7 @@ def _probe(plan: Plan, leaves: Leaves, batch: Batch) -> tuple[jax.Array, ...]:
 
     def loss(*parts: np.ndarray, seed: int = 0) -> Mean:
         rows = {name: column[np.concatenate(parts)] for name, column in batch.items()}
-        result = plan.objective(leaves, rows, jax.random.key(seed), jnp.int32(1), train=False)
+        result = plan.model.objective(leaves, rows, jax.random.key(seed), jnp.int32(1), train=False)
         return result.loss
 
     first, second = np.arange(examples_in(batch) // 2 * 2).reshape(2, -1)

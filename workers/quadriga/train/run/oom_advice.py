@@ -18,10 +18,10 @@ from quadriga.train.step.trainer import Trainer
 from quadriga.wire.jobs.spec import JobSpec
 
 USABLE_SHARE = 0.9
-"""Of a device's memory, since its allocator cannot pack buffers without gaps."""
+"""The share of a device's memory that a step can use: its allocator cannot pack buffers without gaps."""
 
 Measure = Callable[[JobSpec], Footprint | None]
-"""None for settings that this task cannot have, or that XLA itself finds too large."""
+"""Gives None for settings that this task cannot have, or that XLA itself finds too large."""
 
 
 def measure(task: Task, spec: JobSpec, devices: Sequence[Any]) -> Footprint | None:
@@ -58,10 +58,10 @@ def advising(task: Task, spec: JobSpec, devices: Sequence[Any]) -> Iterator[None
 
 def advice(spec: JobSpec, devices: int, limit: int, measure: Measure) -> str:
     """The least change that fits: smaller microbatches, then fsdp, then bfloat16."""
-    width = devices // spec.parallelism.tensor
-    current = spec.microbatch_size or max(default_microbatch_size(spec, width), 1)
+    data_parallel = devices // spec.parallelism.tensor
+    current = spec.microbatch_size or max(default_microbatch_size(spec, data_parallel), 1)
     usable, smallest = USABLE_SHARE * limit, None
-    for changed, settings in _levers(spec, width):
+    for changed, settings in _remedies(spec, data_parallel):
         # What has just run out is never advised, whatever XLA's figure for it.
         most = current if settings else current - 1
         sizes = [size for size in range(1, most + 1) if spec.batch_size % size == 0]
@@ -94,14 +94,14 @@ def gigabytes(size_bytes: float) -> str:
     return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e8 else f"{size_bytes / 1e6:.2f} MB"
 
 
-def _levers(spec: JobSpec, width: int) -> Iterator[tuple[JobSpec, list[str]]]:
+def _remedies(spec: JobSpec, data_parallel: int) -> Iterator[tuple[JobSpec, list[str]]]:
     settings: list[str] = []
     yield spec, settings
     if spec.parallelism.strategy != "fsdp" or spec.parallelism.within_host:
         parallelism = dataclasses.replace(spec.parallelism, strategy="fsdp", within_host=False)
-        if width > 1:
-            mesh = "within_host: false" if spec.parallelism.within_host else "strategy: fsdp"
-            settings = [f"parallelism.{mesh}", *["deterministic: false"] * spec.deterministic]
+        if data_parallel > 1:
+            setting = "within_host: false" if spec.parallelism.within_host else "strategy: fsdp"
+            settings = [f"parallelism.{setting}", *["deterministic: false"] * spec.deterministic]
             spec = dataclasses.replace(spec, parallelism=parallelism, deterministic=False)
             yield spec, settings
     if spec.precision == "float32":

@@ -34,6 +34,7 @@ from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire.jobs.spec_message import spec_from_message
 from quadriga.wire.transport.framing import frame, read_frame
 
+# A collective that loses its peer raises a general error type, so only its text can tell.
 _PEER_TROUBLE = re.compile(r"gloo|nccl|coordination service|UNAVAILABLE|DEADLINE_EXCEEDED", re.I)
 
 
@@ -72,7 +73,9 @@ def train(launch: trainer_pb2.Launch, reporter: Reporter) -> trainer_pb2.Exited:
     assignment = launch.assignment
     os.environ.update(launch.env)
     os.chdir(launch.working_directory)
-    report_listings(Path(launch.working_directory), reporter.listed)
+    report_listings(
+        Path(launch.working_directory), lambda path: reporter.send(files_read={"paths": [path]})
+    )
     spec = spec_from_message(assignment.spec)
     compile_cache.write_atomically(launch.compile_cache)
     gang = Gang(open_devices(launch, deterministic=spec.deterministic))
@@ -105,8 +108,8 @@ def main() -> None:
             event.progress.device_memory.extend(memory.read_if_due())
         link.sendall(frame(event))
 
-    reporter = Reporter(emit, is_leader=launch.assignment.rank == 0)
-    profiler = Profiler(launch.assignment.rank, lambda: reporter.newest_step, reporter.profiled)
+    reporter = Reporter(emit, launch.assignment.rank, launch.assignment.gang_size)
+    profiler = Profiler(launch.assignment.rank, reporter)
     profiler.serve(iter(lambda: read_frame(inbox, trainer_pb2.ProfileRequest), None))
     ended_together = False
     try:
@@ -118,10 +121,8 @@ def main() -> None:
         print(exited.detail, file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
-    event = trainer_pb2.TrainerEvent(exited=exited)
-    event.time.GetCurrentTime()
     with contextlib.suppress(OSError, RuntimeError):
-        emit(event)
+        reporter.send(exited=exited)
         if ended_together:
             jax.distributed.shutdown()
     # A normal exit would wait for threads that may be stuck in the job's data or a collective.

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 from quadriga.train.core.storage import Folder, files_in
+from quadriga.train.reporting.reporter import Reporter
 from quadriga.train.run.loop import STEPS_IN_FLIGHT
 from quadriga.v1.trainer_pb2 import Profiled, ProfileRequest
 
@@ -19,11 +20,8 @@ _POLL_SECONDS = 0.002
 
 
 class Profiler:
-    def __init__(
-        self, rank: int, newest_step: Callable[[], int | None], report: Callable[[Profiled], None]
-    ) -> None:
-        """`newest_step` gives None until this attempt has completed one."""
-        self._rank, self._newest_step, self._report = rank, newest_step, report
+    def __init__(self, rank: int, reporter: Reporter) -> None:
+        self._rank, self._reporter = rank, reporter
         self._is_ending = threading.Event()
         self._busy = threading.Lock()
 
@@ -37,8 +35,8 @@ class Profiler:
 
     def _serve(self, requests: Iterable[ProfileRequest]) -> None:
         for request in requests:
-            # Not before a step: tracing would open the devices ahead of their set-up.
-            if not self._wait_until(lambda: self._newest_step() is not None):
+            # Wait for the first step: a trace would open the devices before they are set up.
+            if not self._wait_until(lambda: self._reporter.newest_step is not None):
                 return
             with self._busy:
                 result = Profiled(number=request.number)
@@ -47,7 +45,7 @@ class Profiler:
                 except Exception as error:  # Whatever it is, training goes on.
                     result.error = str(error) or repr(error)
                 with contextlib.suppress(OSError):
-                    self._report(result)
+                    self._reporter.send(profiled=result)
 
     def _capture(self, steps: int, target: Folder) -> None:
         options = jax.profiler.ProfileOptions()
@@ -55,15 +53,17 @@ class Profiler:
         with tempfile.TemporaryDirectory() as scratch:
             with jax.profiler.trace(scratch, create_perfetto_trace=True, profiler_options=options):
                 # The trace begins in the middle of a step, and steps are counted late.
-                last = (self._newest_step() or 0) + steps + 1 + STEPS_IN_FLIGHT
+                last = (self._reporter.newest_step or 0) + steps + 1 + STEPS_IN_FLIGHT
                 deadline = time.monotonic() + LONGEST_TRACE_SECONDS
                 self._wait_until(
-                    lambda: (self._newest_step() or 0) >= last or time.monotonic() >= deadline
+                    lambda: (
+                        (self._reporter.newest_step or 0) >= last or time.monotonic() >= deadline
+                    )
                 )
             self._store(Path(scratch), target)
 
     def _store(self, scratch: Path, target: Folder) -> None:
-        """By rank: JAX's names have the time, which differs between hosts, and the host's name."""
+        """Names the files by rank, since JAX's own names hold each host's time and name."""
         name = f"rank-{self._rank:05d}"
         for file in files_in(scratch).values():
             if file.name.endswith(".xplane.pb"):  # Where XProf looks.

@@ -1,4 +1,4 @@
-"""What microbatches contribute to a step, and how contributions add up."""
+"""Gradient accumulation: what each microbatch contributes to a step, and how that adds up."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,61 +7,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.core.metrics import Metric
-
 
 class Accumulator(NamedTuple):
+    """The contribution of one or more microbatches, grouped by how it merges."""
+
     grads: dict[str, jax.Array]
-    """Sums in float32, like `sums`, but averaged across devices by `pmean`."""
     sums: dict[str, Any]
-    peaks: dict[str, Any]
-    """What merges by maximum, in any order: Max and Min, integer state, requests to stop."""
-
-    @property
-    def aux(self) -> dict[str, Metric]:
-        return {**self.sums["aux"], **self.peaks["aux"]}
+    """What adds up in float32: the loss, most metrics, changes of state and the noise terms."""
+    maxima: dict[str, Any]
+    """What merges by maximum: the metrics Max and Min, and integer state."""
 
 
-Contribution = Callable[[jax.Array], Accumulator]
-"""Maps a round to the tally of this device's microbatch in it."""
+GradientAt = Callable[[jax.Array], Accumulator]
+"""Maps i to the contribution of this device's i-th microbatch."""
 
 
-def split_aux(aux: dict[str, Metric]) -> tuple[dict[str, Metric], dict[str, Metric]]:
-    """The metrics that belong in `sums`, and those that belong in `peaks`."""
-    sums = {name: metric for name, metric in aux.items() if metric.additive}
-    return sums, {name: metric for name, metric in aux.items() if name not in sums}
-
-
-def merge(a: Accumulator, b: Accumulator) -> Accumulator:
-    grads, sums = jax.tree.map(jnp.add, (a.grads, a.sums), (b.grads, b.sums))
-    return Accumulator(grads, sums, jax.tree.map(jnp.maximum, a.peaks, b.peaks))
-
-
-def empty_like(tally: Accumulator) -> Accumulator:
-    """The tally of no microbatch."""
-    grads, sums = jax.tree.map(jnp.zeros_like, (tally.grads, tally.sums))
-    return Accumulator(grads, sums, jax.tree.map(_lowest, tally.peaks))
-
-
-def accumulate(contribution: Contribution, per_device: int | jax.Array) -> Accumulator:
-    """Adds up this device's microbatches, one after another."""
-    if isinstance(per_device, int) and per_device == 1:
-        return contribution(jnp.int32(0))
-    contribution = jax.jit(contribution)  # So that asking for its shape does not trace it twice.
-    empty = empty_like(jax.eval_shape(contribution, jnp.int32(0)))
+def accumulate(gradient_at: GradientAt, count: int | jax.Array) -> Accumulator:
+    """Adds up this device's first `count` microbatches, one after another."""
+    if isinstance(count, int) and count == 1:
+        return gradient_at(jnp.int32(0))
+    gradient_at = jax.jit(gradient_at)  # So that asking for its shape does not trace it twice.
+    empty = empty_like(jax.eval_shape(gradient_at, jnp.int32(0)))
     total: Accumulator = jax.lax.fori_loop(
-        jnp.int32(0), jnp.int32(per_device), lambda i, total: merge(total, contribution(i)), empty
+        jnp.int32(0), jnp.int32(count), lambda i, total: _merge(total, gradient_at(i)), empty
     )
     return total
 
 
-def merge_across(axis_name: str, local: Accumulator) -> Accumulator:
-    """The tally of all devices, on each of them. Its `grads` are the mean device's."""
-    return Accumulator(
-        jax.lax.pmean(local.grads, axis_name),
-        jax.lax.psum(local.sums, axis_name),
-        jax.lax.pmax(local.peaks, axis_name),
-    )
+def empty_like(like: Accumulator) -> Accumulator:
+    """The contribution of no microbatch."""
+    grads, sums = jax.tree.map(jnp.zeros_like, (like.grads, like.sums))
+    return Accumulator(grads, sums, jax.tree.map(_lowest, like.maxima))
+
+
+def _merge(a: Accumulator, b: Accumulator) -> Accumulator:
+    grads, sums = jax.tree.map(jnp.add, (a.grads, a.sums), (b.grads, b.sums))
+    return Accumulator(grads, sums, jax.tree.map(jnp.maximum, a.maxima, b.maxima))
 
 
 def _lowest(like: Any) -> jax.Array:

@@ -5,58 +5,68 @@ one whole branch of it (see `Microbatching.per_device`), and the top is added up
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from quadriga.train.core.norms import is_complex
-from quadriga.train.data.microbatches import Microbatching
-from quadriga.train.step.accumulate import Accumulator, Contribution, empty_like
+from quadriga.train.step.accumulate import Accumulator, GradientAt, empty_like
 
 T = TypeVar("T")
 
 
-def sum_in_fixed_tree(
-    contribution: Contribution, per_device: jax.Array, microbatching: Microbatching, axis_name: str
-) -> Accumulator:
-    """The tally of all devices' microbatches, on each device. Its `grads` are the sum."""
-    contribution = jax.jit(contribution)
-    empty = empty_like(jax.eval_shape(contribution, jnp.int32(0)))
+class Branch(NamedTuple):
+    """The sum of one device's microbatches, with all that adds up in one flat vector."""
+
+    flat: jax.Array
+    unflatten: Callable[[jax.Array], Any]
+    maxima: dict[str, Any]
+
+
+def sum_branch(gradient_at: GradientAt, count: jax.Array, most: int) -> Branch:
+    """Adds up this device's `count` microbatches pairwise. No device has more than `most`."""
+    gradient_at = jax.jit(gradient_at)
+    empty = empty_like(jax.eval_shape(gradient_at, jnp.int32(0)))
     zeros, unravel = ravel_pytree(_as_pairs((empty.grads, empty.sums)))
 
-    # Like a binary counter, the stack holds one finished branch for each set bit of the round.
-    def add_round(index: jax.Array, carried: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        stack, peaks = carried
-        tally = contribution(index)
-        height = jax.lax.population_count(index)
-        stack = _write_row(stack, height, jax.tree.leaves(_as_pairs((tally.grads, tally.sums))))
-        is_last = index == per_device - 1
-        stack = _fold(stack, height, jnp.where(is_last, 1, jax.lax.population_count(index + 1)))
-        return stack, jax.tree.map(jnp.maximum, peaks, tally.peaks)
+    # Like a binary counter, the stack holds one finished subtree for each set bit of `i`.
+    def add(i: jax.Array, carried: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        (stack, maxima), new = carried, gradient_at(i)
+        height = jax.lax.population_count(i)
+        stack = _write_row(stack, height, jax.tree.leaves(_as_pairs((new.grads, new.sums))))
+        stack = _fold(stack, height, jnp.where(i == count - 1, 1, jax.lax.population_count(i + 1)))
+        return stack, jax.tree.map(jnp.maximum, maxima, new.maxima)
 
-    stack = jnp.zeros((microbatching.per_device.bit_length(), zeros.size), zeros.dtype)
-    stack, peaks = jax.lax.fori_loop(jnp.int32(0), per_device, add_round, (stack, empty.peaks))
-    total = unravel(_sum_across(stack[0], microbatching.devices, axis_name))
-    grads, sums = jax.tree.map(_from_pair, (empty.grads, empty.sums), total)
-    return Accumulator(grads, sums, jax.lax.pmax(peaks, axis_name))
+    def unflatten(flat: jax.Array) -> Any:
+        return jax.tree.map(_from_pair, (empty.grads, empty.sums), unravel(flat))
+
+    stack = jnp.zeros((most.bit_length(), zeros.size), zeros.dtype)
+    stack, maxima = jax.lax.fori_loop(jnp.int32(0), count, add, (stack, empty.maxima))
+    return Branch(stack[0], unflatten, maxima)
 
 
-def in_isolation(function: Callable[[], T], one: jax.Array) -> T:
+def sum_branches(local: Branch, devices: int, axis_name: str) -> Accumulator:
+    """The sum of all devices' branches, on each device."""
+    grads, sums = local.unflatten(_sum_across(local.flat, devices, axis_name))
+    return Accumulator(grads, sums, jax.lax.pmax(local.maxima, axis_name))
+
+
+def unfused(function: Callable[[], T], step: jax.Array) -> T:
     """Runs `function` as a program of its own, so that nothing around it is fused into it.
 
-    What surrounds it depends on the number of devices, and fusion changes the rounding.
-    `one` is 1, but unknown to the compiler.
+    What surrounds it depends on the number of devices, and fusion changes the rounding. `step`
+    is always positive, but the compiler cannot know that, and so keeps the conditional.
     """
     function = jax.jit(function)
     shapes = jax.eval_shape(function)
-    result: T = jax.lax.cond(one > 0, function, lambda: jax.tree.map(jnp.zeros_like, shapes))
+    result: T = jax.lax.cond(step > 0, function, lambda: jax.tree.map(jnp.zeros_like, shapes))
     return result
 
 
 def _as_pairs(tree: Any) -> Any:
-    """Complex leaves as two real ones, or one of them would make the whole stack complex."""
+    """Splits complex leaves into real ones, since one would make the whole stack complex."""
     return jax.tree.map(lambda leaf: (leaf.real, leaf.imag) if is_complex(leaf) else leaf, tree)
 
 
@@ -65,7 +75,7 @@ def _from_pair(like: jax.Array, found: Any) -> Any:
 
 
 def _write_row(stack: jax.Array, row: jax.Array, leaves: list[jax.Array]) -> jax.Array:
-    """Leaf by leaf, since joining them first would be one more copy."""
+    """Writes leaf by leaf, since concatenating them first would be one more copy."""
     start = 0
     for leaf in leaves:
         part = leaf.reshape(1, -1).astype(stack.dtype)

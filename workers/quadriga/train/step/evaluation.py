@@ -17,129 +17,132 @@ from quadriga.train.data.sources import HostBatch
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.fsdp import WeightGatherer
 from quadriga.train.parallel.mesh import DeviceMesh
-from quadriga.train.planning.objective import Batch, LossResult
-from quadriga.train.planning.plan import Plan
+from quadriga.train.planning.objective import Batch, LossResult, Objective
 from quadriga.train.planning.tracing import as_only_device
 from quadriga.wire import metric_names as names
 
 Metrics = dict[str, Metric]
 
 
-class Piece(NamedTuple):
-    """What one call evaluates: up to one microbatch per device."""
+class EvalBatch(NamedTuple):
+    """What one call evaluates: up to one microbatch per device, or the remainder on all."""
 
     microbatches: range
     is_remainder: bool
 
 
-def pieces(examples: int, microbatch_size: int, devices: int, *, collectives: bool) -> list[Piece]:
+def eval_batches(examples: int, size: int, devices: int, *, collectives: bool) -> list[EvalBatch]:
     """A loss with collectives needs every device, so its remainder is all of the last batch."""
-    whole = examples // microbatch_size
+    whole = examples // size
     if collectives:
         whole -= whole % devices
-    full = [Piece(range(i, min(i + devices, whole)), False) for i in range(0, whole, devices)]
-    rest = range(whole, -(-examples // microbatch_size))
-    return [*full, Piece(rest, True)] if rest else full
+    full = [EvalBatch(range(i, min(i + devices, whole)), False) for i in range(0, whole, devices)]
+    rest = range(whole, -(-examples // size))
+    return [*full, EvalBatch(rest, True)] if rest else full
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _EvalOutput:
+    metric_parts: jax.Array
+    """A row for each device, with the leaves of its metrics."""
+    should_stop: jax.Array
+    structure: Any = field(metadata={"static": True})
 
 
 class Evaluator:
-    def __init__(self, plan: Plan, reader: DataLoader, mesh: DeviceMesh) -> None:
-        self._plan, self._reader, self._mesh = plan, reader, mesh
-        microbatching = plan.microbatching
-        self._pieces = pieces(
-            reader.source.size or 0,
-            microbatching.microbatch_size,
-            microbatching.devices,
-            collectives=plan.has_collectives,
-        )
-        self._calls = {alone: self._compile(alone) for alone in (False, True)}
-
-    def _compile(self, alone: bool) -> Any:
-        body = functools.partial(_evaluate, self._plan, alone)
-        if self._plan.spec.parallelism.is_sharded:
-            return self._mesh.jit(self._mesh.over_shards(body), donate=False)
-        return self._mesh.compile(body, donate=False)
+    def __init__(
+        self, objective: Objective, loader: DataLoader, mesh: DeviceMesh, has_collectives: bool
+    ) -> None:
+        self.loader, self._objective, self._mesh = loader, objective, mesh
+        size, devices = loader.microbatching.microbatch_size, loader.microbatching.devices
+        examples = loader.source.size or 0
+        self.batches = eval_batches(examples, size, devices, collectives=has_collectives)
+        self._whole = self._compile(None)
+        self._remainder = self._compile(mesh.plan.axis_name if has_collectives else None)
 
     def run(
-        self, leaves: Leaves, step: int, model_at: ModelAt, wants_stop: Callable[[], bool]
+        self,
+        leaves: Leaves,
+        step: int,
+        model_at: ModelAt | None = None,
+        wants_stop: Callable[[], bool] = bool,
+        read_threads: int = 1,
     ) -> Iterator[tuple[list[Metrics], bool]]:
         """Yields each call's metrics, by microbatch, and whether any host asked to stop."""
-        reader, devices = self._reader, self._mesh.data_ranks
-        read = functools.partial(
-            _rows_of, reader, devices, step, model_at if reader.needs_model else None
-        )
-        reads = reader.ahead(read, self._pieces, self._plan.task.read_threads)
+        loader, ranks = self.loader, self._mesh.data_ranks
+        model_at = model_at if loader.needs_model else None
+        read = functools.partial(_rows_of, loader, ranks, step, model_at)
         previous = None
-        with contextlib.closing(reads):
-            for piece, rows in zip(self._pieces, reads, strict=True):
-                offsets = [0 if piece.is_remainder else device for device in devices]
-                facts = [(step, piece.microbatches.start + i, wants_stop()) for i in offsets]
-                work = self._mesh.shard((rows.result(), np.array(facts, np.int32)))
-                running = piece, self._calls[piece.is_remainder](leaves, work)
-                if previous:
+        with contextlib.closing(loader.ahead(read, self.batches, read_threads)) as reads:
+            for batch, rows in zip(self.batches, reads, strict=True):
+                offsets = [0 if batch.is_remainder else rank for rank in ranks]
+                scalars = [(step, batch.microbatches.start + i, wants_stop()) for i in offsets]
+                inputs = self._mesh.shard((rows.result(), np.array(scalars, np.int32)))
+                call = self._remainder if batch.is_remainder else self._whole
+                running = batch, call(leaves, inputs)
+                if previous:  # Read one call late, so that the devices never wait for the host.
                     yield _fetch(*previous)
                 previous = running
         if previous:
             yield _fetch(*previous)
 
+    def _compile(self, local_axis: str | None) -> Any:
+        body, mesh = functools.partial(self._evaluate, local_axis), self._mesh
+        if mesh.plan.is_sharded:
+            return mesh.jit(mesh.over_shards(body), donate=False)
+        return mesh.data_parallel(body, donate=False)
 
-def _rows_of(
-    reader: DataLoader, devices: range, step: int, model_at: ModelAt | None, piece: Piece
-) -> HostBatch:
-    if piece.is_remainder:
-        parts = [reader.microbatch(step, index, model_at) for index in piece.microbatches]
-        rows = [jax.tree.map(lambda *xs: np.concatenate(xs), *parts)] * len(devices)
-    else:
-        # A host with only spare devices still needs the shapes.
-        own = piece.microbatches[devices.start : devices.stop] or piece.microbatches[:1]
-        rows = [reader.microbatch(step, index, model_at) for index in own]
-    return lay_out(rows, rows[0], len(devices), 1, "eval_data")
+    def _evaluate(
+        self, local_axis: str | None, leaves: Leaves, inputs: tuple[Batch, jax.Array]
+    ) -> _EvalOutput:
+        """The loss's collectives over `local_axis` span only this device's rows."""
+        plan, (microbatches, (step, index, stop)) = self._mesh.plan, inputs
+        batch = jax.tree.map(lambda rows: rows[0], microbatches)
+        key = microbatch_key(stream_key(self.loader.seed, KeyStream.EVAL_LOSS), 0, index)
+
+        def measure(whole: Leaves) -> Metrics:
+            loss = functools.partial(self._objective, whole, key=key, step=step, train=False)
+            return as_only_device(local_axis, lambda batch: metrics_of(loss(batch)), batch)
+
+        metrics = WeightGatherer(plan.partitions, plan.axis_name, frees=False)(measure, leaves)
+        parts, structure = jax.tree.flatten(metrics)
+        rows = jax.lax.all_gather(jnp.array(parts, jnp.float32), plan.data_axes)
+        return _EvalOutput(rows, jax.lax.pmax(stop, plan.data_axes), structure)
 
 
-def combine(by_microbatch: list[Metrics]) -> dict[str, float]:
+def merge_in_order(by_microbatch: list[Metrics]) -> Metrics:
     """Adds up in float64 and in order, so that the result does not depend on the devices."""
 
-    def merge(metrics: list[Metric]) -> float:
+    def merge(metrics: list[Metric]) -> Any:
         reduce = np.sum if metrics[0].additive else np.max
-        merged = jax.tree.map(lambda *parts: reduce(np.array(parts, np.float64)), *metrics)
-        with np.errstate(all="ignore"):
-            return float(merged.compute())
+        return jax.tree.map(lambda *parts: reduce(np.array(parts, np.float64)), *metrics)
 
     return {name: merge([metrics[name] for metrics in by_microbatch]) for name in by_microbatch[0]}
+
+
+def values_of(metrics: Metrics) -> dict[str, float]:
+    with np.errstate(all="ignore"):
+        return {name: float(metric.compute()) for name, metric in metrics.items()}
 
 
 def metrics_of(result: LossResult) -> Metrics:
     return {names.EVAL_LOSS: result.loss} | {f"{names.EVAL}/{n}": m for n, m in result.aux.items()}
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Table:
-    """A row per device: the parts of its metrics, then its request to stop."""
-
-    rows: jax.Array
-    structure: Any = field(metadata={"static": True})
-
-
-def _evaluate(plan: Plan, alone: bool, leaves: Leaves, work: tuple[Batch, jax.Array]) -> _Table:
-    per_device, (step, index, stop) = work
-    batch = jax.tree.map(lambda x: x[0], per_device)
-    key = microbatch_key(stream_key(plan.spec.seed, KeyStream.EVAL_LOSS), 0, index)
-
-    def measure(whole: Leaves) -> Metrics:
-        return as_only_device(
-            plan.trace.axis_name if alone else None,
-            lambda batch: metrics_of(plan.objective(whole, batch, key, step, train=False)),
-            batch,
-        )
-
-    metrics = WeightGatherer(plan.partitions, plan.axis_name, frees=False)(measure, leaves)
-    parts, structure = jax.tree.flatten(metrics)
-    row = jnp.array([*parts, stop], jnp.float32)
-    return _Table(jax.lax.all_gather(row, plan.data_axes), structure)
+def _rows_of(
+    loader: DataLoader, ranks: range, step: int, model_at: ModelAt | None, batch: EvalBatch
+) -> HostBatch:
+    if batch.is_remainder:
+        parts = [loader.microbatch(step, index, model_at) for index in batch.microbatches]
+        rows = [jax.tree.map(lambda *xs: np.concatenate(xs), *parts)] * len(ranks)
+    else:
+        # A host whose devices all get padding still reads one microbatch, for its shapes.
+        own = batch.microbatches[ranks.start : ranks.stop] or batch.microbatches[:1]
+        rows = [loader.microbatch(step, index, model_at) for index in own]
+    return lay_out(rows, rows[0], len(ranks), 1, "eval_data")
 
 
-def _fetch(piece: Piece, table: _Table) -> tuple[list[Metrics], bool]:
-    rows = np.asarray(table.rows)
-    used = rows[: 1 if piece.is_remainder else len(piece.microbatches), :-1]
-    return [table.structure.unflatten(row) for row in used], bool(rows[:, -1].any())
+def _fetch(batch: EvalBatch, output: _EvalOutput) -> tuple[list[Metrics], bool]:
+    rows = np.asarray(output.metric_parts)[: 1 if batch.is_remainder else len(batch.microbatches)]
+    return [output.structure.unflatten(row) for row in rows], bool(output.should_stop)

@@ -1,17 +1,21 @@
 """Several steps in one call to the devices, for models whose step costs less than the call."""
 
+import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quadriga.train.planning.objective import Batch
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.state import TrainState
-from quadriga.train.step.step_metrics import PackedMetrics
-from quadriga.train.step.train_step import Work, train_step
+from quadriga.train.step.step_metrics import StepOutput
+
+Step = Callable[[TrainState, Batch], tuple[TrainState, StepOutput]]
 
 MOST_STEPS = 256
 MOST_BATCH_BYTES = 4 * 2**20
@@ -25,44 +29,48 @@ _FEWEST_STEPS = 8
 
 
 def most_steps_per_dispatch(plan: Plan, platform: str, hosts: int) -> int:
-    """Depends on no timing, so that every attempt of a job compiles the same program.
+    """Uses no timing, so that every attempt of a job compiles the same program.
 
-    Data that runs Python for each step is slower than the call. Hosts would have to agree on
-    each count.
+    It is 1 for data that runs Python at each step, which costs more than the call, and for a
+    gang, whose hosts would have to agree on each count.
     """
-    if hosts > 1 or plan.spec.parallelism.is_sharded or not plan.train_source.is_in_arrays:
+    if hosts > 1 or plan.parallel.is_sharded or not plan.data.train.source.is_in_arrays:
         return 1
-    numbers = sum(math.prod(plan.partitions[name].shape) for name in plan.trained)
-    flops = plan.trace.flops * plan.microbatching.per_device + _FLOPS_PER_UPDATED_NUMBER * numbers
-    batch_bytes = plan.microbatching.microbatches * sum(
-        rows.nbytes for rows in plan.sample.values()
+    numbers = sum(math.prod(plan.parallel.partitions[name].shape) for name in plan.model.trained)
+    flops = (
+        plan.model.trace.flops * plan.parallel.microbatching.per_device
+        + _FLOPS_PER_UPDATED_NUMBER * numbers
+    )
+    batch_bytes = plan.parallel.microbatching.microbatches * sum(
+        rows.nbytes for rows in plan.data.sample.values()
     )
     by_cost = _FLOPS_PER_DISPATCH.get(platform, 0) / max(flops, 1)
     most = int(min(MOST_STEPS, by_cost, MOST_BATCH_BYTES / max(batch_bytes, 1)))
     return most if most >= _FEWEST_STEPS else 1
 
 
-def several_steps(plan: Plan, state: TrainState, work: Work) -> tuple[TrainState, PackedMetrics]:
-    """Takes `work.steps` steps. The batch and the readings have a row for the most there can be."""
+def several_steps(
+    step: Step, state: TrainState, batches: Batch, count: jax.Array
+) -> tuple[TrainState, StepOutput]:
+    """Takes `count` steps. The batches and the output have a row for the most there can be."""
 
     @jax.jit
-    def one_step(state: TrainState, row: jax.Array) -> tuple[TrainState, PackedMetrics]:
-        return train_step(plan, state, Work(jax.tree.map(lambda rows: rows[row], work.batch)))
+    def one_step(state: TrainState, row: jax.Array) -> tuple[TrainState, StepOutput]:
+        return step(state, jax.tree.map(lambda rows: rows[row], batches))
 
-    def advance(
-        row: jax.Array, carried: tuple[TrainState, jax.Array]
-    ) -> tuple[TrainState, jax.Array]:
-        state, readings = one_step(carried[0], row)
-        return state, jax.lax.dynamic_update_index_in_dim(carried[1], readings.values, row, 0)
+    def advance(row: jax.Array, carried: Any) -> tuple[TrainState, StepOutput]:
+        state, output = one_step(carried[0], row)
+        write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=row, axis=0)
+        return state, jax.tree.map(write, carried[1], output)
 
-    names = jax.eval_shape(one_step, state, jnp.int32(0))[1].names
-    table = jnp.zeros((len(next(iter(work.batch.values()))), len(names)), jnp.float32)
-    state, table = jax.lax.fori_loop(jnp.int32(0), work.steps, advance, (state, table))
-    return state, PackedMetrics(table, names)
+    rows, like = len(jax.tree.leaves(batches)[0]), jax.eval_shape(one_step, state, jnp.int32(0))[1]
+    table = jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), like)
+    state, table = jax.lax.fori_loop(jnp.int32(0), count, advance, (state, table))
+    return state, table
 
 
 class DispatchSizer:
-    """Cuts steps into dispatches, by how long the latest ones took."""
+    """Groups steps into dispatches of about DISPATCH_SECONDS, by how long the latest took."""
 
     def __init__(self, most: int, stops_every: list[int]) -> None:
         """A dispatch ends at each multiple of `stops_every`, to evaluate or to save."""

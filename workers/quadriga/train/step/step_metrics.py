@@ -1,43 +1,102 @@
-"""A step's measurements as one vector, so that they reach the host in one transfer."""
+"""What a step measures, and whether those measurements allow its update."""
 
-import enum
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quadriga.train.planning import gradient_stats
+from quadriga.train.planning.gradient_stats import GradientStats
+from quadriga.train.planning.optimizer import UpdateRule
+from quadriga.train.planning.schedule import rate_factor
+from quadriga.train.step.gradient import MeanGradient
+from quadriga.wire import metric_names as names
+from quadriga.wire.jobs.spec import JobSpec
 
-class Signal(enum.StrEnum):
-    """Readings for the loop and not for the history. The NUL keeps them apart from aux."""
 
-    LOSS_SPIKE = "\0loss_spike"
-    GRADIENT_SPIKE = "\0gradient_spike"
-    NON_FINITE_IN_A_ROW = "\0non_finite_in_a_row"
-    STOP = "\0stop"
-    SAVE = "\0save"
+class Alerts(NamedTuple):
+    """What went wrong in a step, on the host. All are 0 for a healthy one."""
+
+    loss_spike: int
+    gradient_spike: int
+    non_finite_in_a_row: int
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class PackedMetrics:
-    values: jax.Array
+class StepOutput:
+    """What the host reads of a step. For several steps at once, each array has a row for each."""
+
+    metrics: jax.Array
+    """All in one float32 vector, so that they reach the host in one transfer."""
+    alerts: jax.Array
     names: tuple[str, ...] = field(metadata={"static": True})
 
-    @staticmethod
-    def of(scalars: Mapping[str, Any]) -> "PackedMetrics":
-        return PackedMetrics(jnp.stack([jnp.float32(v) for v in scalars.values()]), tuple(scalars))
-
-    def __add__(self, other: "PackedMetrics") -> "PackedMetrics":
-        values = jnp.concatenate([self.values, other.values], dtype=jnp.float32)
-        return PackedMetrics(values, self.names + other.names)
-
-    def fetch(self) -> dict[str, float]:
-        """Waits for the step."""
-        return self.fetch_steps(1)[0]
-
-    def fetch_steps(self, count: int) -> list[dict[str, float]]:
-        rows = np.atleast_2d(self.values)[:count].tolist()
+    def fetch_metrics(self, steps: int = 1) -> list[dict[str, float]]:
+        """Waits for the steps to end."""
+        rows = np.atleast_2d(self.metrics)[:steps].tolist()
         return [dict(zip(self.names, row, strict=True)) for row in rows]
+
+    def fetch_alerts(self, steps: int) -> dict[int, Alerts]:
+        """Only the rows that have any alert, by their index."""
+        rows = np.atleast_2d(self.alerts)[:steps]
+        return {i: Alerts(*rows[i].tolist()) for i in np.flatnonzero(rows.any(axis=1)).tolist()}
+
+
+class Health(NamedTuple):
+    should_update: jax.Array
+    spikes: jax.Array
+    """Whether the loss, and whether the gradient norm, is far above its recent range."""
+    stats: GradientStats
+    """The running statistics with this step included."""
+
+
+def check_health(stats: GradientStats, gradient: MeanGradient, spec: JobSpec) -> Health:
+    watched = jnp.stack([gradient.loss, gradient.norm]).astype(jnp.float32)
+    is_finite = jnp.isfinite(watched).all()
+    is_usable = is_finite & gradient.has_examples
+    spikes = gradient_stats.spikes(stats.recent, watched) & is_usable
+    is_typical = is_usable & ~spikes.any()
+    should_update = is_typical if spec.bad_steps.skip_spikes else is_usable
+    noise, sums = stats.noise, gradient.total.sums
+    if terms := sums.get("noise"):
+        weight, squared_norm = sums["loss"].weight, gradient.norm**2
+        sample = gradient_stats.noise_sample(
+            **terms, weight=weight, squared_norm=squared_norm, batch_size=spec.batch_size
+        )
+        noise = gradient_stats.smooth_noise(noise, sample, is_typical & (terms["microbatches"] > 1))
+    updated = GradientStats(
+        noise=noise,
+        recent=gradient_stats.remember(stats.recent, watched, is_usable),
+        non_finite_in_a_row=jnp.where(is_finite, 0, stats.non_finite_in_a_row + 1),
+        skipped_steps=stats.skipped_steps + ~should_update,
+    )
+    return Health(should_update, spikes, updated)
+
+
+def step_output(
+    rule: UpdateRule, step: jax.Array, grad: MeanGradient, health: Health, diagnostics: jax.Array
+) -> StepOutput:
+    optimizer, total = rule.spec.optimizer, grad.total
+    aux = total.sums["aux"] | total.maxima["aux"]
+    values = {names.LOSS: grad.loss, names.GRAD_NORM: grad.norm}
+    values[names.SKIPPED] = ~health.should_update
+    values |= {name: metric.compute() for name, metric in aux.items()}
+    if rule.task.optimizer is None:
+        values[names.LEARNING_RATE] = optimizer.learning_rate * rate_factor(optimizer, step)
+    if optimizer.clip_norm:
+        values[names.CLIPPED] = grad.norm > optimizer.clip_norm
+    if "noise" in total.sums:
+        values[names.GRAD_NOISE_SCALE] = gradient_stats.noise_scale(health.stats.noise)
+    labels, metrics = [*values], jnp.stack([jnp.float32(value) for value in values.values()])
+    if rule.spec.diagnostics_every:
+        layers = rule.model.layers
+        labels += [*(f"{names.GRAD_NORM}/{layer}" for layer in layers), names.PARAM_NORM]
+        labels += [
+            f"{n}/{layer}" for n in (names.PARAM_NORM, names.UPDATE_RATIO) for layer in layers
+        ]
+        metrics = jnp.concatenate([metrics, grad.layer_norms, diagnostics], dtype=jnp.float32)
+    alerts = jnp.append(health.spikes, health.stats.non_finite_in_a_row)
+    return StepOutput(metrics, alerts, tuple(labels))

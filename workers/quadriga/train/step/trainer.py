@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,20 +11,38 @@ import numpy as np
 from quadriga.train.core.arrays import PlacedState, SavedState, Weights
 from quadriga.train.core.errors import explained
 from quadriga.train.core.gang import Gang
+from quadriga.train.core.task import Task
 from quadriga.train.data.loader import DataLoader, ModelAt
-from quadriga.train.data.sources import HostBatch
+from quadriga.train.data.microbatches import Microbatching
+from quadriga.train.data.sources import HostBatch, open_source
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.footprint import require_fits_in_memory
 from quadriga.train.parallel.mesh import DeviceMesh, on_one_device
 from quadriga.train.parallel.placement import Placement
-from quadriga.train.planning.init import InitialModel
+from quadriga.train.planning.init import InitialModel, computed_model
+from quadriga.train.planning.objective import Objective
+from quadriga.train.planning.optimizer import UpdateRule
+from quadriga.train.planning.parallel_plan import ParallelPlan
 from quadriga.train.planning.plan import Plan, model_for_data
+from quadriga.train.planning.sharding_rules import ParallelDims, Partition
 from quadriga.train.planning.state import TrainState, unpadded
 from quadriga.train.step.evaluation import Evaluator, Metrics
+from quadriga.train.step.gradient import MicrobatchGradient
 from quadriga.train.step.multi_step import several_steps
-from quadriga.train.step.sharded_step import sharded_step
-from quadriga.train.step.step_metrics import PackedMetrics
-from quadriga.train.step.train_step import Work, train_step
+from quadriga.train.step.step_metrics import StepOutput
+from quadriga.train.step.strategies import Deterministic, Replicated, Sharded, Strategy
+from quadriga.train.step.train_step import train_step
+
+
+class StepInput(NamedTuple):
+    """What the host gives a dispatch. Each array has a leading axis of data ranks."""
+
+    batch: HostBatch
+    """Arrays of shape [microbatch, example, ...] for each rank."""
+    requests: np.ndarray | None = None
+    """In a gang, whether this host wants to stop, and whether it wants to save."""
+    steps: np.ndarray | None = None
+    """How many steps to take, if the batch has an axis of steps before its microbatches."""
 
 
 class Trainer:
@@ -37,22 +55,22 @@ class Trainer:
     ) -> None:
         """`most_steps` is how many steps one dispatch can take."""
         self.plan, self.most_steps = plan, most_steps
-        self.mesh = mesh = DeviceMesh(plan, devices)
-        self.placement = Placement(plan, mesh, initial.leaves)
+        self.mesh = mesh = DeviceMesh(plan.parallel, devices, has_remat=plan.model.trace.has_remat)
+        self.placement = Placement(plan.update_rule, mesh, initial.leaves)
         self._initial: InitialModel | None = initial
-        if plan.spec.parallelism.is_sharded:
-            step = functools.partial(sharded_step, plan, mesh, self.placement.partitions)
-            results = self.placement.shardings, mesh.replicated
+        step = functools.partial(_dispatch, self._strategy(), plan.update_rule)
+        if plan.parallel.is_sharded:
+            results = self.placement.shardings, mesh.replicated, mesh.replicated
             self.compiled_step = mesh.jit(step, donate=True, out_shardings=results)
         else:
-            body = several_steps if most_steps > 1 else train_step
-            self.compiled_step = mesh.compile(functools.partial(body, plan), donate=True)
-        self._must_check_room = devices[0].platform == "cpu"
-        reader = plan.eval_loader
-        self._evaluator = Evaluator(plan, reader, mesh) if reader else None
+            self.compiled_step = mesh.data_parallel(step, donate=True)
+        self._must_check_memory = devices[0].platform == "cpu"
+        self._evaluator = plan.data.eval and Evaluator(
+            plan.model.objective, plan.data.eval, mesh, plan.model.has_collectives
+        )
 
     def start(self, gang: Gang, weights: Weights | None = None, origin: str = "") -> None:
-        """From `weights` if there are any, and else from `init`."""
+        """Makes the first state from `weights` if there are any, and else from `init`."""
         initial, self._initial = self._initial, None
         assert initial
         if weights is None:
@@ -70,13 +88,13 @@ class Trainer:
         return self.placement.arrays(self.state)
 
     def model(self) -> Leaves:
-        """For use outside the trainer. A sharded model stays on its devices."""
-        if self.plan.spec.parallelism.is_sharded:
-            return unpadded(self.state.model, self.plan.partitions)
+        """The model's leaves, for use outside the trainer. Sharded ones stay on their devices."""
+        if self.plan.parallel.is_sharded:
+            return unpadded(self.state.model, self.plan.parallel.partitions)
         return on_one_device(self.state.model)
 
     def whole_model(self) -> Leaves:
-        """On one device, until the next step. In a gang, every host must ask."""
+        """The leaves on one device, valid until the next step. Every host of a gang must call."""
         return on_one_device(self.placement.gather(self.state.model))
 
     def compile_ahead(self) -> Any:
@@ -84,64 +102,102 @@ class Trainer:
 
     def lower_ahead(self) -> Any:
         """The step's program, from shapes alone."""
-        microbatching = self.plan.microbatching
+        microbatching = self.plan.parallel.microbatching
 
         def abstract(rows: np.ndarray) -> Any:
             shape = (microbatching.devices, microbatching.per_device, *rows.shape)
             return jax.ShapeDtypeStruct(shape, rows.dtype, sharding=self.mesh.batch_sharding)
 
-        work = Work(jax.tree.map(abstract, self.plan.sample))
+        inputs = StepInput(jax.tree.map(abstract, self.plan.data.sample))
         with explained():
-            return self.compiled_step.lower(self.placement.abstract_state(), work)
+            return self.compiled_step.lower(self.placement.abstract_state(), inputs)
 
     def batches(self, steps: range) -> Generator[Future[HostBatch]]:
         """This host's rows of each step. Rows that depend on the model are read on demand."""
         return self.batches_for(range(step, step + 1) for step in steps)
 
     def batches_for(self, dispatches: Iterable[range]) -> Generator[Future[HostBatch]]:
-        reader = self.plan.train_loader
+        loader = self.plan.data.train
         if self.most_steps > 1:
-            read = functools.partial(reader.whole_steps, rows=self.most_steps)
-            return reader.ahead(read, dispatches, 1)
-        rows_of = functools.partial(reader.step_rows, self.mesh.data_ranks, self.plan.sample)
+            read = functools.partial(loader.whole_steps, rows=self.most_steps)
+            return loader.ahead(read, dispatches, 1)
+        rows_of = functools.partial(loader.step_rows, self.mesh.data_ranks, self.plan.data.sample)
 
         def with_model(step: int) -> HostBatch:
-            return rows_of(step, self._model_at(reader, self.state.model))
+            return rows_of(step, self._model_at(loader, self.state.model))
 
         steps = (dispatch.start for dispatch in dispatches)
         most_at_once = self.plan.task.read_threads
-        return reader.ahead(with_model if reader.needs_model else rows_of, steps, most_at_once)
+        return loader.ahead(with_model if loader.needs_model else rows_of, steps, most_at_once)
 
-    def step(
-        self, batch: HostBatch, requests: Sequence[bool] | None = None, count: int = 1
-    ) -> PackedMetrics:
+    def step(self, batch: HostBatch, count: int = 1) -> StepOutput:
         """Starts the next `count` steps and returns without waiting for them."""
-        microbatching = len(self.mesh.data_ranks)
-        flags = None if requests is None else np.array([requests] * microbatching, np.float32)
-        counts = np.full(microbatching, count, np.int32) if self.most_steps > 1 else None
-        work = self.mesh.shard(Work(batch, flags, counts))
+        return self.step_with_requests(batch, count, None)[0]
+
+    def step_with_requests(
+        self, batch: HostBatch, count: int, requests: Sequence[bool] | None
+    ) -> tuple[StepOutput, jax.Array | None]:
+        """Also returns which of the `requests` any host of the gang has made."""
+        ranks = len(self.mesh.data_ranks)
+        flags = None if requests is None else np.array([requests] * ranks, np.int32)
+        counts = np.full(ranks, count, np.int32) if self.most_steps > 1 else None
+        inputs = self.mesh.shard(StepInput(batch, flags, counts))
         with explained():
-            if self._must_check_room:
-                self._must_check_room = False
-                compiled = self.compiled_step.lower(self.state, work).compile()
+            if self._must_check_memory:
+                self._must_check_memory = False
+                compiled = self.compiled_step.lower(self.state, inputs).compile()
                 require_fits_in_memory(compiled, self.mesh.devices)
-            results: tuple[TrainState, PackedMetrics] = self.compiled_step(self.state, work)
-        self.state, readings = results
-        readings.values.copy_to_host_async()
-        return readings
+            self.state, output, agreed = self.compiled_step(self.state, inputs)
+        jax.copy_to_host_async((output, agreed))
+        return output, agreed
 
     def evaluate(
         self, step: int, wants_stop: Callable[[], bool]
     ) -> Iterator[tuple[list[Metrics], bool]]:
-        if self._evaluator and self.plan.eval_loader:
-            leaves = self.state.eval_model
-            model_at = self._model_at(self.plan.eval_loader, leaves)
+        if evaluator := self._evaluator:
+            leaves, threads = self.state.eval_model, self.plan.task.read_threads
+            model_at = self._model_at(evaluator.loader, leaves)
             with explained():
-                yield from self._evaluator.run(leaves, step, model_at, wants_stop)
+                yield from evaluator.run(leaves, step, model_at, wants_stop, threads)
 
-    def _model_at(self, reader: DataLoader, leaves: Leaves) -> ModelAt:
-        if reader.needs_model:
-            # A copy: the next step reuses these buffers, and a data function may keep its model.
+    def _strategy(self) -> Strategy:
+        plan, gradient = self.plan, gradient_function(self.plan)
+        if plan.parallel.is_sharded:
+            partitions = self.placement.partitions, plan.update_rule.partitions
+            return Sharded(plan.parallel, gradient, self.mesh, *partitions)
+        return (Deterministic if plan.spec.deterministic else Replicated)(plan.parallel, gradient)
+
+    def _model_at(self, loader: DataLoader, leaves: Leaves) -> ModelAt:
+        if loader.needs_model:
+            # This copies, since the next step reuses the buffers and the data may keep its model.
             whole = on_one_device(self.placement.gather(leaves))
             leaves = jax.device_put(whole, may_alias=False)
-        return model_for_data(self.plan.layout, leaves)
+        return model_for_data(self.plan.model.layout, leaves)
+
+
+def single_device_evaluator(task: Task, microbatch_size: int) -> tuple[Evaluator, Leaves]:
+    """For measuring a task's initial model on its `train_data`, with no plan to train it."""
+    layout, leaves, *_ = computed_model(task, seed=0)
+    source, batching = open_source(task, "train_data"), Microbatching(microbatch_size, 1, 1)
+    partitions = {name: Partition(leaf.shape) for name, leaf in leaves.items()}
+    plan = ParallelPlan("shard_map", ParallelDims(1, 1, 1), batching, partitions)
+    loader, mesh = DataLoader(source, 0, batching, train=False), DeviceMesh(plan, jax.devices()[:1])
+    return Evaluator(Objective(task.loss, layout, source.fields), loader, mesh, False), leaves
+
+
+def gradient_function(plan: Plan) -> MicrobatchGradient:
+    size = plan.parallel.microbatching.microbatch_size
+    return MicrobatchGradient(plan.model, plan.spec.seed, size, plan.measures_noise)
+
+
+def _dispatch(
+    strategy: Strategy, rule: UpdateRule, state: TrainState, inputs: Any
+) -> tuple[TrainState, StepOutput, jax.Array | None]:
+    """The compiled program. A gang's requests are merged in it, so they need no further call."""
+    step = functools.partial(train_step, strategy, rule)
+    if inputs.steps is None:
+        state, output = step(state, inputs.batch)
+    else:
+        state, output = several_steps(step, state, inputs.batch, inputs.steps)
+    agreed = None if inputs.requests is None else strategy.on_any_device(inputs.requests)
+    return state, output, agreed

@@ -1,6 +1,5 @@
 """`quadriga check`: what a job would train, found by tracing it."""
 
-import dataclasses
 import functools
 import math
 import os
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from quadriga.train.analysis.weight_uses import MatrixAxes
-from quadriga.train.checkpoints.continuity.metadata import first_weights
+from quadriga.train.checkpoints.continuity.metadata import first_weights, resolve_init_from
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.core.errors import explained
 from quadriga.train.core.gang import Gang
@@ -26,26 +25,26 @@ from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.parallel.footprint import footprint_of, limit_bytes
 from quadriga.train.parallel.placement import require_fit
 from quadriga.train.planning.init import InitialModel, computed_model, traced_model
+from quadriga.train.planning.model_plan import untraced_layout
 from quadriga.train.planning.objective import Objective
 from quadriga.train.planning.plan import (
     Plan,
     default_microbatch_size,
     make_plan,
     model_for_data,
-    untraced_layout,
 )
 from quadriga.train.planning.sharding_rules import Partition
 from quadriga.train.planning.state import TrainState, initial_state, state_partitions, widened
 from quadriga.train.planning.tracing import as_only_device, with_loss_axis
 from quadriga.train.run import lint, oom_advice
 from quadriga.train.run.task_loader import load_task
-from quadriga.train.step.step_metrics import Signal
-from quadriga.train.step.train_step import Work, train_step
-from quadriga.train.step.trainer import Trainer
+from quadriga.train.step.strategies import Replicated
+from quadriga.train.step.train_step import train_step
+from quadriga.train.step.trainer import Trainer, gradient_function
 from quadriga.train.tools.command import run_command
 from quadriga.wire import metric_names
 from quadriga.wire.errors import InputError
-from quadriga.wire.jobs.spec import JOB_ID, JobSpec, ParallelismSpec, most_devices, parse_spec
+from quadriga.wire.jobs.spec import JOB_ID, JobSpec, most_devices, parse_spec
 
 LARGEST_INITIALISED_MODEL = 50_000_000
 """A model with more numbers is checked by its shapes alone."""
@@ -66,11 +65,11 @@ def check(
         initial = computed_model(task, spec.seed)
     leaves = initial.leaves
     with explained():
-        state = jax.eval_shape(functools.partial(initial_state, plan), leaves)
+        state = jax.eval_shape(functools.partial(initial_state, plan.update_rule), leaves)
         step_metrics = _step_metric_names(plan, state)
     report = {
         "devices": most_devices(spec),
-        "microbatch_size": plan.microbatching.microbatch_size,
+        "microbatch_size": plan.parallel.microbatching.microbatch_size,
         "parameters": [_describe(plan, n, leaves[n]) for n in sorted(leaves, key=natural_order)],
         "bytes_per_device": _memory(plan, state),
         "flops_per_step": plan.flops_per_step,
@@ -91,8 +90,8 @@ def _check_init_from(plan: Plan, model: Leaves) -> list[str]:
     if JOB_ID.fullmatch(spec.init_from):
         return [_ID_IS_NOT_LOOKED_UP]
     warnings: list[str] = []
-    weights, origin = first_weights(task, spec, Gang(jax.devices()), warnings.append)
-    require_fit(plan.layout.arrays_among(weights or {}, origin), model, origin)
+    weights, origin = first_weights(task, _init_from(spec), warnings.append)
+    require_fit(plan.model.layout.arrays_among(weights or {}, origin), model, origin)
     return warnings
 
 
@@ -129,10 +128,10 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
         layout = untraced_layout(spec, layout)
         leaves = _with_first_weights(task, spec, layout, leaves)
         source = open_source(task, "train_data")
-        reader = DataLoader(
+        loader = DataLoader(
             source, spec.seed, Microbatching(size, spec.batch_size // size, 1), train=True
         )
-        rows = reader.microbatch(1, 0, model_for_data(layout, leaves))
+        rows = loader.microbatch(1, 0, model_for_data(layout, leaves))
         objective = Objective(task.loss, layout, source.fields)
         key = microbatch_key(stream_key(spec.seed, KeyStream.TRAIN_LOSS), 1, 0)
 
@@ -150,11 +149,15 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
 def _with_first_weights(task: Task, spec: JobSpec, layout: ModelLayout, leaves: Leaves) -> Leaves:
     if JOB_ID.fullmatch(spec.init_from or ""):
         raise InputError(_ID_IS_NOT_LOOKED_UP)
-    weights, origin = first_weights(task, spec, Gang(jax.devices()), warn=lambda message: None)
+    weights, origin = first_weights(task, _init_from(spec))
     if weights is None:
         return leaves
     require_fit(layout.arrays_among(weights, origin), leaves, origin)
     return {name: jnp.asarray(read_whole(weights[name]), x.dtype) for name, x in leaves.items()}
+
+
+def _init_from(spec: JobSpec) -> str | None:
+    return resolve_init_from(spec, Gang(jax.devices()))
 
 
 def _is_small(task: Task, spec: JobSpec) -> bool:
@@ -164,31 +167,27 @@ def _is_small(task: Task, spec: JobSpec) -> bool:
 
 
 def _step_metric_names(plan: Plan, state: TrainState) -> list[str]:
-    per_device = lay_out([plan.sample], plan.sample, 1, plan.microbatching.per_device, "step 1")
-    work = Work({name: rows[0] for name, rows in per_device.items()})
-    axis_env = [(plan.axis_name, plan.microbatching.devices)]
-    # Sharding changes no name but the noise scale's, and the plain step needs no devices.
-    plain = dataclasses.replace(
-        plan, spec=dataclasses.replace(plan.spec, parallelism=ParallelismSpec())
+    per_device = lay_out(
+        [plan.data.sample], plan.data.sample, 1, plan.parallel.microbatching.per_device, "step 1"
     )
-    trace = jax.make_jaxpr(
-        functools.partial(train_step, plain), axis_env=axis_env, return_shape=True
-    )
-    _, (_, readings) = trace(state, work)
-    absent = {*Signal, *([] if plan.measures_noise else [metric_names.GRAD_NOISE_SCALE])}
-    names = [name for name in readings.names if name not in absent]
-    return [*names, metric_names.DATA_WAIT_SECONDS]
+    batch = {name: rows[0] for name, rows in per_device.items()}
+    # Every strategy reports the same names, and the replicated one is traced without devices.
+    strategy = Replicated(plan.parallel, gradient_function(plan))
+    step = functools.partial(train_step, strategy, plan.update_rule)
+    trace = jax.make_jaxpr(step, axis_env=plan.parallel.axis_env, return_shape=True)
+    _, (_, output) = trace(state, batch)
+    return [*output.names, metric_names.DATA_WAIT_SECONDS]
 
 
 def _describe(plan: Plan, name: str, leaf: Any) -> dict[str, Any]:
-    if name in plan.trained:
+    if name in plan.model.trained:
         role = "trained"
-    elif name in plan.frozen:
+    elif name in plan.model.frozen:
         role = "frozen"
-    elif name in plan.trace.result.changed:
+    elif name in plan.model.trace.result.changed:
         role = "state"
     else:
-        role = "no gradient" if name in plan.layout.parameters else "constant"
+        role = "no gradient" if name in plan.model.layout.parameters else "constant"
     rule, is_trained = plan.update_rule, role == "trained"
     matrix = rule.muon_matrix(name) if is_trained else None
     return {
@@ -199,7 +198,7 @@ def _describe(plan: Plan, name: str, leaf: Any) -> dict[str, Any]:
         "role": role,
         "decays": is_trained and rule.decays(name),
         "muon": matrix and _as_matrices(leaf.shape, matrix),
-        "sharding": _sharding(plan, plan.partitions[name]),
+        "sharding": _sharding(plan, plan.parallel.partitions[name]),
     }
 
 
@@ -208,10 +207,10 @@ def _as_matrices(shape: tuple[int, ...], matrix: MatrixAxes) -> dict[str, int]:
     return {key: math.prod(shape[axis] for axis in group) for key, group in axes.items()}
 
 
-def _sharding(plan: Plan, split: Partition) -> str:
+def _sharding(plan: Plan, partition: Partition) -> str:
     cuts = (
-        ("fsdp", split.fsdp_axis, plan.dims.shards),
-        ("tensor", split.tensor_axis, plan.dims.tensor),
+        ("fsdp", partition.fsdp_axis, plan.parallel.dims.shards),
+        ("tensor", partition.tensor_axis, plan.parallel.dims.tensor),
     )
     words = [f"axis {axis} in {parts} ({by})" for by, axis, parts in cuts if axis is not None]
     return ", ".join(words) or "replicated"
@@ -221,11 +220,13 @@ def _memory(plan: Plan, state: TrainState) -> dict[str, int]:
     def size_of(tree: Any) -> int:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
-    def block(like: Any, split: Partition) -> Any:
-        return jax.ShapeDtypeStruct(split.block_shape(plan.dims), like.dtype)
+    def block(like: Any, partition: Partition) -> Any:
+        return jax.ShapeDtypeStruct(partition.shard_shape(plan.parallel.dims), like.dtype)
 
-    microbatching, whole_model = plan.microbatching, state.model
-    state = jax.tree.map(block, state, state_partitions(plan, state))
+    microbatching, whole_model = plan.parallel.microbatching, state.model
+    state = jax.tree.map(
+        block, state, state_partitions(plan.update_rule, plan.parallel.dims, state)
+    )
     # A microbatch's gradient, beside a running sum or a stack of the fixed tree's branches.
     sums = (
         microbatching.per_device.bit_length()
@@ -234,9 +235,9 @@ def _memory(plan: Plan, state: TrainState) -> dict[str, int]:
     )
     return {
         "model": size_of(state.model),
-        "gradients": (1 + sums) * size_of(jax.eval_shape(widened, plan.params(state.model))),
+        "gradients": (1 + sums) * size_of(jax.eval_shape(widened, plan.model.params(state.model))),
         "optimizer": size_of((state.optimizer, state.ema)),
-        "batch": microbatching.per_device * size_of(plan.sample),
+        "batch": microbatching.per_device * size_of(plan.data.sample),
         "activations": size_of(_saved_for_backward(plan, whole_model)),
     }
 
@@ -246,15 +247,17 @@ def _saved_for_backward(plan: Plan, leaves: Leaves) -> list[Any]:
 
     def saved(leaves: Leaves, batch: Any, key: jax.Array) -> list[jax.Array]:
         def loss(params: Leaves) -> Any:
-            return plan.objective(leaves | params, batch, key, jnp.int32(1), train=True).loss.total
+            return plan.model.objective(
+                leaves | params, batch, key, jnp.int32(1), train=True
+            ).loss.total
 
         inputs = {id(leaf) for leaf in jax.tree.leaves((leaves, batch))}
-        residuals = jax.tree.leaves(jax.vjp(loss, plan.params(leaves))[1])
+        residuals = jax.tree.leaves(jax.vjp(loss, plan.model.params(leaves))[1])
         return [residual for residual in residuals if id(residual) not in inputs]
 
-    axis_env = [(plan.axis_name, plan.microbatching.devices)]
+    axis_env = plan.parallel.axis_env
     trace = jax.make_jaxpr(saved, axis_env=axis_env, return_shape=True)
-    return list(trace(leaves, plan.sample, jax.random.key(0))[1])
+    return list(trace(leaves, plan.data.sample, jax.random.key(0))[1])
 
 
 def _devices_like_the_jobs(spec: JobSpec) -> Sequence[Any]:

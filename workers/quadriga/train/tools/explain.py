@@ -10,7 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.checkpoints.continuity.metadata import first_weights, task_to_resume
+from quadriga.train.checkpoints.continuity.metadata import (
+    first_weights,
+    resolve_init_from,
+    task_to_resume,
+)
 from quadriga.train.checkpoints.format import Manifest, read_manifest
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
 from quadriga.train.checkpoints.reading import Contents
@@ -76,20 +80,20 @@ def explain(
         trainer.load(saved, location.url, manifest.job.get("precision", "float32"))
     else:
         gang = Gang(devices)
-        trainer.start(gang, *first_weights(task, spec, gang, warn=lambda message: None))
+        trainer.start(gang, *first_weights(task, resolve_init_from(spec, gang)))
     with contextlib.closing(trainer.batches(range(start + 1, step + 1))) as batches:
         for _ in range(start + 1, step):
-            trainer.step(next(batches).result()).fetch()
+            trainer.step(next(batches).result()).fetch_metrics()
         before = jax.tree.map(jnp.copy, trainer.whole_model())
-        readings = trainer.step(next(batches).result()).fetch()
+        (metrics,) = trainer.step(next(batches).result()).fetch_metrics()
     examples = _one_by_one(plan, before, step)
     culprits = standing_out(examples)
     return {
         "step": step,
         "replayed_from": start,
-        "loss": readings[metric_names.LOSS],
-        "grad_norm": readings[metric_names.GRAD_NORM],
-        "skipped": bool(readings[metric_names.SKIPPED]),
+        "loss": metrics[metric_names.LOSS],
+        "grad_norm": metrics[metric_names.GRAD_NORM],
+        "skipped": bool(metrics[metric_names.SKIPPED]),
         "batch_size": len(examples),
         "median_grad_norm": _median_size(examples),
         "examples": [_describe(example) for example in culprits],
@@ -123,12 +127,12 @@ def _nearest_checkpoint(root: Folder, at_most: int) -> tuple[Manifest, SavedStat
 def _loss(plan: Plan, step: int, microbatch: Any, leaves: Leaves, rows: Batch) -> Any:
     key = microbatch_key(stream_key(plan.spec.seed, KeyStream.TRAIN_LOSS), step, microbatch)
     # Batch statistics of a single example would hide what is odd about it.
-    train = not plan.trace.result.changed
+    train = not plan.model.trace.result.changed
 
     def total(leaves: Leaves, rows: Batch) -> Any:
-        return plan.objective(leaves, rows, key, jnp.int32(step), train=train).loss.total
+        return plan.model.objective(leaves, rows, key, jnp.int32(step), train=train).loss.total
 
-    return as_only_device(plan.trace.axis_name, total, leaves, rows)
+    return as_only_device(plan.model.trace.axis_name, total, leaves, rows)
 
 
 def _one_by_one(plan: Plan, leaves: Leaves, step: int) -> list[Example]:
@@ -137,18 +141,18 @@ def _one_by_one(plan: Plan, leaves: Leaves, step: int) -> list[Example]:
         def loss_of(params: Leaves) -> Any:
             return _loss(plan, step, microbatch, leaves | params, rows)
 
-        loss, grads = jax.value_and_grad(loss_of)(plan.params(leaves))
-        return loss, jnp.sqrt(squares_by_layer(grads, plan.layers))
+        loss, grads = jax.value_and_grad(loss_of)(plan.model.params(leaves))
+        return loss, jnp.sqrt(squares_by_layer(grads, plan.model.layers))
 
     copies = 1
     try:
-        jax.eval_shape(measure, leaves, {n: rows[:1] for n, rows in plan.sample.items()}, 0)
+        jax.eval_shape(measure, leaves, {n: rows[:1] for n, rows in plan.data.sample.items()}, 0)
     except Exception:  # The loss fits only its own batch size.
-        copies = plan.microbatching.microbatch_size
-    reader, examples = plan.train_loader, []
-    for microbatch in range(plan.microbatching.microbatches):
-        batch = reader.microbatch(step, microbatch, model_for_data(plan.layout, leaves))
-        for row, index in enumerate(reader.indices(step, microbatch).tolist()):
+        copies = plan.parallel.microbatching.microbatch_size
+    loader, examples = plan.data.train, []
+    for microbatch in range(plan.parallel.microbatching.microbatches):
+        batch = loader.microbatch(step, microbatch, model_for_data(plan.model.layout, leaves))
+        for row, index in enumerate(loader.indices(step, microbatch).tolist()):
             rows = {name: column[[row] * copies] for name, column in batch.items()}
             loss, norms = measure(leaves, rows, microbatch)
             norms = np.asarray(norms, np.float64) / copies
@@ -165,7 +169,7 @@ def _blame(
         return {"layer": None, "pass": None, "field": None, "operation": None}
     named = {id(example) for example in culprits}
     healthy = [e for e in examples if id(e) not in named and math.isfinite(e.size)]
-    layer_of = {name: layer for layer, names in plan.layers.items() for name in names}
+    layer_of = {name: layer for layer, names in plan.model.layers.items() for name in names}
     loss = functools.partial(_loss, plan, step, worst.microbatch)
     references = [example.rows for example in healthy[:HEALTHY_EXAMPLES]]
     origin = find_origin(loss, leaves, layer_of, worst.rows, references)
@@ -174,7 +178,7 @@ def _blame(
     usual = np.max([example.layer_norms for example in healthy], axis=0) if healthy else 1.0
     with np.errstate(all="ignore"):
         growth = np.where(np.isfinite(worst.layer_norms), worst.layer_norms / usual, math.inf)
-    by_layer = dict(zip(plan.layers, np.nan_to_num(growth), strict=True))
+    by_layer = dict(zip(plan.model.layers, np.nan_to_num(growth), strict=True))
     backwards = [layer_of[n] for n in forward_order(loss, leaves, worst.rows) if n in layer_of][
         ::-1
     ]

@@ -48,7 +48,7 @@ _Blocks = dict[str, list[_Summary | None]]
 
 
 def identify(plan: Plan) -> Identity:
-    source, fingerprint = plan.train_source, plan.task.data_fingerprint
+    source, fingerprint = plan.data.train.source, plan.task.data_fingerprint
     if fingerprint is not None or source.size is None:
         return {"size": source.size, "fingerprint": fingerprint}
     if source.arrays is not None:
@@ -70,7 +70,7 @@ def change_since(saved: Identity, plan: Plan, metadata: Mapping[str, Any] | None
 
     `metadata` is the task's, as the same checkpoint recorded it.
     """
-    source, fingerprint = plan.train_source, plan.task.data_fingerprint
+    source, fingerprint = plan.data.train.source, plan.task.data_fingerprint
     was, judge = saved.get("fingerprint"), plan.task.data_change
     if judge and was and (change := judge(was, metadata or {})):
         return change

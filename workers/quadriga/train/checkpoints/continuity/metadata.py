@@ -31,9 +31,9 @@ def manifest_for(plan: Plan, step: int, data: Identity) -> Manifest:
         step=step,
         time=0.0,
         job=spec_to_dict(plan.spec),
-        microbatch_size=plan.microbatching.microbatch_size,
+        microbatch_size=plan.parallel.microbatching.microbatch_size,
         shuffle_version=SHUFFLE_VERSION,
-        model_keys={name: list(path) for name, path in plan.layout.paths.items()},
+        model_keys={name: list(path) for name, path in plan.model.layout.paths.items()},
         metadata=dict(plan.task.metadata),
         evaluation={},
         data=data,
@@ -98,10 +98,13 @@ def _was_allowed(stored: StoredCheckpoint, plan: Plan) -> bool:
 
 
 def first_weights(
-    task: Task, spec: JobSpec, gang: Gang, warn: Callable[[str], None]
+    task: Task, url: str | None, warn: Callable[[str], None] = lambda message: None
 ) -> tuple[Weights | None, str]:
-    """What a job with no checkpoint of its own starts from, if not `init`, and its name."""
-    if (url := resolve_init_from(spec, gang)) is None:
+    """The weights that a fresh job takes in place of `init`'s, if any, and where they are from.
+
+    `url` is what `resolve_init_from` returned.
+    """
+    if url is None:
         return task.weights() if task.weights else None, "the task"
     with _blaming_init_from():
         metadata, weights = find_checkpoint(url)[1].metadata, open_weights(url)
@@ -114,7 +117,7 @@ def first_weights(
 
 
 def resolve_init_from(spec: JobSpec, gang: Gang) -> str | None:
-    """One checkpoint: the leader's choice, since a job that still runs may save at any time."""
+    """The leader picks the checkpoint, since a job that still runs may save at any time."""
     if spec.init_from is None:
         return None
     with _blaming_init_from():

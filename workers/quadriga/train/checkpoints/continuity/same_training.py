@@ -47,26 +47,28 @@ def check_settings(spec: JobSpec, stored: StoredCheckpoint) -> None:
 def programs_of(plan: Plan, initial: InitialModel) -> dict[str, str]:
     """Digests of the task's functions, and of what else shapes a trace."""
     leaves = initial.leaves
-    devices = plan.microbatching.devices if plan.has_collectives else None
+    devices = plan.parallel.microbatching.devices if plan.model.has_collectives else None
     programs = {
         "libraries": _digest([version(name) for name in ("jax", "flax", "optax")]),
-        "conditions": _digest([plan.microbatching.microbatch_size, plan.spec.precision, devices]),
-        "loss": _trace_digest(plan.trace.program),
+        "conditions": _digest(
+            [plan.parallel.microbatching.microbatch_size, plan.spec.precision, devices]
+        ),
+        "loss": _trace_digest(plan.model.trace.program),
         "after_update": _after_update_digest(plan, leaves),
     }
     if initial.has_values and not plan.spec.init_from:
-        programs["init"] = _values_digest(plan.params(leaves))
+        programs["init"] = _values_digest(plan.model.params(leaves))
     if (transformation := plan.task.optimizer) is not None:
         optimizer = optax.with_extra_args_support(transformation)
 
         def update(params: Leaves, loss: jax.Array) -> Any:
-            tree = plan.layout.as_optimizer_tree(params)
+            tree = plan.model.layout.as_optimizer_tree(params)
             return optimizer.update(tree, optimizer.init(tree), tree, value=loss)
 
         # In one type whatever the precision, so that a change of that hides no other.
         params = {
             name: jax.ShapeDtypeStruct(leaf.shape, jnp.promote_types(leaf.dtype, np.float32))
-            for name, leaf in plan.params(leaves).items()
+            for name, leaf in plan.model.params(leaves).items()
         }
         traced = jax.make_jaxpr(update)(params, np.float32(0))
         programs["optimizer"] = _trace_digest(traced)
@@ -110,9 +112,9 @@ def _after_update_digest(plan: Plan, leaves: Leaves) -> str:
         return ""
 
     def apply(leaves: Leaves, step: jax.Array) -> None:
-        after_update(plan.layout.assemble(leaves, jax.random.key(0), train=True), step)
+        after_update(plan.model.layout.assemble(leaves, jax.random.key(0), train=True), step)
 
-    axes = [(plan.axis_name, plan.microbatching.devices)]
+    axes = plan.parallel.axis_env
     with explained():
         return _trace_digest(jax.make_jaxpr(apply, axis_env=axes)(leaves, np.int32(1)))
 

@@ -4,17 +4,26 @@ import contextlib
 import itertools
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from quadriga.train.core.storage import Folder
 from quadriga.train.reporting.history import StepRecord
+from quadriga.train.reporting.observer import Observer
+from quadriga.train.reporting.trackers import TrackedRun
 
 FLUSH_EVERY_SECONDS = 2.0
 UPLOAD_EVERY_SECONDS = 120.0
 
 
-class TensorBoardWriter:
+def open_tracker(run: TrackedRun) -> Observer | None:
+    if not (run.spec.tensorboard and run.folder):
+        return None
+    return TensorBoardWriter(run.folder / "tensorboard", run.attempt, run.history_step)
+
+
+class TensorBoardWriter(Observer):
     def __init__(self, folder: Folder, attempt: int, restored_step: int) -> None:
         self._folder, self._attempt = folder, attempt
         self._scratch = None if folder.is_local else tempfile.TemporaryDirectory()
@@ -24,13 +33,14 @@ class TensorBoardWriter:
         self._written_step = restored_step
         self._flushed_at = self._uploaded_at = 0.0
 
-    def write(self, record: StepRecord) -> None:
-        self._unwritten.append(record)
-        if record.time - self._flushed_at >= FLUSH_EVERY_SECONDS:
-            self._flushed_at = record.time
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
+        self._unwritten += records
+        now = records[-1].time
+        if now - self._flushed_at >= FLUSH_EVERY_SECONDS:
+            self._flushed_at = now
             self._flush()
-        if record.time - self._uploaded_at >= UPLOAD_EVERY_SECONDS:
-            self._uploaded_at = record.time
+        if now - self._uploaded_at >= UPLOAD_EVERY_SECONDS:
+            self._uploaded_at = now
             self._upload()
 
     def close(self) -> None:

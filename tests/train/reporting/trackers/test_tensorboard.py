@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from quadriga.train.core.storage import Folder
 from quadriga.train.reporting.history import StepRecord
-from quadriga.train.reporting.tensorboard import TensorBoardWriter
+from quadriga.train.reporting.trackers.tensorboard import TensorBoardWriter
 from tests.support.small_tasks import column, offset_task, train
 
 
@@ -43,16 +43,16 @@ def test_attempts_within_one_second_do_not_overwrite_each_other(tmp_path, monkey
     monkeypatch.setattr(time, "time", lambda: now)
     for step in (1, 2, 3):
         writer = TensorBoardWriter(Folder.at(tmp_path), attempt=step + 7, restored_step=step - 1)
-        writer.write(StepRecord(step, now, {"loss": step}))
+        writer.on_steps([StepRecord(step, now, {"loss": step})])
         writer.close()
     assert scalars_in(tmp_path) == {"loss": [(1, 1), (2, 2), (3, 3)]}
 
 
 def test_steps_that_could_not_be_written_follow_when_the_storage_is_back(tmp_path):
     writer = TensorBoardWriter(Folder.at(tmp_path / "job") / "board", attempt=1, restored_step=0)
-    writer.write(StepRecord(1, 10.0, {"loss": 1}))
+    writer.on_steps([StepRecord(1, 10.0, {"loss": 1})])
     assert not (tmp_path / "job").exists()
     (tmp_path / "job").mkdir()
-    writer.write(StepRecord(2, 20.0, {"loss": 2}))
+    writer.on_steps([StepRecord(2, 20.0, {"loss": 2})])
     writer.close()
     assert scalars_in(tmp_path / "job/board") == {"loss": [(1, 1), (2, 2)]}

@@ -1,0 +1,84 @@
+"""The one interface through which everything that watches a run learns about it."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, Literal, cast
+
+from quadriga.train.reporting.history import StepRecord
+from quadriga.v1 import job_pb2, trainer_pb2
+
+Activity = Literal["compile", "steps", "data", "evaluation", "checkpoint"]
+
+
+class Observer:
+    """Overrides the hooks that it needs. Training waits for each, so they must be quick.
+
+    The training loop's thread calls them, but the saver's thread calls `before_save` and
+    `on_save`, and `on_event` too if a save fails.
+    """
+
+    def on_start(self, started: trainer_pb2.Started) -> None:
+        """The state is on the devices, fresh or restored from a checkpoint."""
+
+    def on_steps(self, records: Sequence[StepRecord]) -> None:
+        """The next lines of the history. A step's line includes its evaluation, if it has one."""
+
+    def on_evaluation(self, step: int, values: dict[str, float]) -> None:
+        """An evaluation has ended, and `on_steps` has been given its step."""
+
+    def on_evaluation_stopped(self, record: StepRecord) -> None:
+        """A stop or an error cut this step's evaluation short. The next attempt completes it."""
+
+    def on_event(self, event: job_pb2.JobEvent) -> None:
+        """Something that the user should know of, such as a warning or a spike of the loss."""
+
+    def before_save(self, step: int) -> None:
+        """A checkpoint is about to be written. Raising OSError makes that save fail."""
+
+    def on_save(self, saved: trainer_pb2.Saved) -> None:
+        """A checkpoint is complete."""
+
+    def close(self) -> None:
+        """The attempt has ended, whether it succeeded or not."""
+
+    # The hooks below tell what the trainer is busy with, for detecting hangs and for goodput.
+
+    def on_progress(self, step: int) -> None:
+        """A step, or a part of the evaluation after it, is complete."""
+
+    def on_phase(self, phase: "trainer_pb2.Phase.ValueType") -> None:
+        """Work with a time limit of its own begins. It lasts until the next `on_progress`."""
+
+    def on_activity(self, activity: Activity) -> None:
+        """The time from now on is spent on this."""
+
+    def on_data_wait(self, seconds: float) -> None:
+        """The devices have been waiting this long for their next batch."""
+
+    def on_save_overhead(self, seconds: float) -> None:
+        """This much of the time spent on steps went into writing a checkpoint beside them."""
+
+
+class _Broadcast:
+    def __init__(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
+
+    def __getattr__(self, hook: str) -> Any:
+        methods = [getattr(observer, hook) for observer in self._observers]
+
+        def call_each(*arguments: Any) -> None:
+            for method in methods:
+                method(*arguments)
+
+        setattr(self, hook, call_each)
+        return call_each
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:  # An error in one must not leave the others open.
+            for observer in reversed(self._observers):
+                closing.callback(observer.close)
+
+
+def all_of(*observers: Observer) -> Observer:
+    """An observer that passes every call on to each of these, in order."""
+    return cast(Observer, _Broadcast(observers))
