@@ -36,7 +36,8 @@ class Journal(Observer):
         self._unsaved.append(record)
 
     def before_save(self, step: int) -> None:
-        records = [record for record in self._unsaved[:] if record.step <= step]
+        if not (records := [record for record in self._unsaved[:] if record.step <= step]):
+            return
         self._store.claim.check()
         append(self._store.root, self._store.attempt, records)
         self._store.claim.check()
@@ -49,8 +50,6 @@ class Journal(Observer):
 
 
 def append(root: Folder, attempt: int, records: Sequence[StepRecord]) -> None:
-    if not records:
-        return
     name = f"attempt-{attempt:06d}-steps-{records[0].step:010d}-{records[-1].step:010d}.json.gz"
     (root / _FOLDER).write(name, gzip.compress(json.dumps(records).encode(), compresslevel=1))
 

@@ -61,7 +61,7 @@ def spikes(recent: ArrayLike, values: jax.Array) -> jax.Array:
     The range leaves out the two highest and lowest values. So one spike does not hide the
     next, and a level that lasts for three steps becomes the normal one.
     """
-    # Finds the third from each end by counting, since a sort costs a tiny model a tenth of its step.
+    # Finds the third from each end by counting, as a sort costs a tiny model a tenth of its step.
     recent = jnp.asarray(recent)
     at_or_below = (recent[:, None, :] <= recent[:, :, None]).sum(axis=2)
     low, high = (

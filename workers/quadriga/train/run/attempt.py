@@ -56,7 +56,7 @@ class Attempt:
 def run_attempt(
     task: Task, spec: JobSpec, attempt: Attempt, gang: Gang, caller: Observer, stop: StopRequest
 ) -> tuple[Trainer, bool]:
-    """Returns the trainer, and whether every step ran. `caller` is the agent's or fit's observer."""
+    """Returns the trainer, and whether every step ran. `caller` observes for the agent or fit."""
     with oom_advice.advising(task, spec, gang.devices):
         return _run(task, spec, attempt, gang, caller, stop)
 

@@ -18,7 +18,7 @@ from quadriga.train.step.trainer import Trainer
 from quadriga.wire.jobs.spec import JobSpec
 
 USABLE_SHARE = 0.9
-"""The share of a device's memory that a step can use: its allocator cannot pack buffers without gaps."""
+"""The share of a device's memory that a step can use, since its allocator leaves gaps."""
 
 Measure = Callable[[JobSpec], Footprint | None]
 """Gives None for settings that this task cannot have, or that XLA itself finds too large."""
