@@ -60,8 +60,10 @@ def trace_on_shards(function):
         lambda _: weights, lambda p, x: (x @ p["a"] @ p["b"]).mean(), {"x": np.tile(X, (2, 1))}
     )
     plan, _ = plan_for(task, devices=2, parallelism={"strategy": "fsdp"})
-    gatherer = WeightGatherer(plan.partitions, "devices")
-    shards = {n: np.split(X, 2, split.fsdp_axis)[0] for n, split in plan.partitions.items()}
+    gatherer = WeightGatherer(plan.parallel.partitions, "devices")
+    shards = {
+        n: np.split(X, 2, split.fsdp_axis)[0] for n, split in plan.parallel.partitions.items()
+    }
     trace = jax.make_jaxpr(
         lambda shards: gatherer(lambda whole: function(whole["a"], whole["b"]), shards),
         axis_env=[("devices", 2)],

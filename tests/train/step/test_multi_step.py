@@ -26,13 +26,13 @@ from tests.support.small_tasks import (
 @pytest.fixture
 def counts(monkeypatch):
     """The steps in each dispatch, which here do not depend on how busy the machine is."""
-    seen, step = [], Trainer.step
+    seen, step = [], Trainer.step_with_requests
 
-    def counted(self, batch, requests, count):
+    def counted(self, batch, count, requests):
         seen.append(count)
-        return step(self, batch, requests, count)
+        return step(self, batch, count, requests)
 
-    monkeypatch.setattr(Trainer, "step", counted)
+    monkeypatch.setattr(Trainer, "step_with_requests", counted)
     monkeypatch.setattr(multi_step, "DISPATCH_SECONDS", 1e6)
     return seen
 

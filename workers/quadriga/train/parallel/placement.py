@@ -64,7 +64,7 @@ class Placement:
         return self._complete(lambda placed: initial.make(unpadded(placed, partitions)), placed)
 
     def start_from(self, weights: Weights, origin: str) -> TrainState:
-        wanted, partitions = self.shapes.model, self.partitions.model
+        wanted, partitions = self.shapes.model, self._rule.model_partitions
         weights = self._rule.model.layout.arrays_among(weights, origin)
         require_fit(weights, wanted, origin)
         placed = {

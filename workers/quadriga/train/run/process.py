@@ -28,7 +28,7 @@ from quadriga.train.run import compile_cache
 from quadriga.train.run.attempt import Attempt, run_attempt
 from quadriga.train.run.listings import report_listings
 from quadriga.train.run.profiler import Profiler
-from quadriga.train.run.runtime import DeviceError, open_devices
+from quadriga.train.run.runtime import DeviceError, PeerLostError, open_devices
 from quadriga.train.run.task_loader import load_task
 from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire.jobs.spec_message import spec_from_message
@@ -64,7 +64,8 @@ def outcome_of(error: BaseException, gang_size: int) -> trainer_pb2.Exited:
     if isinstance(error, StaleAttemptError):
         return trainer_pb2.Exited(outcome=job_pb2.OUTCOME_STOPPED, detail=str(error))
     from_runtime = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
-    if gang_size > 1 and from_runtime and _PEER_TROUBLE.search(str(error)):
+    is_collective = gang_size > 1 and from_runtime and _PEER_TROUBLE.search(str(error))
+    if is_collective or isinstance(error, PeerLostError):
         return trainer_pb2.Exited(outcome=job_pb2.OUTCOME_PEER_LOST, detail=str(error))
     return trainer_pb2.Exited(outcome=job_pb2.OUTCOME_FAILED, detail=user_traceback(error))
 

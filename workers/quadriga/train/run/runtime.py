@@ -25,7 +25,7 @@ class DeviceError(RuntimeError):
     """This host's devices do not work."""
 
 
-class PeerLostError(jax.errors.JaxRuntimeError):  # type: ignore[misc]
+class PeerLostError(RuntimeError):
     """Another host of the gang is at fault."""
 
 
