@@ -5,6 +5,7 @@ turns of a few seconds while the others are stopped.
 """
 
 import contextlib
+import json
 import os
 import statistics
 import time
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import yaml
 
 from benchmarks.baselines import bare_mlp
 from benchmarks.bench import (
@@ -47,7 +47,7 @@ def mlp(bench: Bench) -> Iterator[Result]:
     job = bench.scratch / "mlp" / "job.yaml"
     job.parent.mkdir()
     keys = {"task": "benchmarks.tasks:mlp", "batch_size": bare_mlp.BATCH, "steps": 1}
-    job.write_text(yaml.safe_dump(keys | {"optimizer": {"learning_rate": bare_mlp.LEARNING_RATE}}))
+    job.write_text(json.dumps(keys | {"optimizer": {"learning_rate": bare_mlp.LEARNING_RATE}}))
     baselines = {
         "bare JAX": (bare_mlp.__name__,),
         "step by step": (bare_mlp.__name__, "--step-by-step"),

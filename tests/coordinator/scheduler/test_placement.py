@@ -55,8 +55,8 @@ def test_unlike_workers_form_no_gang(story, other):
 
 def test_a_slice_is_taken_whole_and_in_host_order(story):
     def join(index):
-        queue_key = {"id": "slice", "host_count": 2, "host_index": index}
-        story.join(f"tpu-{index}", devices=4, platform="tpu", slice=queue_key)
+        place = {"id": "slice", "host_count": 2, "host_index": index}
+        story.join(f"tpu-{index}", devices=4, platform="tpu", slice=place)
 
     join(1)
     part, whole = story.submit(4), story.submit(8)

@@ -1,4 +1,8 @@
-"""Reads plain dicts into dataclasses, with errors that name the key and the fix."""
+"""Reads plain dicts into dataclasses, with errors that name the key and the fix.
+
+msgspec.convert cannot serve here. It ignores a dataclass's unknown keys, and its errors give the
+key only within their text, without the value or a mapping's key, so none could suggest a fix.
+"""
 
 import dataclasses
 import functools

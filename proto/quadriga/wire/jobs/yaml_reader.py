@@ -1,15 +1,17 @@
-"""Reads YAML by the 1.2 core rules, within limits, with one-line errors.
+"""Reads YAML 1.2 within limits, with one-line errors.
 
-PyYAML's own loaders follow YAML 1.1, where 3e-4 is text, `no` is false, 010 is 8 and 12:30 is 750.
-So PyYAML only parses here, and the values are built from its nodes.
+ruamel.yaml parses, and the values are built here from its nodes. Its own loader does not limit what
+aliases expand to, and strays from the core schema: 2024_ and 0b11 are numbers, and .5e3 is text.
 """
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-import yaml
-from yaml.reader import ReaderError
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, Tag, VersionedResolver
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
 from quadriga.wire.errors import InputError
 
@@ -42,32 +44,31 @@ def core_scalar(text: str) -> object:
 
 def read_yaml(source: bytes | str, read_scalar: ScalarReader, path: KeyPath = ()) -> object:
     """One document, as if it stood under the keys `path`. Raises InputError."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.max_depth = _Resolver, MAX_DEPTH
+    yaml.composer.warn_double_anchors = False
     try:
-        root = yaml.compose(source, _Composer)
+        root = yaml.compose(source)
+    except MaxDepthExceededError as error:
+        raise _too_deep(error.problem_mark.line) from None
     except ReaderError as error:
         raise InputError(
             f"This is not UTF-8 text: see position {error.position}. Save it as UTF-8."
         ) from None
-    except yaml.MarkedYAMLError as error:
+    except MarkedYAMLError as error:
         raise _syntax_error(error) from None
+    except (AssertionError, OverflowError, ValueError) as error:
+        # The parser raises these for `%YAML 1.3`, and for an escape beyond Unicode.
+        raise InputError(f"This is not YAML 1.2: {error}.") from None
     return None if root is None else _Builder(read_scalar).build(root, path)
 
 
-class _Composer(yaml.BaseLoader):
-    _depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise _too_deep(self.line)
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
+class _Resolver(VersionedResolver):
+    """Only marks unquoted scalars, since their type depends on the key that they stand under."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0]:
-            return _UNQUOTED
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        is_unquoted = kind is ScalarNode and implicit[0]
+        return Tag(suffix=_UNQUOTED) if is_unquoted else super().resolve(kind, value, implicit)
 
 
 class _Builder:
@@ -77,16 +78,16 @@ class _Builder:
         self._read_scalar = read_scalar
         self._values = self._chars = 0
 
-    def build(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> object:
+    def build(self, node: Node, path: KeyPath, depth: int = 0) -> object:
         self._count(node)
         if depth > MAX_DEPTH:
             raise _too_deep(node.start_mark.line)
         tag = node.tag.removeprefix(_CORE_TAG)
-        if tag == "map" and isinstance(node, yaml.MappingNode):
+        if tag == "map" and isinstance(node, MappingNode):
             return self._mapping(node, path, depth + 1)
-        if tag == "seq" and isinstance(node, yaml.SequenceNode):
+        if tag == "seq" and isinstance(node, SequenceNode):
             return [self.build(item, path, depth + 1) for item in node.value]
-        if not isinstance(node, yaml.ScalarNode) or tag not in (_UNQUOTED, "str", "int", "float"):
+        if not isinstance(node, ScalarNode) or tag not in (_UNQUOTED, "str", "int", "float"):
             raise _error_at(node, f"the tag {node.tag!r} is not supported. Write a plain value.")
         try:
             if tag == _UNQUOTED:
@@ -95,21 +96,26 @@ class _Builder:
         except ValueError:
             raise _error_at(node, f"{node.value[:20]!r} cannot be read as a number.") from None
 
-    def _count(self, node: yaml.Node) -> None:
+    def _count(self, node: Node) -> None:
         self._values += 1
-        self._chars += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
-        if self._values > MAX_VALUES:
-            raise _too_many(f"{MAX_VALUES:,} values")
-        if self._chars > MAX_CHARS:
-            raise _too_many(f"{MAX_CHARS:,} characters")
+        self._chars += len(node.value) if isinstance(node, ScalarNode) else 0
+        if self._values > MAX_VALUES or self._chars > MAX_CHARS:
+            is_values = self._values > MAX_VALUES
+            limit = f"{MAX_VALUES:,} values" if is_values else f"{MAX_CHARS:,} characters"
+            raise InputError(
+                f"There are more than {limit}, counting each use of an alias. "
+                "Put large data in a file of its own."
+            )
 
-    def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[object, object]:
+    def _mapping(self, node: MappingNode, path: KeyPath, depth: int) -> dict[object, object]:
         own: dict[object, object] = {}
         merged: dict[object, object] = {}
         first_lines: dict[str, int] = {}
         for key_node, value_node in node.value:
-            if not isinstance(key_node, yaml.ScalarNode):
+            if not isinstance(key_node, ScalarNode):
                 raise _error_at(key_node, "a key must be text. Quote a value that starts with {.")
+            if node.flow_style and key_node.tag == _UNQUOTED and value_node.value == "":
+                key_node.value = key_node.value.removesuffix(":")  # The parser leaves it in {a:}.
             key = key_node.value
             if key in first_lines:
                 raise _error_at(
@@ -127,12 +133,12 @@ class _Builder:
         return merged | own
 
 
-def _syntax_error(error: yaml.MarkedYAMLError) -> InputError:
+def _syntax_error(error: MarkedYAMLError) -> InputError:
     problem, mark, opened = error.problem or "", error.problem_mark, error.context_mark
-    line = mark.line + 1 if mark else 1
-    if r"'\t'" in problem:
+    line = mark.line + 1
+    if mark.buffer[mark.pointer] == "\t":
         return InputError(f"line {line}: YAML does not allow a tab here. Use spaces.")
-    before, found, _ = ((mark and mark.buffer) or "").partition("\N{NO-BREAK SPACE}")
+    before, found, _ = mark.buffer.partition("\N{NO-BREAK SPACE}")
     if found and (pasted_line := before.count("\n") + 1) <= line:
         return InputError(
             f"line {line}: {problem}. Line {pasted_line} has a no-break space, as text copied "
@@ -142,16 +148,9 @@ def _syntax_error(error: yaml.MarkedYAMLError) -> InputError:
     return InputError(f"line {line}: {problem}{context}. Check the indentation and the quotes.")
 
 
-def _too_many(limit: str) -> InputError:
-    return InputError(
-        f"There are more than {limit}, counting each use of an alias. "
-        "Put large data in a file of its own."
-    )
-
-
 def _too_deep(line_index: int) -> InputError:
     return InputError(f"line {line_index + 1}: values are nested more than {MAX_DEPTH} deep.")
 
 
-def _error_at(node: yaml.Node, message: str) -> InputError:
+def _error_at(node: Node, message: str) -> InputError:
     return InputError(f"line {node.start_mark.line + 1}: {message}")

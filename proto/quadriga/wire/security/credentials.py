@@ -104,7 +104,8 @@ def _gather(folder: Path | str | None, token: str | None, ca: Path | str | None)
 
 
 def _clean_token(text: str, origin: str) -> str:
-    token = text.removeprefix("\ufeff").strip()
+    # `QUADRIGA_TOKEN=$(cat token)` keeps the byte order mark that an editor gave the file.
+    token = text.encode(errors="replace").decode("utf-8-sig").strip()
     if not has_token_shape(token):
         fault = "holds more than a token" if token else "is empty"
         raise InputError(f"{origin} {fault}. Give the token alone, without quotes or other words.")

@@ -1,8 +1,8 @@
 """Describes the coordinator's jobs, workers, tokens and assignments as protocol messages."""
 
-import dataclasses
 import math
 
+import msgspec
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from quadriga.coordinator.access.tokens import Token
@@ -54,7 +54,7 @@ def job_message(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
         submitted_keys = set_fields(job.spec) | job.submitted_keys
         message.submitted_spec.CopyFrom(spec_pb2.JobSpec(**submitted_keys))
     if training.setup:
-        message.setup.CopyFrom(job_pb2.TrainingSetup(**dataclasses.asdict(training.setup)))
+        message.setup.CopyFrom(job_pb2.TrainingSetup(**msgspec.structs.asdict(training.setup)))
     if job.state == job_pb2.JOB_STATE_QUEUED:
         message.queue_position = cluster.queue_position(job)
         message.wait_reason = wait_reason(job, cluster.plan, cluster.workers.values(), now)

@@ -1,14 +1,12 @@
-"""Jobs, their attempts, and workers. Times are Unix seconds.
+"""Jobs, their attempts, and workers. All times are Unix seconds."""
 
-Every field that a constructor takes is stored, so a new one needs a default, and a renamed one
-a migration. Fields with `init=False` are rebuilt when a coordinator starts.
-"""
-
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from msgspec import field
+
 from quadriga.coordinator.model.demand import Demand, Trait, demand_of, traits_of
+from quadriga.coordinator.model.record import Record
 from quadriga.coordinator.model.training import Checkpoint, TrainingProgress
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
 from quadriga.wire.bundles.read_sets import EVERYTHING
@@ -21,8 +19,7 @@ JobState: TypeAlias = job_pb2.JobState.ValueType
 QueueKey = tuple[int, int]
 
 
-@dataclass
-class Cause:
+class Cause(Record):
     """A reason for a trainer or an attempt to end."""
 
     outcome: Outcome
@@ -32,8 +29,7 @@ class Cause:
     uses_retry: bool = True
 
 
-@dataclass
-class Rank:
+class Rank(Record):
     """One trainer process of an attempt."""
 
     worker_id: str
@@ -46,12 +42,13 @@ class Rank:
     counted_lines: int = 0
     # Its agent reports the files that it opens.
     is_watched: bool = False
-    is_flooding: bool = field(default=False, init=False)
-    missing_since: float | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.is_flooding = False
+        self.missing_since: float | None = None
 
 
-@dataclass
-class Attempt:
+class Attempt(Record):
     number: int
     ranks: list[Rank]
     start_time: float
@@ -74,9 +71,10 @@ class Attempt:
     # Once this is decided, agents kill the trainers that are left.
     cause: Cause | None = None
     end_time: float | None = None
-    has_too_many_metrics: bool = field(default=False, init=False)
-    # Since when there has been room for it to grow.
-    growable_since: float | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.has_too_many_metrics = False
+        self.growable_since: float | None = None
 
     @property
     def device_count(self) -> int:
@@ -90,9 +88,15 @@ class Attempt:
     def is_ending(self) -> bool:
         return bool(self.stop or self.cause) or self.trouble_time is not None
 
+    def postpone_end(self, seconds: float) -> None:
+        """Moves the times from which the deadlines of an ending attempt are counted."""
+        if self.stop:
+            self.stop.time += seconds
+        if self.trouble_time is not None:
+            self.trouble_time += seconds
 
-@dataclass
-class Profile:
+
+class Profile(Record):
     """A trace that was asked of one attempt."""
 
     number: int
@@ -103,8 +107,7 @@ class Profile:
     error: str = ""
 
 
-@dataclass
-class RetryCounts:
+class RetryCounts(Record):
     """How much of each budget a job has used."""
 
     errors: int = 0
@@ -115,8 +118,7 @@ class RetryCounts:
     false_starts: int = 0
 
 
-@dataclass
-class Job:
+class Job(Record):
     number: int
     id: str
     spec: spec_pb2.JobSpec
@@ -134,16 +136,16 @@ class Job:
     cancel_requested: bool = False
     end_time: float | None = None
     error: str = ""
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Attempt] = []
     training: TrainingProgress = field(default_factory=TrainingProgress)
     retries: RetryCounts = field(default_factory=RetryCounts)
-    restarts: dict[str, int] = field(default_factory=dict)
+    restarts: dict[str, int] = {}
     # The workers on which it has failed since it last completed a step.
-    failed_on: list[str] = field(default_factory=list)
+    failed_on: list[str] = []
     log_sequence: int = 0
     # The digest of each recent resume request, by its id.
-    resume_requests: dict[str, str] = field(default_factory=dict)
-    profiles: list[Profile] = field(default_factory=list)
+    resume_requests: dict[str, str] = {}
+    profiles: list[Profile] = []
     # Its log, history and bundle have been given up for their age.
     expired: bool = False
     # The folder of the SQLite database that the job's paths are true for.
@@ -151,15 +153,13 @@ class Job:
     # Its home is a copy, and its checkpoint location is the original's too.
     shares_checkpoints: bool = False
     # The value that was submitted for each key of the spec that has changed since.
-    submitted_keys: dict[str, Any] = field(default_factory=dict)
+    submitted_keys: dict[str, Any] = {}
     # From `resume --allow-changed-data` until an attempt has started on the new data.
     allows_changed_data: bool = False
     # state/bundle_changes.py explains these three.
     files_read: list[str] = field(default_factory=lambda: [EVERYTHING])
     trial_bundle_digest: str = ""
-    new_files: list[str] = field(default_factory=list)
-    demand: Demand = field(init=False)
-    queue_key: QueueKey = field(init=False)
+    new_files: list[str] = []
 
     def __post_init__(self) -> None:
         self.redefine(self.spec, self.turn)
@@ -171,7 +171,8 @@ class Job:
                 if before.get(key) != after.get(key):
                     self.submitted_keys.setdefault(key, before.get(key))
         self.spec, self.turn = spec, turn
-        self.demand, self.queue_key = demand_of(spec), (-spec.priority, turn)
+        self.demand: Demand = demand_of(spec)
+        self.queue_key: QueueKey = (-spec.priority, turn)
 
     def move_checkpoints(self, location: str) -> None:
         """Changes the paths alone."""
@@ -189,7 +190,7 @@ class Job:
 
     @property
     def attempt(self) -> Attempt:
-        """The newest."""
+        """The job's newest attempt."""
         return self.attempts[-1]
 
     @property
@@ -207,8 +208,7 @@ class WorkerKind(NamedTuple):
     slice_hosts: int
 
 
-@dataclass
-class Worker:
+class Worker(Record):
     info: worker_pb2.WorkerInfo
     last_seen_time: float
     # By an operator, which outlasts the agent.
@@ -219,17 +219,19 @@ class Worker:
     lost: bool = False
     quarantined_until: float | None = None
     # The jobs that failed here since a job last completed a step here.
-    strikes: list[str] = field(default_factory=list)
+    strikes: list[str] = []
     # Why its agent says that no job could start there.
     unhealthy_reason: str = ""
-    # Whether it has called this coordinator, as opposed to an earlier one.
-    has_called: bool = field(default=False, init=False)
-    deadline: float = field(default=0.0, init=False)
-    # For each recent call: when it arrived, less when the agent's clock says that it was sent.
-    call_delays: list[float] = field(default_factory=list, init=False)
-    # The rank that it runs of each job, by the job's id.
-    ranks: dict[str, int] = field(default_factory=dict, init=False)
-    device_jobs: dict[int, str] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        # Whether it has called this coordinator, as opposed to an earlier one.
+        self.has_called = False
+        self.deadline = 0.0
+        # For each recent call: its arrival by our clock, minus its sending by the agent's.
+        self.call_delays: list[float] = []
+        # The rank that it runs of each job, by the job's id.
+        self.ranks: dict[str, int] = {}
+        self.device_jobs: dict[int, str] = {}
 
     # `info` never changes, and reading a message is slow for the scheduler's inner loops.
     @cached_property

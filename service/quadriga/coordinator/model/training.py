@@ -1,32 +1,29 @@
 """What a job's trainers have achieved, summed up in a size that does not grow with the steps."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 
 from quadriga.coordinator.model.recent_steps import RecentSteps
+from quadriga.coordinator.model.record import Record
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names
 
 MAX_EVENTS = 50
 
 
-@dataclass
-class Checkpoint:
+class Checkpoint(Record):
     step: int
     path: str
     time: float
 
 
-@dataclass
-class Event:
+class Event(Record):
     kind: job_pb2.JobEventKind.ValueType
     step: int
     time: float
     message: str
 
 
-@dataclass
-class TrainerSetup:
+class TrainerSetup(Record):
     microbatch_size: int = 0
     trained_parameters: int = 0
     tokens_per_step: int | None = None
@@ -36,12 +33,11 @@ class TrainerSetup:
     init_from: str = ""
 
 
-@dataclass
-class TrainingProgress:
+class TrainingProgress(Record):
     step: int = 0
     # The history has no gap up to here.
     history_step: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = {}
     setup: TrainerSetup | None = None
     checkpoint: Checkpoint | None = None
     best_checkpoint: Checkpoint | None = None
@@ -49,17 +45,19 @@ class TrainingProgress:
     furthest_saved_step: int = 0
     checkpoint_count: int = 0
     checkpoint_seconds: float | None = None
-    events: list[Event] = field(default_factory=list)
+    events: list[Event] = []
     # Those that a rollback has voided stay in the first count, since Prometheus needs it to rise.
     skipped_steps: int = 0
     voided_skipped_steps: int = 0
     loss_spikes: int = 0
     gradient_spikes: int = 0
     non_finite_time: float | None = None
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = {}
     # The steps that seconds["steps"] went into.
     timed_steps: int = 0
-    recent_steps: RecentSteps = field(default_factory=RecentSteps, init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.recent_steps = RecentSteps()
 
     @property
     def skipped_in_history(self) -> int:

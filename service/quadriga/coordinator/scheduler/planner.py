@@ -51,11 +51,10 @@ class _Planner:
         self._index, self._now = index, now
         workers = index.workers.items()
         self._capacity = DeviceOffers(index, {id_: worker.device_count for id_, worker in workers})
-        self._free = DeviceOffers(
-            index, {id_: w.device_count - len(w.device_jobs) for id_, w in workers}
-        )
+        free = {id_: worker.device_count - len(worker.device_jobs) for id_, worker in workers}
+        self._free = DeviceOffers(index, free)
         # Free now, or once the attempts that are ending have ended.
-        self._free_soon = DeviceOffers(index, dict(self._free.by_worker))
+        self._free_soon = DeviceOffers(index, dict(free))
         self._holders = []
         for job in running:
             if job.attempt.is_ending:

@@ -25,9 +25,7 @@ class Preemptor:
     def __init__(self, index: WorkerIndex, free_soon: DeviceOffers, holders: Iterable[Job]) -> None:
         self._free_soon = free_soon
         # The first to give way comes first.
-        self._holders = sorted(
-            holders, key=lambda job: (preemption_key(job), job.turn), reverse=True
-        )
+        self._holders = sorted(holders, key=lambda j: (preemption_key(j), j.turn), reverse=True)
         self._displaced: set[str] = set()
         self.offers = DeviceOffers(index, dict(free_soon.by_worker))
         for job in self._holders:
@@ -54,9 +52,8 @@ class Preemptor:
             if offer < each or worker_id in chosen or worker_id not in pool.offering.get(offer, ()):
                 continue
             leaving[worker_id].append(holder)
-            if needed := self._needed(
-                leaving[worker_id], each - self._free_soon.by_worker[worker_id]
-            ):
+            missing = each - self._free_soon.by_worker[worker_id]
+            if needed := _fewest_victims(leaving[worker_id], missing):
                 chosen[worker_id] = None
                 victims.update((victim.id, victim) for victim in needed)
         for victim in victims.values():
@@ -70,19 +67,19 @@ class Preemptor:
                 for rank in job.attempt.ranks:
                     yield job, rank.worker_id
 
-    @staticmethod
-    def _needed(candidates: list[Job], devices: int) -> list[Job]:
-        """As few of one worker's jobs as free that many devices; none if all cannot."""
-        spare = sum(map(_devices_each, candidates)) - devices
-        if spare < 0:
-            return []
-        needed = []
-        for job in reversed(candidates):
-            if _devices_each(job) <= spare:
-                spare -= _devices_each(job)
-            else:
-                needed.append(job)
-        return needed
+
+def _fewest_victims(candidates: list[Job], devices: int) -> list[Job]:
+    """Picks as few of one worker's jobs as free that many devices, or none if all cannot."""
+    spare = sum(map(_devices_each, candidates)) - devices
+    if spare < 0:
+        return []
+    needed = []
+    for job in reversed(candidates):
+        if _devices_each(job) <= spare:
+            spare -= _devices_each(job)
+        else:
+            needed.append(job)
+    return needed
 
 
 def _devices_each(job: Job) -> int:

@@ -60,10 +60,7 @@ def bound_pauses(cluster: Cluster, now: float) -> None:
 
 def _move_attempt(attempt: Attempt, seconds: float) -> None:
     attempt.start_time += seconds
-    if attempt.stop:
-        attempt.stop.time += seconds
-    if attempt.trouble_time is not None:
-        attempt.trouble_time += seconds
+    attempt.postpone_end(seconds)
     if attempt.growable_since is not None:
         attempt.growable_since += seconds
     for rank in attempt.ranks:

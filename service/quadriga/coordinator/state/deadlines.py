@@ -27,9 +27,8 @@ def tick(cluster: Cluster, now: float) -> None:
         for job in cluster.plan.growable.values():
             if growth.should_grow(job, now):
                 detail = "It stopped to continue on more devices."
-                jobs.stop(
-                    cluster, job, Cause(job_pb2.OUTCOME_RESIZED, detail, uses_retry=False), now
-                )
+                cause = Cause(job_pb2.OUTCOME_RESIZED, detail, uses_retry=False)
+                jobs.stop(cluster, job, cause, now)
     _forget_ended_jobs(cluster, before=now - LINGER_SECONDS)
 
 
@@ -46,10 +45,7 @@ def extend(cluster: Cluster, seconds: float) -> None:
     for worker in cluster.workers.values():
         worker.deadline += seconds
     for job in cluster.ending.values():
-        if job.attempt.stop:
-            job.attempt.stop.time += seconds
-        if job.attempt.trouble_time is not None:
-            job.attempt.trouble_time += seconds
+        job.attempt.postpone_end(seconds)
 
 
 def _forget_ended_jobs(cluster: Cluster, before: float) -> None:

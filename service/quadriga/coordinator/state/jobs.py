@@ -189,6 +189,5 @@ def _mark_ending(cluster: Cluster, job: Job) -> None:
 
 
 def _free_devices(worker: Worker, count: int) -> list[int]:
-    return [index for index in range(worker.device_count) if index not in worker.device_jobs][
-        :count
-    ]
+    free = [index for index in range(worker.device_count) if index not in worker.device_jobs]
+    return free[:count]

@@ -2,10 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Engine, Executable, exists, func, or_, select
+from sqlalchemy import ColumnElement, Engine, Executable, Row, exists, func, or_, select
 
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
 from quadriga.coordinator.store import schema
@@ -34,20 +34,18 @@ class StoreReader:
     def snapshot(self, ended_since: float) -> Snapshot:
         """What a coordinator holds in memory."""
         live = self._jobs(or_(jobs.c.end_time.is_(None), jobs.c.end_time > ended_since))
-        with self._engine.connect() as connection:
-            counts = connection.execute(select(jobs.c.state, func.count()).group_by(jobs.c.state))
-            job_counts = {row[0]: row[1] for row in counts}
-            # A deleted job's number is not free while rows still carry it.
-            taken = (jobs.c.turn, schema.remains.c.job_number)
-            last_turn = max(connection.scalar(select(func.max(column))) or 0 for column in taken)
+        by_state = select(jobs.c.state, func.count()).group_by(jobs.c.state)
+        job_counts = {row[0]: row[1] for row in self._rows(by_state)}
+        # A deleted job's number is not free while rows still carry it.
+        taken = (jobs.c.turn, schema.remains.c.job_number)
+        last_turn = max(self._first(select(func.max(column))) or 0 for column in taken)
         return Snapshot(self.workers(), live, job_counts, last_turn)
 
     def workers(self) -> list[Worker]:
-        with self._engine.connect() as connection:
-            return [
-                decode(Worker, row.record, info=worker_pb2.WorkerInfo.FromString(row.info))
-                for row in connection.execute(select(schema.workers))
-            ]
+        return [
+            decode(Worker, row.record, info=worker_pb2.WorkerInfo.FromString(row.info))
+            for row in self._rows(select(schema.workers))
+        ]
 
     def jobs_with_ids(self, job_ids: Collection[str]) -> list[Job]:
         return self._jobs(jobs.c.id.in_(job_ids))
@@ -57,11 +55,7 @@ class StoreReader:
         return self._jobs(func.instr(jobs.c.record, f'"home":{json.dumps(home)}') == 0)
 
     def job_id_of_request(self, request_id: str) -> str | None:
-        with self._engine.connect() as connection:
-            job_id: str | None = connection.scalar(
-                select(jobs.c.id).where(jobs.c.request_id == request_id)
-            )
-        return job_id
+        return self._first(select(jobs.c.id).where(jobs.c.request_id == request_id))
 
     def newest_job_ids(
         self, before_number: int | None, states: Collection[JobState], limit: int
@@ -71,17 +65,14 @@ class StoreReader:
             query = query.where(jobs.c.number < before_number)
         if states:
             query = query.where(jobs.c.state.in_(states))
-        with self._engine.connect() as connection:
-            return list(connection.scalars(query))
+        return self._column(query)
 
     def newest_specs(self, states: Collection[JobState]) -> list[tuple[str, spec_pb2.JobSpec]]:
         """The id and settings of every job, to search in."""
         query = select(jobs.c.id, jobs.c.spec).order_by(jobs.c.number.desc())
         if states:
             query = query.where(jobs.c.state.in_(states))
-        with self._engine.connect() as connection:
-            rows = connection.execute(query)
-            return [(job_id, spec_pb2.JobSpec.FromString(spec)) for job_id, spec in rows]
+        return [(job_id, spec_pb2.JobSpec.FromString(spec)) for job_id, spec in self._rows(query)]
 
     def history(
         self, job_number: int, wanted: Sequence[int]
@@ -148,16 +139,17 @@ class StoreReader:
             .order_by(log_lines.c.sequence)
             .limit(LOG_PAGE_LINES)
         )
-        return [job_pb2.LogLine.FromString(line) for line in _one_page(self._column(query))]
+        page, size_bytes = [], 0
+        for message in self._column(query):
+            page.append(job_pb2.LogLine.FromString(message))
+            if (size_bytes := size_bytes + len(message)) > PAGE_BYTES:
+                break
+        return page
 
     def bundle_chunk_count(self, digest: str) -> int | None:
         """None unless the whole bundle is stored."""
-        bundles = schema.bundles
-        with self._engine.connect() as connection:
-            count: int | None = connection.scalar(
-                select(bundles.c.chunk_count).where(bundles.c.digest == digest)
-            )
-        return count
+        bundles = schema.bundles.c
+        return self._first(select(bundles.chunk_count).where(bundles.digest == digest))
 
     def bundle_chunk(self, digest: str, position: int) -> bytes:
         chunks = schema.bundle_chunks.c
@@ -185,12 +177,17 @@ class StoreReader:
 
     def next_job_to_purge(self) -> int | None:
         """The number of a job whose steps and log lines are to be deleted."""
-        number: int | None = self._column(select(func.min(schema.remains.c.job_number)))[0]
-        return number
+        return self._first(select(func.min(schema.remains.c.job_number)))
 
-    def _column(self, query: Executable) -> Sequence[Any]:
+    def _rows(self, query: Executable) -> Sequence[Row[Any]]:
         with self._engine.connect() as connection:
-            return connection.scalars(query).all()
+            return connection.execute(query).all()
+
+    def _column(self, query: Executable) -> list[Any]:
+        return [row[0] for row in self._rows(query)]
+
+    def _first(self, query: Executable) -> Any | None:
+        return next(iter(self._column(query)), None)
 
     def _jobs(self, condition: ColumnElement[bool]) -> list[Job]:
         attempts_of: defaultdict[int, list[Attempt]] = defaultdict(list)
@@ -212,12 +209,3 @@ class StoreReader:
             )
             for row in rows
         ]
-
-
-def _one_page(messages: Iterable[bytes]) -> Iterable[bytes]:
-    size_bytes = 0
-    for message in messages:
-        yield message
-        size_bytes += len(message)
-        if size_bytes > PAGE_BYTES:
-            return

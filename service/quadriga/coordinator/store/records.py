@@ -1,64 +1,33 @@
-"""Turns the state's dataclasses into JSON and back."""
+"""Turns the model's records into JSON and back.
 
-import dataclasses
-import functools
+msgspec converts and checks the values. The text is left to `json`, because metrics may be NaN or
+infinite, and msgspec would write those as null and refuse to read them.
+"""
+
 import json
-import types
-import typing
-from collections.abc import Callable
 from typing import Any, TypeVar
 
+import msgspec
+
 from quadriga.coordinator.model.entities import Job, Worker
+from quadriga.coordinator.model.record import Record
 
-T = TypeVar("T")
+R = TypeVar("R", bound=Record)
 
-# These have a column or a table of their own.
+# These fields have a column or a table of their own.
 _STORED_APART: dict[type, tuple[str, ...]] = {Job: ("spec", "attempts"), Worker: ("info",)}
 
 
-def encode(record: object) -> str:
-    return _ENCODER.encode(record)
+def encode(record: Record) -> str:
+    return json.dumps(record, default=_stored_fields, separators=(",", ":"), check_circular=False)
 
 
-def decode(cls: type[T], text: str, **stored_apart: object) -> T:
-    return _build(cls, json.loads(text) | stored_apart)
+def decode(cls: type[R], text: str, **stored_apart: object) -> R:
+    return msgspec.convert(json.loads(text) | stored_apart, cls)
 
 
-def _build(cls: type[T], fields: dict[str, Any]) -> T:
-    for name, convert in _converters(typing.cast(type, cls)).items():
-        if fields.get(name) is not None:
-            fields[name] = convert(fields[name])
-    return cls(**fields)
-
-
-@functools.cache
-def _stored_fields(cls: type) -> list[str]:
-    apart = _STORED_APART.get(cls, ())
-    return [f.name for f in dataclasses.fields(cls) if f.init and f.name not in apart]
-
-
-@functools.cache
-def _converters(cls: type) -> dict[str, Callable[[Any], Any]]:
-    """For the fields that hold a dataclass, perhaps optional or in a list."""
-    converters: dict[str, Callable[[Any], Any]] = {}
-    hints = typing.get_type_hints(cls)
-    for name in _stored_fields(cls):
-        origin = typing.get_origin(hints[name])
-        inner = (
-            typing.get_args(hints[name])[0] if origin in (list, types.UnionType) else hints[name]
-        )
-        if isinstance(inner, type) and dataclasses.is_dataclass(inner):
-            converters[name] = functools.partial(_build_all if origin is list else _build, inner)
-    return converters
-
-
-def _build_all(cls: type[T], items: list[dict[str, Any]]) -> list[T]:
-    return [_build(cls, fields) for fields in items]
-
-
-def _plain(record: object) -> dict[str, Any]:
-    cls: type = type(record)
-    return {name: getattr(record, name) for name in _stored_fields(cls)}
-
-
-_ENCODER = json.JSONEncoder(default=_plain, separators=(",", ":"), check_circular=False)
+def _stored_fields(record: Record) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(record)
+    for name in _STORED_APART.get(type(record), ()):
+        del fields[name]
+    return fields
