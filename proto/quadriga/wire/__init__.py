@@ -1,1 +1,1 @@
-"""What service and workers share: job spec rules, bundles, channels."""
+"""What the service and the workers share: job settings, bundles, security and transport."""

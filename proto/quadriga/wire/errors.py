@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 IMPORT_FAILURE = "Quadriga cannot import its libraries: "
-"""Opens the line with which such a process leaves, and the outcome that its agent reports."""
+"""Starts the last line of a trainer whose imports fail, so that its agent can report why."""
 
 
 class InputError(ValueError):
@@ -12,7 +12,7 @@ class InputError(ValueError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or else all of them."""
+    """Returns a sentence that offers the nearest of `known`, or else all of them."""
     options = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), options, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Use {one_of(options)}."

@@ -1,9 +1,9 @@
-"""Which of a trainer's events cannot wait. The agent and the coordinator must agree on it."""
+"""How an agent batches its trainers' events. The coordinator paces its answers to match."""
 
 from quadriga.v1.trainer_pb2 import TrainerEvent
 
 REQUEST_BUDGET_BYTES = 2**20
-"""The most that an agent sends in one call. A call that comes near it has a backlog behind it."""
+"""The most that an agent sends in one call. A call near this size suggests a backlog."""
 
 _ROUTINE = ("progress", "log", "saved", "job_event", "files_read")
 

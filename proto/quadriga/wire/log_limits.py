@@ -1,4 +1,4 @@
-"""How much a trainer may print. Its agent holds it to this, and the coordinator the agent."""
+"""How much a trainer may print. Its agent enforces these limits, and the coordinator again."""
 
 MAX_LINE_CHARS = 8192
 LINES_PER_SECOND = 1000
@@ -7,5 +7,5 @@ CHARS_PER_COUNTED_LINE = 200
 
 
 def counted_lines(line: str) -> int:
-    """A long line counts as several."""
+    """Returns how many lines this one counts as against the limit: a long one is several."""
     return 1 + len(line) // CHARS_PER_COUNTED_LINE

@@ -1,6 +1,6 @@
 """The names in a job's history. docs/researcher/metrics.md explains each."""
 
-# Of one step.
+# Limits on the metrics of one step.
 MAX_NAMES = 5_000
 MAX_AUX_NAMES = 1_000
 MAX_NAME_CHARS = 256
@@ -19,11 +19,11 @@ UPDATE_RATIO = "update_ratio"
 EVAL = "eval"
 EVAL_LOSS = "eval/loss"
 
-# Aux names, which the task reports, but with series of their own in Prometheus.
+# A task reports these as aux metrics, but they have series of their own in Prometheus.
 PERPLEXITY = "perplexity"
 EVAL_PERPLEXITY = "eval/perplexity"
 
-# Names that go on after a slash: with a layer, or for EVAL with the loss or an aux.
+# Prefixes, as in grad_norm/LAYER and eval/METRIC.
 FAMILIES = frozenset({GRAD_NORM, PARAM_NORM, UPDATE_RATIO, EVAL})
 
 BUILT_IN = FAMILIES | {

@@ -1,5 +1,5 @@
 """The coordinator: queues jobs, places them on workers and keeps their history.
 
-`state` and `scheduler` decide, with no I/O and no clock of their own. `leader` makes their
-decisions durable in `store`, and `api` and `exporter` show the result.
+`state` and `scheduler` make decisions about the `model`, with no I/O and no clock of their own.
+`leader` makes them durable in `store`, and `api`, `web` and `monitoring` show the result.
 """

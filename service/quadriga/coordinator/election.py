@@ -36,7 +36,7 @@ class Election:
         """`announce` is told whether this coordinator leads, whenever that may have changed."""
         self.leader: Leader | None = None
         self.authorizer = Authorizer(is_open=not settings.security)
-        # Why there is no leader here, as a sentence.
+        # The sentence that callers get while this coordinator does not lead.
         self.standby_reason = "The coordinator is shutting down."
         self._settings, self._timings, self._announce = settings, timings, announce
         self._engine = create_engine(settings.database)
@@ -49,22 +49,22 @@ class Election:
     def require_leader(self) -> Leader:
         if not self.leader:
             raise UnavailableError(self.standby_reason)
-        self.leader.now()  # So that a deadline which this call sets is not moved with older ones.
+        self.leader.now()  # Handle a jump of the clock before the call sets any new deadline.
         return self.leader
 
     def stored_workers(self) -> list[Worker]:
-        """A standby knows these too. It blocks, and raises UnavailableError."""
+        """Reads the workers from the database, even on a standby. Raises UnavailableError."""
         try:
             return self._reader.workers()
         except SQLAlchemyError as error:
             raise UnavailableError(f"The database failed: {describe_error(error)}") from None
 
     async def try_to_lead(self) -> None:
-        """Raises InputError for what waiting will not cure."""
+        """Takes the lead if it is free. Raises InputError for a fault that waiting cannot cure."""
         url = self._settings.database
         try:
             taken = await asyncio.wrap_future(self._writer_thread.submit(self._take_over))
-            if not self.authorizer.is_open:  # A standby too, which has /metrics to guard.
+            if not self.authorizer.is_open:  # A standby needs the tokens too, to guard /metrics.
                 reading = self._writer_thread.submit(read_tokens, self._engine)
                 self.authorizer.load(await asyncio.wrap_future(reading))
         except SQLAlchemyError as error:

@@ -31,14 +31,14 @@ LAG_SECONDS = 0.25
 CLOCK_JUMP_SECONDS = 0.5
 PING_SECONDS = 1.0
 DATABASE_TIMEOUT_SECONDS = 15.0
-# After a scheduling pass, calls get this many times its processor time before the next.
+# After a scheduling pass, the scheduler rests for this many times the pass's CPU time.
 PASS_REST = 9.0
 # With more workers and queued jobs than this, a pass is too long for a submit to wait for.
 SMALL_CLUSTER_SIZE = 1_000
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# Set once it is done, or the term is over.
+# The event is set once the commit is done, or the term is over.
 Commit = asyncio.Event
 
 
@@ -96,7 +96,7 @@ class Leader:
             self.job_wakeups.wake_all()
 
     def now(self) -> float:
-        """Unix time. If the clock has been set, the cluster's deadlines are first moved with it."""
+        """Returns Unix time. If the clock has jumped, it first moves the deadlines to match."""
         now = time.time()
         jump = now - time.monotonic() - self._clock_origin
         if abs(jump) > CLOCK_JUMP_SECONDS:
@@ -105,7 +105,7 @@ class Leader:
         return now
 
     def publish(self) -> None:
-        """Call after changing the cluster. Starts whatever should follow from that.
+        """Wakes the waiting calls and the scheduler. Call it after every change to the cluster.
 
         It starts no commit: changes that nobody waits for share the next tick's.
         """
@@ -125,7 +125,7 @@ class Leader:
             await self._await(self._next_pass)
 
     async def scheduled_if_quick(self) -> None:
-        """As `scheduled`, but in a large cluster it only publishes."""
+        """Waits as `scheduled` does in a small cluster, and only publishes in a large one."""
         if len(self.cluster.workers) + len(self.cluster.queue) <= SMALL_CLUSTER_SIZE:
             await self.scheduled()
         else:
@@ -140,7 +140,7 @@ class Leader:
         await self.committed(self._next_commit if confirm_lead else self.covering_commit())
 
     def covering_commit(self) -> Commit:
-        """The one after which everything now in memory is stored."""
+        """Returns the commit after which everything now in memory is stored."""
         return self._next_commit if self.cluster.changes else self._last_commit
 
     async def committed(self, commit: Commit) -> None:
@@ -152,11 +152,11 @@ class Leader:
     async def read(
         self, query: Callable[Concatenate[StoreReader, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Runs one of Reader's methods off the event loop. Raises UnavailableError."""
+        """Runs one of StoreReader's methods off the event loop. Raises UnavailableError."""
         return await self._call(self._reader_threads, lambda: query(self._reader, *args, **kwargs))
 
     async def find_jobs(self, job_ids: Sequence[str]) -> list[Job]:
-        """Those that exist, in the same order. Raises UnavailableError."""
+        """Looks in memory, then in the database, and skips unknown ids. Raises UnavailableError."""
         cluster = self.cluster
         found = {id_: cluster.jobs[id_] for id_ in job_ids if id_ in cluster.jobs}
         if missing := [id_ for id_ in job_ids if id_ not in found]:
@@ -168,7 +168,7 @@ class Leader:
         return self._bundle_locks.setdefault(digest, asyncio.Lock())
 
     async def write(self, batch: WriteBatch) -> None:
-        """Raises UnavailableError."""
+        """Commits rows that are not part of the cluster's own changes. Raises UnavailableError."""
         await self._call(self._writer_thread, lambda: self._writer.commit(batch))
 
     async def _call(self, threads: Executor, function: Callable[[], T]) -> T:

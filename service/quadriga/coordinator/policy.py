@@ -14,7 +14,7 @@ DEFAULT_MAX_QUEUED_JOBS = 20_000
 @dataclass(frozen=True)
 class Policy:
     quotas: Quotas = field(default_factory=Quotas)
-    # For each user.
+    # The limit applies to each user separately.
     max_queued_jobs: int = DEFAULT_MAX_QUEUED_JOBS
     # None keeps everything.
     retention_seconds: float | None = None
@@ -23,7 +23,7 @@ class Policy:
 def parse_policy(
     *, quotas: Sequence[str], max_queued_jobs: int | None, retention_days: float | None
 ) -> Policy:
-    """Raises InputError."""
+    """Checks --quota, --max-queued and --retention-days. Raises InputError."""
     if max_queued_jobs is None:
         max_queued_jobs = DEFAULT_MAX_QUEUED_JOBS
     if max_queued_jobs < 1:

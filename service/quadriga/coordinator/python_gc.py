@@ -1,7 +1,7 @@
-"""Collects garbage by the clock, in short pauses.
+"""Runs Python's garbage collector on a timer, so that its pauses stay short.
 
-Python collects when the number of objects has grown. Under a steady load that is rare, and by
-then every held call is young and has to be looked at: 100 ms with 2,000 agents.
+By default it runs when the number of objects has grown. Under a steady load that is rare, and by
+then every waiting call is in the young generation: a pause of 100 ms with 2,000 agents.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ FULL_SECONDS = 600.0
 
 
 def start_periodic_gc() -> None:
-    """For as long as the running event loop lasts."""
+    """Replaces automatic collection for as long as the running event loop lasts."""
     gc.freeze()
     gc.disable()
     _collect(full_due=time.monotonic() + FULL_SECONDS)

@@ -1,7 +1,7 @@
 """Makes a home that was moved or copied use its own files, and never those of the original.
 
 The database holds absolute paths, since workers need them, and each job records the home that
-they are true for. A coordinator mends those of any other home before it leads.
+they lie in. Before it leads, a coordinator rewrites the paths of jobs from any other home.
 """
 
 import ctypes
@@ -33,13 +33,13 @@ log = logging.getLogger(__name__)
 
 
 def home_of(database: URL) -> Path | None:
-    """None for a database that is no part of a home, and so is not copied with one."""
+    """Returns the home that holds the database, or None if it is not part of one."""
     file = Path(str(database.database))
     return file.parent if is_sqlite(database) and file.name == "quadriga.db" else None
 
 
 def adopt_home(settings: Settings, reader: StoreReader, writer: StoreWriter) -> None:
-    """All in one commit, so a coordinator that dies here leaves it to the next."""
+    """Rewrites the jobs of other homes in one commit, so that a crash leaves none half done."""
     home = home_of(settings.database)
     if not home or not (jobs := reader.jobs_of_other_homes(str(home))):
         return
@@ -65,7 +65,7 @@ def adopt_home(settings: Settings, reader: StoreReader, writer: StoreWriter) -> 
 
 
 def _former_home(job: Job, home: Path, checkpoint_root: str) -> Path | None:
-    """Where the home was when the job's folder was made in it. None for a folder outside."""
+    """Finds where the home was when the job was submitted. None if its checkpoints lie outside."""
     if "://" in job.checkpoint_location:
         return None
     location = Path(job.checkpoint_location)
@@ -84,14 +84,14 @@ def _former_home(job: Job, home: Path, checkpoint_root: str) -> Path | None:
 
 
 def _former_home_of_other_jobs(job: Job, former_homes: Iterable[Path]) -> Path | None:
-    """For a job that has no folder yet, in a place that other jobs show to have been the home."""
+    """Finds the former home of a job that has no folder yet, among those of the other jobs."""
     location = Path(job.checkpoint_location)
     is_unused = not job.training.checkpoint and not _is_folder(location)
     return next((f for f in former_homes if is_unused and location.is_relative_to(f)), None)
 
 
 def _may_yet_turn_up(location: str, checkpoint_root: str) -> bool:
-    """Whether it is a folder that is away, and so may be one of this home's."""
+    """Whether the folder is missing for now, so that we cannot tell which home it belongs to."""
     is_known = "://" in location or location.startswith(f"{checkpoint_root}/")
     return not is_known and not _is_folder(location)
 
@@ -105,7 +105,7 @@ def _move_in(job: Job, former: Path, home: Path, now: float) -> None:
 
 
 def _share(job: Job, now: float) -> None:
-    """The original may still write to the job's folder, so this home only ever reads it."""
+    """Marks a job's folder as read-only here, since the original home may still write to it."""
     if job.shares_checkpoints:
         return
     job.shares_checkpoints = True
@@ -135,7 +135,7 @@ def _follow_init_from(job: Job, former_homes: Iterable[Path], home: Path) -> Non
         for former in former_homes:
             if Path(text).is_relative_to(former) and not Path(text).is_relative_to(home):
                 inside = Path(text).relative_to(former)
-                # By the source job's folder, since one checkpoint in it may have been pruned.
+                # Look for the source job's folder, since the checkpoint may have been pruned.
                 if _is_folder(home.joinpath(*inside.parts[:2])):
                     return str(home / inside)
         return text
@@ -154,7 +154,7 @@ def _is_folder(path: str | Path) -> bool:
 
 
 def _birth_time(file: Path) -> float:
-    """Where that is not kept, the last change of its status, which is never earlier."""
+    """Returns when the file was created, or where that is not kept its ctime, which is later."""
     status = ctypes.create_string_buffer(_STATX_BYTES)
     statx = getattr(ctypes.CDLL(None), "statx", None)
     if statx and statx(_AT_FDCWD, bytes(file), 0, _STATX_BTIME, status) == 0:

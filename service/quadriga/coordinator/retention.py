@@ -1,4 +1,4 @@
-"""Frees the database of what nobody can ask for any more, a little at a time.
+"""Deletes expired jobs' data and unused bundles from the database, a little at a time.
 
 Each batch is a short commit of its own, and what is left to do is in the database, so the next
 leader carries on wherever this one stopped.
@@ -33,7 +33,7 @@ class RetentionCleaner:
             try:
                 await self.clean(time.time())
             except UnavailableError as error:
-                # If it matters to anyone else, the leader's own commits will notice.
+                # If the database is really down, the leader's own commits will end the term.
                 log.warning("Old data stays for now. %s", error)
             await asyncio.sleep(min(ROUND_SECONDS, self._retention_seconds or ROUND_SECONDS))
 
@@ -63,7 +63,7 @@ class RetentionCleaner:
     async def _delete_bundle(self, digest: str, stored_before: float) -> None:
         leader = self._leader
         async with leader.bundle_lock(digest):
-            # A job may have taken it up since the query, and not be stored yet.
+            # A job submitted since the query may use the bundle, and not be stored yet.
             await leader.durable()
             # Only a job's record names its trial bundle, and every such job is in memory.
             if any(job.trial_bundle_digest == digest for job in leader.cluster.jobs.values()):

@@ -1,4 +1,4 @@
-"""A coordinator's flags, checked."""
+"""Checks a coordinator's command-line options, and holds the result."""
 
 import re
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Settings:
     http: tuple[str, int]
     database: URL
     checkpoint_root: str
-    # None: no TLS and no tokens, so whoever is served may do everything.
+    # None means no TLS and no tokens, so whoever is served may do everything.
     security: Security | None
     # With neither credentials nor --insecure, it serves only the user who started it.
     is_private: bool
@@ -54,7 +54,7 @@ def parse_settings(
     credentials: Path | None = None,
     policy: Policy | None = None,
 ) -> Settings:
-    """Raises InputError."""
+    """Checks the options, and loads the credentials that they name. Raises InputError."""
     if not MIN_WORKER_TIMEOUT_SECONDS <= worker_timeout_seconds < float("inf"):
         raise InputError(
             f"--worker-timeout is {worker_timeout_seconds}. "

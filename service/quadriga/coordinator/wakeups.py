@@ -11,7 +11,7 @@ class Wakeups:
         self._events: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
     def next(self, key: str) -> asyncio.Event:
-        """Take it before looking at the state, and no change can slip by."""
+        """Returns the event for the key's next change. Get it before reading the state."""
         return self._events.setdefault(key, asyncio.Event())
 
     def wake(self, keys: Iterable[str]) -> None:

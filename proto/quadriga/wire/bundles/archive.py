@@ -32,7 +32,7 @@ def digest(data: bytes) -> str:
 
 
 def archive(chosen: Mapping[str, Path]) -> bytes:
-    """Only names, contents and executable bits go in, so equal folders give equal bytes."""
+    """Packs only names, contents and executable bits, so that equal folders give equal bytes."""
     packed = io.BytesIO()
     try:
         _check_size({name: path.stat().st_size for name, path in chosen.items()})
@@ -57,7 +57,7 @@ def check(data: bytes | bytearray) -> None:
 
 
 def file_digests(data: bytes) -> dict[str, str]:
-    """For each file's name, a text that changes with its contents or its executable bit."""
+    """Maps each file's name to a text that changes with its contents or its executable bit."""
     plain, entries = _read(data)
     return {
         entry.name: f"{digest(_contents(plain, entry))} {_plain_mode(entry.mode)}"
@@ -67,7 +67,7 @@ def file_digests(data: bytes) -> dict[str, str]:
 
 
 def unpack(data: bytes, destination: Path | str) -> None:
-    """Raises InputError, having written nothing, for an archive that is not plain and small."""
+    """Raises InputError, before writing anything, if the archive is unsafe or over a limit."""
     plain, entries = _read(data)
     Path(destination).mkdir(parents=True, exist_ok=True)
     for entry in entries:
@@ -127,7 +127,7 @@ def _check_path(name: str) -> None:
 
 
 def _check_no_file_is_a_folder(entries: Iterable[tarfile.TarInfo]) -> None:
-    """On a worker that would look like a fault of the host."""
+    """Unpacking such an archive would raise OSError, which a worker would blame on its host."""
     root: tuple[tuple[str, ...], bool] = ((), True)
     paths = sorted([root, *((PurePosixPath(e.name).parts, e.isdir()) for e in entries)])
     for (path, is_folder), following in itertools.pairwise(paths):

@@ -1,4 +1,4 @@
-"""Which files of a job's folder travel in its bundle."""
+"""Chooses the files of a job's folder that go into its bundle."""
 
 import glob
 import os
@@ -31,10 +31,10 @@ def select(
     exclude: Iterable[Path] = (),
     named: Iterable[str] = (),
 ) -> dict[str, Path]:
-    """The files that travel, by their names in the bundle.
+    """Returns the files to pack, by their names in the bundle.
 
-    `files` are patterns that narrow the choice. The `named` paths travel whatever would leave
-    them out, and so does a path that `files` spells out.
+    `files` are patterns that narrow the choice. The `named` paths, and those that `files` spells
+    out, are packed even if they are hidden or git-ignored.
     """
     root = Path(folder).resolve()
     if not root.is_dir():
@@ -74,7 +74,7 @@ def select(
 
 
 def named_paths(spec: JobSpec, folder: Path) -> list[str]:
-    """The paths in `folder` that the job's task and top-level args name."""
+    """Returns the paths in `folder` that the job's task and top-level args name."""
     texts = {f"args.{key}": value for key, value in spec.args.items()}
     if spec.task == "lm":
         texts |= {f"args.{key}": _lm_files(spec.args.get(key), folder) for key in _LM_FILE_ARGS}
@@ -102,7 +102,7 @@ def named_paths(spec: JobSpec, folder: Path) -> list[str]:
 
 
 def _lm_files(value: object, folder: Path) -> list[str]:
-    """With what a glob matches and what is read beside a file. Without those, tokens differ."""
+    """Expands globs, and adds the files that `lm` reads beside data or a tokenizer."""
     texts = []
     for text in value if isinstance(value, list | tuple) else [value]:
         if not isinstance(text, str) or text.startswith("/") or "\0" in text:
@@ -168,7 +168,7 @@ def _is_generated(folder: Path) -> bool:
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:
-    """The innermost .gitignore with a word on the path decides, as in git."""
+    """The innermost .gitignore that matches the path decides, as in git."""
     ending = "/" if path.is_dir() else ""
     for base, patterns in reversed(rules):
         verdict = patterns.check_file(path.relative_to(base).as_posix() + ending).include
@@ -178,7 +178,7 @@ def _is_ignored(path: Path, rules: _Rules) -> bool:
 
 
 def _inherited_rules(root: Path) -> _Rules:
-    """The rules between the repository's root and the folder."""
+    """Reads the .gitignore files above the job's folder, up to its repository's root."""
     line = [root, *root.parents]
     depth = next((n for n, folder in enumerate(line) if _exists(folder, ".git")), 0)
     rules = tuple(rule for folder in reversed(line[1 : depth + 1]) for rule in _own_rules(folder))

@@ -1,7 +1,7 @@
-"""Sets of a bundle's paths that stay small however many files a task reads.
+"""Records which of a bundle's files a task has read, in a set of bounded size.
 
-An entry is a file's name, an opened folder as "data/", one that the task itself has listed as
-"data/.", or a pattern that stands in for many: "data/*.png", "data/*/", "data/**" and "**".
+An entry is a file's name, a folder that was opened ("data/") or listed by the task ("data/."), or
+a pattern that stands in for many: "data/*.png", "data/*/", "data/**" and "**".
 """
 
 import os
@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 EVERYTHING = "**"
-"""What a job has read if nobody could watch it."""
+"""The entry for a job whose reads could not be recorded."""
 
 MAX_ENTRIES = 200
 # A pattern replaces a group only if it is larger than this, since it also matches unread files.
@@ -18,7 +18,7 @@ _SMALL_GROUP = 10
 
 
 def entry_for(name: str) -> str:
-    """A file's name need not be UTF-8, which protobuf's text must be."""
+    """Makes a file's name valid UTF-8, which protobuf requires of text."""
     return os.fsencode(name).decode(errors="replace")
 
 
@@ -27,7 +27,7 @@ def covers(entries: Collection[str], name: str) -> bool:
 
 
 def with_names(entries: Iterable[str], names: Iterable[str]) -> list[str]:
-    """At most MAX_ENTRIES, which cover all of both."""
+    """Adds `names` to `entries`, widening to patterns as needed to stay within MAX_ENTRIES."""
     merged = set(entries)
     merged |= {entry_for(name) for name in names if not covers(merged, name)}
     for breadth in (1, 2):
@@ -39,7 +39,7 @@ def with_names(entries: Iterable[str], names: Iterable[str]) -> list[str]:
 
 
 def _patterns(entry: str) -> tuple[str, str, str, str]:
-    """Those that match it, from the narrowest to the widest."""
+    """Returns the entries that would cover this one, from the narrowest to the widest."""
     path = PurePosixPath(entry)
     siblings = str(path.parent / "*") + ("/" if entry.endswith("/") else path.suffix)
     top_folder, is_nested, _ = entry.partition("/")

@@ -21,7 +21,7 @@ _BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def load_job(path: Path | str, overrides: Overrides = ()) -> JobSpec:
-    """Raises InputError, which starts with the file's name."""
+    """Reads and checks a job file. Raises InputError, whose text starts with the file's name."""
     path = Path(path)
     try:
         keys = _read_keys(path)
@@ -33,16 +33,16 @@ def load_job(path: Path | str, overrides: Overrides = ()) -> JobSpec:
 
 
 def job_from_keys(keys: object, overrides: Overrides = ()) -> JobSpec:
-    """The same for a job file's keys as a dict, which is left unchanged."""
+    """Checks a job that is given as a dict of a job file's keys. The dict is left unchanged."""
     for path, value in _changes(overrides):
         keys = _with_value(keys, path, value)
     spec = parse_spec(keys)
-    spec_to_message(spec)  # Refuses args that cannot travel, before anything is started.
+    spec_to_message(spec)  # Refuses args that cannot be sent, before anything is started.
     return spec
 
 
 def step_settings(job: Mapping[str, object], overrides: Overrides) -> StepSettings:
-    """Those of a job that is to be resumed, after `overrides`."""
+    """Applies `overrides` to a job that is to be resumed, and refuses keys that cannot change."""
     names = [field.name for field in dataclasses.fields(StepSettings)]
     keys: object = {name: job.get(name) for name in names}
     for path, value in _changes(overrides):
@@ -99,7 +99,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _read_scalar(text: str, path: KeyPath) -> object:
-    """Where a key must be text, 1.10 and true stay as typed; where a boolean, `yes` is one."""
+    """Reads unquoted text by its key's type: `name: 1.10` stays text, and a flag takes `yes`."""
     wanted, value = leaf_type(JobSpec, path), core_scalar(text)
     if wanted is str and (value is not None or path[0] == "env"):
         return text

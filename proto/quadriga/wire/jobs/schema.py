@@ -62,7 +62,7 @@ def read(cls: type[T], raw: object, prefix: str = "") -> T:
 
 
 def leaf_type(cls: type, path: Iterable[str]) -> object:
-    """The type of the value, or of each item, under these keys. Any where nothing is known."""
+    """Returns the type of the value, or of each item, under these keys. Any means unknown."""
     hint: Any = cls
     for key in path:
         if typing.get_origin(hint) is dict:

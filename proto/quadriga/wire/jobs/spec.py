@@ -155,19 +155,19 @@ def parse_spec(raw: object) -> JobSpec:
             f"checkpoint.best is {spec.checkpoint.best!r}. Name an evaluation metric, such as "
             f"'eval/{spec.checkpoint.best}'."
         )
-    # Pinned now, so that extending the job later does not lift the rate again.
+    # Fix the schedule's length, so that extending the job later does not raise the rate again.
     schedule_steps = spec.optimizer.schedule_steps or spec.steps
     optimizer = dataclasses.replace(spec.optimizer, schedule_steps=schedule_steps)
     return dataclasses.replace(spec, optimizer=optimizer)
 
 
 def spec_to_dict(spec: JobSpec) -> dict[str, Any]:
-    """The inverse of `parse_spec`."""
+    """Returns the keys from which `parse_spec` would build the same job."""
     return dataclasses.asdict(spec)
 
 
 def most_devices_that_divide(spec: JobSpec, available: int) -> int:
-    """The most devices that share the job's microbatches, or else its examples, evenly."""
+    """Returns the most devices that share the job's microbatches, or else its examples, evenly."""
     units = spec.batch_size // (spec.microbatch_size or 1)
     tensor = spec.parallelism.tensor
     if available < tensor:
@@ -178,16 +178,16 @@ def most_devices_that_divide(spec: JobSpec, available: int) -> int:
 
 
 def most_devices(spec: JobSpec) -> int:
-    """A job that names no number takes as few as its `tensor` allows."""
+    """Returns the most devices that a job may get. Without `resources`, that is its `tensor`."""
     return max(spec.resources.most, spec.parallelism.tensor)
 
 
 def accumulation_rounds(microbatches: int, devices: int, deterministic: bool) -> int:
-    """How many microbatches a device takes in a step, at most."""
+    """Returns the most microbatches that any one device takes in a step."""
     fewest = -(-microbatches // devices)
     if not deterministic or devices == 1:
         return fewest
-    # A device's microbatches must be a whole branch of the fixed tree of sums.
+    # Deterministic sums follow a fixed binary tree, and each device must take a whole subtree.
     return 1 << (fewest - 1).bit_length()
 
 

@@ -32,7 +32,7 @@ def spec_from_message(message: spec_pb2.JobSpec) -> JobSpec:
 
 
 def set_fields(message: Message) -> dict[str, Any]:
-    """The fields that are set, as plain values. MessageToDict would turn int64 into text."""
+    """Returns the fields that are set, as plain values. MessageToDict would make int64 text."""
     return {field.name: _plain(value) for field, value in message.ListFields()}
 
 

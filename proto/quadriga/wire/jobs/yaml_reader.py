@@ -8,10 +8,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, Tag, VersionedResolver
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.tag import Tag
 
 from quadriga.wire.errors import InputError
 
@@ -38,12 +40,12 @@ _CORE_RULES: tuple[tuple[str, Callable[[str], object]], ...] = (
 
 
 def core_scalar(text: str) -> object:
-    """What YAML 1.2 makes of unquoted text, with 1_000 as a number too."""
+    """Reads unquoted text by YAML 1.2's core schema, and takes 1_000 for a number too."""
     return next((read(text) for rule, read in _CORE_RULES if re.fullmatch(rule, text)), text)
 
 
 def read_yaml(source: bytes | str, read_scalar: ScalarReader, path: KeyPath = ()) -> object:
-    """One document, as if it stood under the keys `path`. Raises InputError."""
+    """Reads one document, as if it stood under the keys `path`. Raises InputError."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Resolver, yaml.max_depth = _Resolver, MAX_DEPTH
     yaml.composer.warn_double_anchors = False
@@ -72,7 +74,7 @@ class _Resolver(VersionedResolver):
 
 
 class _Builder:
-    """Builds each alias anew, so a later change to one place leaves the others alone."""
+    """Builds values from nodes. Each use of an alias is a copy, and counts against the limits."""
 
     def __init__(self, read_scalar: ScalarReader) -> None:
         self._read_scalar = read_scalar
@@ -82,7 +84,7 @@ class _Builder:
         self._count(node)
         if depth > MAX_DEPTH:
             raise _too_deep(node.start_mark.line)
-        tag = node.tag.removeprefix(_CORE_TAG)
+        tag = str(node.tag).removeprefix(_CORE_TAG)
         if tag == "map" and isinstance(node, MappingNode):
             return self._mapping(node, path, depth + 1)
         if tag == "seq" and isinstance(node, SequenceNode):

@@ -35,7 +35,7 @@ def find_credentials(
     ca: Path | str | None = None,
     environ: Mapping[str, str] = os.environ,
 ) -> Credentials:
-    """A token or a CA outranks a folder's, and arguments outrank variables. Raises InputError."""
+    """Prefers a token or CA to a folder's, and arguments to variables. Raises InputError."""
     given = _gather(folder, token, ca)
     if given.token and given.ca:
         return given
@@ -48,7 +48,7 @@ def find_credentials(
 
 
 def credentials_folder(folder: Path | str) -> Path:
-    """Raises InputError unless it has the shape of one."""
+    """Returns the folder's absolute path. Raises InputError if it holds no credentials."""
     path = Path(folder).expanduser().absolute()
     try:
         names = {entry.name for entry in path.iterdir()}
@@ -63,7 +63,7 @@ def credentials_folder(folder: Path | str) -> Path:
 
 
 def read_text(file: Path) -> str:
-    """Raises InputError, which never quotes the file."""
+    """Reads a file that may be secret. Raises InputError, which never quotes its contents."""
     try:
         return file.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -73,7 +73,7 @@ def read_text(file: Path) -> str:
 
 
 def read_ca(file: Path) -> str:
-    """Raises InputError."""
+    """Reads a certificate authority in PEM form. Raises InputError."""
     text = read_text(file)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
@@ -85,7 +85,7 @@ def read_ca(file: Path) -> str:
 
 
 def write_private(file: Path, text: str) -> None:
-    """For its owner alone, and whole or not at all. Raises OSError."""
+    """Atomically writes a file that only its owner can read. Raises OSError."""
     file.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=file.parent, prefix=".", delete=False) as draft:
         draft.write(text)

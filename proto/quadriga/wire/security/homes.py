@@ -34,7 +34,7 @@ def make_private(home: Path, patterns: Collection[str], markers: Collection[str]
 
 
 def restrict(path: Path) -> None:
-    """Takes away all access but its owner's. What a link leads to is the user's to share.
+    """Takes away all access but the owner's. A symbolic link's target is left as it is.
 
     Raises OSError, and InputError if it belongs to someone else.
     """
@@ -46,7 +46,7 @@ def restrict(path: Path) -> None:
         try:
             path.chmod(stat.S_IMODE(mode) & ~0o077)
         except OSError as error:
-            # A mount point of root's, or a file system whose mount options set every mode.
+            # We cannot change root's mount point, or a file system whose mount options fix modes.
             if error.errno not in (errno.EPERM, errno.ENOTSUP):
                 raise
 

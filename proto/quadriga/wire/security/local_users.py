@@ -23,7 +23,7 @@ class Listener(enum.Enum):
 
 
 def is_trusted(uid: int | None) -> bool:
-    """This process's own user, and root, who could become that user anyway."""
+    """Trusts this process's own user, and root, who could become that user anyway."""
     return uid in (os.geteuid(), 0)
 
 
@@ -35,7 +35,7 @@ def user_name(uid: int) -> str:
 
 
 def numeric_hosts(host: str) -> tuple[str, ...]:
-    """localhost is two addresses, and a different user may listen at each."""
+    """Expands localhost to its two addresses, since a different user may listen at each."""
     return ("127.0.0.1", "::1") if host.lower() == "localhost" else (host,)
 
 
@@ -45,7 +45,7 @@ def is_trusted_caller(caller: tuple[str, int], server: tuple[str, int]) -> bool:
 
 
 def who_listens(host: str, port: int) -> Listener:
-    """At a numeric loopback address. One that answers for an unknown user is a stranger."""
+    """Tells who listens at a numeric loopback address. An unknown owner counts as a stranger."""
     local = Endpoint.of(host, port)
     owner = _socket_owner(local, None)
     if owner is None:
@@ -66,7 +66,7 @@ def _socket_owner(local: Endpoint, remote: Endpoint | None) -> int | None:
 
 @functools.cache
 def _has_sock_diag() -> bool:
-    """macOS has none, and neither do some sandboxes that pass for Linux, such as gVisor."""
+    """Tries sock_diag, which macOS lacks, as do some Linux sandboxes such as gVisor."""
     if sys.platform != "linux":
         return False
     with socket.create_server(("127.0.0.1", 0)) as probe:

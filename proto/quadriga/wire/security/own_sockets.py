@@ -1,4 +1,4 @@
-"""Looks for a TCP socket among this user's processes, which any system lets a user list."""
+"""Finds a TCP socket among this user's own processes, for systems without sock_diag."""
 
 import itertools
 import os
@@ -12,12 +12,12 @@ from quadriga.wire.security.sock_diag import Endpoint
 
 _CONNECTED = (psutil.CONN_ESTABLISHED, psutil.CONN_FIN_WAIT1, psutil.CONN_FIN_WAIT2)
 
-# Only where to look first: the same few processes call again and again.
+# These are searched first, since the same few processes call again and again.
 _recent_pids: deque[int] = deque(maxlen=16)
 
 
 def is_own_socket(local: Endpoint, remote: Endpoint | None) -> bool:
-    """Whether one is connected from `local` to `remote`, or else listens there."""
+    """Whether this user has a socket from `local` to `remote`, or with no `remote` a listener."""
     for pid in itertools.chain(_recent_pids.copy(), _newest_pids()):
         with suppress(psutil.Error):
             process = psutil.Process(pid)

@@ -31,7 +31,7 @@ class ServerCertificate:
 
 
 def load_server_certificate(folder: Path) -> ServerCertificate:
-    """Raises InputError for one that no client would accept."""
+    """Loads a folder's certificate and key. Raises InputError if no client would accept them."""
     file, key_file = folder / CERTIFICATE_FILE, folder / KEY_FILE
     if not file.exists():
         raise InputError(
@@ -54,7 +54,7 @@ def load_server_certificate(folder: Path) -> ServerCertificate:
 
 
 def read_certificate(file: Path) -> x509.Certificate:
-    """The first in the file. Raises InputError."""
+    """Reads the first certificate in a PEM file. Raises InputError."""
     text = read_text(file)
     try:
         return x509.load_pem_x509_certificate(text.encode())
@@ -63,7 +63,7 @@ def read_certificate(file: Path) -> x509.Certificate:
 
 
 def names_in(certificate: x509.Certificate) -> tuple[str, ...]:
-    """Its host names, addresses and URIs."""
+    """Returns the host names, addresses and URIs for which the certificate is valid."""
     return tuple(
         str(name.value)
         for extension in certificate.extensions

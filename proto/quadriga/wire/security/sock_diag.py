@@ -1,4 +1,4 @@
-"""Asks Linux who owns one TCP socket; see sock_diag(7). It takes as long however many are open."""
+"""Asks Linux who owns a TCP socket, in constant time. See sock_diag(7)."""
 
 import errno
 import os
@@ -29,9 +29,9 @@ class Endpoint(NamedTuple):
 
 
 def socket_owner(local: Endpoint, remote: Endpoint | None) -> int | None:
-    """The uid of the socket that is connected from `local` to `remote`, or else listens there.
+    """Returns the uid of the socket from `local` to `remote`, or with no `remote` of the listener.
 
-    None if no process holds such a socket. Raises OSError.
+    Returns None if no process holds such a socket. Raises OSError.
     """
     with socket.socket(_AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
         kernel.send(_question(local, remote))
@@ -49,7 +49,7 @@ def socket_owner(local: Endpoint, remote: Endpoint | None) -> int | None:
 
 
 def _question(local: Endpoint, remote: Endpoint | None) -> bytes:
-    """An inet_diag_req_v2 for exactly one socket."""
+    """Packs an inet_diag_req_v2 that asks for exactly one socket."""
     family = socket.AF_INET if local.host.version == 4 else socket.AF_INET6
     remote_host, remote_port = (remote.host.packed, remote.port) if remote else (b"", 0)
     body = (

@@ -18,7 +18,7 @@ class Role(StrEnum):
     WORKER = "worker"
 
     def includes(self, other: str) -> bool:
-        """People's roles are a ladder. A worker stands beside it."""
+        """An admin includes a user, and a user a viewer. The worker's role is separate."""
         return other == self or other in _BELOW.get(self, ())
 
 
@@ -36,7 +36,7 @@ def has_token_shape(text: str) -> bool:
 
 
 def token_hash(token: str) -> str:
-    """All that a coordinator keeps. 256 random bits need no salt and no slow hash."""
+    """Returns what a coordinator stores of a token. 256 random bits need no salt or slow hash."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
@@ -50,7 +50,7 @@ def parse_role(text: str) -> Role:
 
 
 def check_holder(name: str) -> str:
-    """The name that a token is made out to. Raises InputError."""
+    """Checks and returns the name of a token's holder. Raises InputError."""
     if len(name) > _MAX_NAME_LENGTH or not re.fullmatch(r"\w[\w.@+-]*", name):
         raise InputError(
             f"A token's name cannot be {reprlib.repr(name)}. Use up to {_MAX_NAME_LENGTH} "

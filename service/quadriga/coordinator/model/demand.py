@@ -1,4 +1,4 @@
-"""What a job asks of workers, in a form that like jobs share."""
+"""What a job needs from workers, as a value that is equal for jobs with equal needs."""
 
 import functools
 from typing import NamedTuple
@@ -20,19 +20,19 @@ class Demand(NamedTuple):
     """The devices come in groups of this many, and each group takes one microbatch at a time."""
 
     def rounds(self, devices: int) -> int:
-        """Accumulation rounds in a step, which is what more devices shorten."""
+        """Returns the rounds of gradient accumulation in a step, which more devices reduce."""
         return accumulation_rounds(self.microbatches, devices // self.tensor, self.deterministic)
 
     def enough_for(self, rounds: int) -> int:
-        """The fewest devices that take at most that many rounds."""
+        """Returns the fewest devices that need at most that many rounds."""
         return max(self.fewest, -(-self.microbatches // rounds) * self.tensor)
 
     def at_most(self, devices: int) -> "Demand":
-        """Below `fewest`, that is a demand which nothing meets."""
+        """Caps the demand. With a cap below `fewest`, nothing can meet the result."""
         return self._replace(most=devices) if devices < self.most else self
 
     def minimum(self) -> "Demand":
-        """The same, but content with the fewest devices that can be had."""
+        """Returns the same demand, but preferring the fewest devices that can be had."""
         return self._replace(microbatches=1)
 
 
@@ -49,7 +49,7 @@ def demand_of(spec: spec_pb2.JobSpec) -> Demand:
 
 @functools.lru_cache(maxsize=1024)
 def _interned(demand: Demand) -> Demand:
-    """One object for equal demands, which a pass over a long queue need not compare."""
+    """Returns one object for equal demands, so that a pass compares them by identity."""
     return demand
 
 

@@ -1,4 +1,4 @@
-"""Decides whether an attempt is over, and tells its first cause from the echoes."""
+"""Decides whether an attempt is over, and tells the root cause from the failures it set off."""
 
 from operator import attrgetter
 
@@ -6,11 +6,11 @@ from quadriga.coordinator.model import goodput
 from quadriga.coordinator.model.entities import Attempt, Cause, Job
 from quadriga.v1 import job_pb2
 
-# Reports race. After one death, an earlier one may still be on its way for this long.
+# After one rank dies, wait this long for the report of an earlier death that is still on its way.
 SETTLE_SECONDS = 0.25
-# The wait for the other ranks' stacks, or for the cause of an echo.
+# After a stall or a lost peer, wait this long for the other ranks' stacks or the root cause.
 INQUIRY_SECONDS = 5.0
-# From a request to stop until the trainers are killed. A person waits for a cancel.
+# The time from a request to stop until the trainers are killed. A person waits for a cancel.
 CANCEL_SECONDS = 30.0
 STOP_SECONDS = 120.0
 SAVE_SECONDS = 600.0
@@ -20,9 +20,9 @@ _earliest = attrgetter("time")
 
 
 def decide_end_cause(job: Job, everyone_answered: bool, now: float) -> Cause | None:
-    """The cause of the newest attempt's end, or None if it is too early to say.
+    """Returns the cause of the newest attempt's end, or None if it is too early to say.
 
-    `everyone_answered`: each worker with a live rank has called since the trouble began.
+    `everyone_answered` says that each worker with a live rank has called since the first failure.
     """
     attempt = job.attempt
     if success := success_of(attempt):
@@ -33,7 +33,7 @@ def decide_end_cause(job: Job, everyone_answered: bool, now: float) -> Cause | N
         return None
     causes = primary_causes(attempt)
     if lost := [cause for cause in causes if cause.outcome == job_pb2.OUTCOME_WORKER_LOST]:
-        # Its peers notice long before the coordinator does, so times prove nothing here.
+        # A lost worker's peers fail long before it times out, so it is the cause even if later.
         return min(lost, key=_earliest)
     has_death = any(cause.outcome != job_pb2.OUTCOME_HUNG for cause in causes)
     patience = SETTLE_SECONDS if has_death else INQUIRY_SECONDS
@@ -44,13 +44,13 @@ def decide_end_cause(job: Job, everyone_answered: bool, now: float) -> Cause | N
 
 
 def success_of(attempt: Attempt) -> Cause | None:
-    """Rank 0 makes the last checkpoint whole, so its word is enough."""
+    """Returns rank 0's exit if it succeeded. That is enough: it commits the last checkpoint."""
     cause = attempt.ranks[0].exit
     return cause if cause and cause.outcome == job_pb2.OUTCOME_SUCCEEDED else None
 
 
 def primary_causes(attempt: Attempt) -> list[Cause]:
-    """The deaths and stalls that do not call themselves echoes."""
+    """Returns the ranks' failures and stalls, other than those of merely losing a peer."""
     return [
         cause
         for rank in attempt.ranks

@@ -15,7 +15,7 @@ from quadriga.wire.jobs.spec_message import set_fields
 Outcome: TypeAlias = job_pb2.Outcome.ValueType
 JobState: TypeAlias = job_pb2.JobState.ValueType
 
-# Sorts jobs: the higher priority first, then the earlier turn.
+# Sorts the queue: the higher priority first, then the earlier turn.
 QueueKey = tuple[int, int]
 
 
@@ -52,9 +52,9 @@ class Attempt(Record):
     number: int
     ranks: list[Rank]
     start_time: float
-    # It started while a job ahead of it was waiting, and must give way to that job.
+    # It started while a job ahead of it in the queue was waiting, and must give way to that job.
     backfilled: bool
-    # The job's as of the start, so that an assignment does not change as training goes on.
+    # These two are copied from the job at the start, so that the assignment never changes.
     checkpoint: Checkpoint | None
     history_step: int
     rendezvous_address: str = ""
@@ -97,7 +97,7 @@ class Attempt(Record):
 
 
 class Profile(Record):
-    """A trace that was asked of one attempt."""
+    """A request for a profiler trace of one attempt."""
 
     number: int
     request_id: str
@@ -127,7 +127,7 @@ class Job(Record):
     request_id: str
     request_digest: str
     create_time: float
-    turn: int
+    turn: int  # Orders the jobs of one priority. A resumed job gets a new one.
     queued_time: float
     # The name on the token that submitted it. Empty where no tokens are checked.
     user: str = ""
@@ -146,15 +146,15 @@ class Job(Record):
     # The digest of each recent resume request, by its id.
     resume_requests: dict[str, str] = {}
     profiles: list[Profile] = []
-    # Its log, history and bundle have been given up for their age.
+    # Its log, history and bundle were deleted at the end of the retention period.
     expired: bool = False
-    # The folder of the SQLite database that the job's paths are true for.
+    # The coordinator's home for which the job's paths are valid. See relocation.py.
     home: str = ""
     # Its home is a copy, and its checkpoint location is the original's too.
     shares_checkpoints: bool = False
     # The value that was submitted for each key of the spec that has changed since.
     submitted_keys: dict[str, Any] = {}
-    # From `resume --allow-changed-data` until an attempt has started on the new data.
+    # True from `resume --allow-changed-data` until an attempt has started on the new data.
     allows_changed_data: bool = False
     # state/bundle_changes.py explains these three.
     files_read: list[str] = field(default_factory=lambda: [EVERYTHING])
@@ -175,7 +175,7 @@ class Job(Record):
         self.queue_key: QueueKey = (-spec.priority, turn)
 
     def move_checkpoints(self, location: str) -> None:
-        """Changes the paths alone."""
+        """Rewrites the job's checkpoint paths. It moves no files."""
         known = [self.training.checkpoint, self.training.best_checkpoint]
         for checkpoint in filter(None, [*known, *(past.checkpoint for past in self.attempts)]):
             checkpoint.path = f"{location}/{checkpoint.path.rpartition('/')[2]}"
@@ -211,9 +211,9 @@ class WorkerKind(NamedTuple):
 class Worker(Record):
     info: worker_pb2.WorkerInfo
     last_seen_time: float
-    # By an operator, which outlasts the agent.
+    # An operator has drained it. That holds through restarts of its agent.
     drained: bool = False
-    # By the agent itself, which is shutting down.
+    # Its agent is shutting down.
     draining: bool = False
     has_left: bool = False
     lost: bool = False
@@ -267,7 +267,7 @@ class Worker(Record):
 
     @property
     def is_retired(self) -> bool:
-        """Lost on purpose: its agent was shutting down, or an operator had drained it."""
+        """Whether it left on purpose: its agent was shutting down, or an operator drained it."""
         return self.lost and (self.draining or self.drained)
 
     @property
@@ -276,7 +276,7 @@ class Worker(Record):
 
 
 def outcome_name(outcome: Outcome) -> str:
-    """As in "worker_lost"."""
+    """Returns the outcome's name as users see it, such as "worker_lost"."""
     return job_pb2.Outcome.Name(outcome).removeprefix("OUTCOME_").lower()
 
 

@@ -13,7 +13,7 @@ UNREPORTED = "unreported"
 
 
 def reported_seconds(seconds_spent: Mapping[str, float]) -> dict[str, float]:
-    """The known uses with a sensible value."""
+    """Keeps the known uses of time that have a finite, positive value."""
     return {
         use: seconds
         for use, seconds in seconds_spent.items()
@@ -22,7 +22,7 @@ def reported_seconds(seconds_spent: Mapping[str, float]) -> dict[str, float]:
 
 
 def record_progress(job: Job, seconds: Mapping[str, float], time: float) -> None:
-    """Books what rank 0 reported at `time`."""
+    """Records the seconds that rank 0 reported at `time`."""
     attempt = job.attempt
     for use, amount in seconds.items():
         job.training.spend(use, amount)
@@ -46,7 +46,7 @@ def record_rollback(job: Job, restored_step: int) -> None:
 
 
 def record_end(job: Job, now: float) -> None:
-    """Books what is left of the newest attempt's time."""
+    """Records the time of the newest attempt that no report has accounted for."""
     attempt = job.attempt
     succeeded = attempt.cause and attempt.cause.outcome == job_pb2.OUTCOME_SUCCEEDED
     use = SHUTDOWN if succeeded or attempt.stop else LOST
@@ -56,13 +56,13 @@ def record_end(job: Job, now: float) -> None:
 
 
 def record_wait(job: Job, now: float) -> None:
-    """Books the stay in the queue that ends now."""
+    """Records the wait in the queue that ends now. The wait for the first start does not count."""
     if job.attempts:
         job.training.spend(WAITING, now - job.queued_time)
 
 
 def seconds_spent(job: Job, now: float) -> dict[str, float]:
-    """What is booked, and the stretch that is still open."""
+    """Returns the recorded seconds by use, plus the time since the last record."""
     seconds = dict(job.training.seconds)
     if job.has_ended or not job.attempts:
         return seconds

@@ -25,7 +25,7 @@ class _Bucket:
 
 
 class RecentSteps:
-    """Buckets go by the coordinator's clock, and speeds by the trainer's: the two may differ."""
+    """Sums up steps in buckets. Those use the coordinator's clock, and speeds the trainer's."""
 
     def __init__(self) -> None:
         self._buckets: list[_Bucket] = []
@@ -47,7 +47,7 @@ class RecentSteps:
         self._step, self._step_time, self._arrival_time = step, time, now
 
     def peak_grad_norm(self, now: float) -> float | None:
-        """A norm that was NaN counts as infinite."""
+        """Returns the window's largest gradient norm, where NaN counts as infinite."""
         peak = max((bucket.peak_grad_norm for bucket in self._window(now)), default=-math.inf)
         return peak if peak > -math.inf else None
 

@@ -41,7 +41,7 @@ def charge(job: Job, cause: Cause) -> str | None:
 
 
 def backoff_seconds(job: Job, cause: Cause) -> float:
-    """A job waits for its storage, and when it keeps failing before its first step."""
+    """Returns the pause after a storage fault, or after repeated failures before the first step."""
     if cause.outcome == job_pb2.OUTCOME_STORAGE_FAULT:
         return min(MAX_STORAGE_BACKOFF_SECONDS, 2.0 ** (job.retries.storage_faults - 1))
     false_starts = job.retries.false_starts
@@ -51,7 +51,7 @@ def backoff_seconds(job: Job, cause: Cause) -> float:
 
 
 def workers_to_avoid(job: Job) -> list[str]:
-    """Where it has just failed. That includes storage faults: a mount may be gone on one host."""
+    """Lists where the job has just failed. Storage faults count: one host may lack a mount."""
     recent = job.attempts[-STORAGE_RETRIES:] if job.retries.storage_faults else []
     return job.failed_on + [
         attempt.cause.worker_id

@@ -35,7 +35,7 @@ class TrainerSetup(Record):
 
 class TrainingProgress(Record):
     step: int = 0
-    # The history has no gap up to here.
+    # The stored history has no gap up to this step.
     history_step: int = 0
     metrics: dict[str, float] = {}
     setup: TrainerSetup | None = None
@@ -46,14 +46,14 @@ class TrainingProgress(Record):
     checkpoint_count: int = 0
     checkpoint_seconds: float | None = None
     events: list[Event] = []
-    # Those that a rollback has voided stay in the first count, since Prometheus needs it to rise.
+    # The first is a Prometheus counter and must not fall, so a rollback raises the second instead.
     skipped_steps: int = 0
     voided_skipped_steps: int = 0
     loss_spikes: int = 0
     gradient_spikes: int = 0
     non_finite_time: float | None = None
     seconds: dict[str, float] = {}
-    # The steps that seconds["steps"] went into.
+    # How many steps seconds["steps"] covers.
     timed_steps: int = 0
 
     def __post_init__(self) -> None:
@@ -72,9 +72,9 @@ class TrainingProgress(Record):
             self._update_latest(values)
 
     def roll_back(self, step: int, stored: Iterable[job_pb2.StepMetrics]) -> None:
-        """Voids what came after `step`.
+        """Forgets the steps after `step`.
 
-        `stored` is the end of what remains, oldest first, and the skipped steps among the rest.
+        `stored` has the last steps that remain, oldest first, then the skipped ones that go.
         """
         self.step = self.history_step = min(step, self.history_step)
         self.metrics = {}
@@ -99,7 +99,7 @@ class TrainingProgress(Record):
             self.seconds[use] = self.seconds.get(use, 0.0) + seconds
 
     def _update_latest(self, values: Mapping[str, float]) -> None:
-        # The one name whose absence means something: that the step was applied.
+        # Other metrics keep their last value, but a step without `skipped` was applied.
         self.metrics.pop(metric_names.SKIPPED, None)
         self.metrics.update(values)
         while len(self.metrics) > metric_names.MAX_NAMES:

@@ -1,4 +1,4 @@
-"""When an elastic job that has room to grow should stop and take it."""
+"""Decides when an elastic job should restart to take more devices that are free."""
 
 from quadriga.coordinator.model import goodput
 from quadriga.coordinator.model.entities import Job
@@ -22,7 +22,7 @@ def should_grow(job: Job, now: float) -> bool:
 
 
 def _flaps(job: Job, now: float) -> int:
-    """How often the job has lately grown, only to lose devices again."""
+    """Counts how often the job has lately grown, only to lose devices again."""
     return sum(
         attempt.cause.outcome == job_pb2.OUTCOME_RESIZED and later.device_count < grown.device_count
         for attempt, grown, later in zip(

@@ -21,12 +21,12 @@ class WorkerIndex:
 
     def __init__(self, workers: Iterable[Worker]) -> None:
         self.workers = {worker.id: worker for worker in workers}
-        # For each worker, those sets of traits asked for so far that it matches.
+        # For each worker, the sets of traits that have been looked up and that it matches.
         self.matched: defaultdict[str, tuple[frozenset[Trait], ...]] = defaultdict(tuple)
         self._matches: dict[frozenset[Trait], dict[WorkerKind, list[str]]] = {}
 
     def matching(self, traits: frozenset[Trait]) -> dict[WorkerKind, list[str]]:
-        """The ids of the workers that have all of `traits`, by kind."""
+        """Returns the ids of the workers that have all of `traits`, by kind."""
         if traits not in self._matches:
             rarest = min((self._by_trait[trait] for trait in traits), key=len, default=None)
             kinds = self._matches[traits] = defaultdict(list)
@@ -46,7 +46,7 @@ class WorkerIndex:
 
 
 class GangShape(NamedTuple):
-    """A way to meet a demand. The smallest is the best."""
+    """A number of hosts and devices that meets a demand. The one that sorts first is the best."""
 
     rounds: int
     is_gang: bool
@@ -61,13 +61,13 @@ class GangShape(NamedTuple):
 class WorkerPool:
     def __init__(self, kind: WorkerKind, devices_per_host: int) -> None:
         self.kind = kind
-        # Of use for a slice only, whose hosts are all alike.
+        # Only a TPU slice uses this. Its hosts are all alike.
         self._devices_per_host = devices_per_host
         # Worker ids by the devices that they offer. The inner dicts are ordered sets.
         self.offering: defaultdict[int, dict[str, None]] = defaultdict(dict)
 
     def with_at_least(self, devices: int) -> Iterator[str]:
-        """The tightest fit first, which keeps whole workers free for large jobs."""
+        """Yields worker ids, the tightest fit first, to keep whole workers free for large jobs."""
         for count in sorted(self.offering):
             if count >= devices:
                 yield from self.offering[count]
@@ -94,7 +94,7 @@ class WorkerPool:
 
 
 class DeviceOffers:
-    """The devices that each worker of a fleet offers, for some meaning of "offers"."""
+    """Counts the devices that each worker offers: all its own, those free, or those free soon."""
 
     def __init__(self, index: WorkerIndex, by_worker: dict[str, int]) -> None:
         self._index = index
@@ -102,7 +102,7 @@ class DeviceOffers:
         self._pools: dict[frozenset[Trait], dict[WorkerKind, WorkerPool]] = {}
 
     def add(self, worker_id: str, devices: int) -> None:
-        """Ignores a worker outside the fleet. A negative number takes devices."""
+        """Adds devices, or takes them if negative. A worker outside the index is ignored."""
         if devices == 0 or worker_id not in self.by_worker:
             return
         before = self.by_worker[worker_id]
@@ -152,7 +152,7 @@ class DeviceOffers:
         return Allocation(worker_ids, shape.devices_each)
 
     def fit_avoiding(self, demand: Demand, worker_ids: Iterable[str]) -> Allocation | None:
-        """Uses those workers only if the demand cannot be met without them."""
+        """Fits the demand, and uses these workers only if it cannot be met without them."""
         hidden = {id_: self.by_worker.get(id_, 0) for id_ in worker_ids}
         for worker_id, devices in hidden.items():
             self.add(worker_id, -devices)

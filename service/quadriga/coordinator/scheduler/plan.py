@@ -11,7 +11,8 @@ from quadriga.coordinator.scheduler.quotas import Quotas
 
 
 class Allocation(NamedTuple):
-    # In rank order.
+    """The workers that a job gets, in rank order, and how many devices on each."""
+
     worker_ids: list[str]
     devices_each: int
 
@@ -43,10 +44,10 @@ class SchedulingPlan:
     held_devices: Counter[str] = field(default_factory=Counter)
     # The ids of jobs whose devices are promised, but still being vacated.
     promised: set[str] = field(default_factory=set)
-    # It left starts or preemptions for another pass.
+    # The pass reached its limit of starts or preemptions, and left the rest to the next.
     is_partial: bool = False
     valid_until: float = math.inf
-    # Sentences for `unmeetable`, made when somebody asks.
+    # Caches why each of the `unmeetable` demands cannot be met.
     reasons: dict[Demand, str] = field(default_factory=dict)
 
     @property

@@ -25,7 +25,7 @@ def plan_scheduling_pass(
     now: float,
     quotas: Quotas,
 ) -> SchedulingPlan:
-    """`queue` is in the order of the jobs' places."""
+    """Decides which jobs start, stop or could grow. `queue` must be sorted by `queue_key`."""
     plan = SchedulingPlan(quotas)
     planner = _Planner(plan, WorkerIndex(w for w in workers if w.takes_jobs), running, now)
     has_quotas = bool(quotas)
@@ -63,7 +63,7 @@ class _Planner:
                 self._holders.append(job)
         for job in running if plan.quotas else ():
             plan.held_devices[job.user] += job.attempt.device_count
-        # Of each user's quota: what is held, and what is kept for the user's waiting jobs.
+        # The part of each user's quota that is held, or reserved for the user's waiting jobs.
         self._claimed = Counter(plan.held_devices)
         self._has_ending_jobs = len(self._holders) < len(running)
         self._weakest = max(map(preemption_key, self._holders), default=None)
@@ -72,7 +72,7 @@ class _Planner:
         self._someone_waits = False
 
     def serve_within(self, quota: int, job: Job) -> None:
-        """A job that waits for its user's quota keeps nothing from other users' jobs."""
+        """Serves a job within its user's quota. One that waits for the quota reserves nothing."""
         plan = self.plan
         if job.user in plan.over_quota or (at_best := job.demand.at_most(quota)) in plan.unmeetable:
             return
@@ -83,11 +83,11 @@ class _Planner:
             plan.over_quota[job.user] = job.queue_key
         else:
             allocation = None if demand in plan.blocked else self.serve(job, demand)
-            # Or the user's small jobs could take the quota in turns, and starve a large one.
+            # A waiting job claims quota too, or the user's small jobs could starve a large one.
             self._claimed[job.user] += allocation.device_count if allocation else demand.fewest
 
     def serve(self, job: Job, demand: Demand) -> Allocation | None:
-        """Returns the devices that the job gets or is promised."""
+        """Starts the job, reserves devices for it or blocks it. Returns the devices, if any."""
         is_pausing = self._now < job.not_before
         if is_pausing:
             self.plan.valid_until = min(self.plan.valid_until, job.not_before)
@@ -142,7 +142,7 @@ class _Planner:
         self.plan.unmeetable.add(demand)
 
     def _promise(self, allocation: Allocation) -> None:
-        """Keeps devices from the jobs further back, using those being vacated first."""
+        """Reserves devices against the jobs further back, using those being vacated first."""
         self._free_soon.take(allocation)
         if self._preemptor:
             self._preemptor.offers.take(allocation)

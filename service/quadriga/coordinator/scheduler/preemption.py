@@ -11,16 +11,16 @@ from quadriga.coordinator.scheduler.plan import Allocation
 
 
 def preemption_key(job: Job) -> QueueKey:
-    """A running job gives way to a waiting one whose place is before this.
+    """A running job gives way to any waiting job whose `queue_key` sorts before this key.
 
-    One that started in its turn stands before all of its priority, and a backfilled one only
-    where it stood in line. That is why backfill cannot starve a large job.
+    A job that started in its turn yields only to a higher priority. A backfilled one also yields to
+    the jobs that it overtook, which is why backfill cannot starve a large job.
     """
     return job.queue_key if job.attempt.backfilled else (job.queue_key[0], 0)
 
 
 class Preemptor:
-    """Serves waiting jobs in their order. Each can displace fewer jobs than the one before."""
+    """Finds victims for waiting jobs, in queue order: each can displace fewer than the last."""
 
     def __init__(self, index: WorkerIndex, free_soon: DeviceOffers, holders: Iterable[Job]) -> None:
         self._free_soon = free_soon
@@ -32,7 +32,7 @@ class Preemptor:
             self.offers.release(job)
 
     def preempt_for(self, job: Job, demand: Demand) -> tuple[Allocation, list[Job]] | None:
-        """Where the job can go, and who must leave for that. Their devices join `soon`."""
+        """Returns the job's devices and the victims, whose devices it adds to `free_soon`."""
         while self._holders and preemption_key(self._holders[-1]) <= job.queue_key:
             safe = self._holders.pop()
             if safe.id not in self._displaced:

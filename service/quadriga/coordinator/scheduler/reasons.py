@@ -42,7 +42,7 @@ def _quota(job: Job, quota: int | None) -> str:
 
 def _why_pausing(job: Job, now: float) -> str:
     if (cause := job.attempt.cause) and cause.outcome == job_pb2.OUTCOME_STORAGE_FAULT:
-        # No countdown: these pauses are long, and whoever follows the job is shown each change.
+        # No countdown here: the pause is long, and `watch` would print a line for each second.
         seconds = round(job.not_before - job.queued_time)
         return f"Its storage failed. It is tried again after a pause of {seconds} s."
     return f"Its last attempt failed. It starts again in {math.ceil(job.not_before - now)} s."

@@ -1,4 +1,4 @@
-"""Which files of its bundle a job has read, and its change to a bundle with other unread files.
+"""Tracks the files that a job has read, so that a resume can replace those that it has not.
 
 A file that is only in the new bundle cannot have been read, but the task may have looked for it.
 So that bundle is on trial until a step completes: a task that opens such a file as it starts
@@ -39,6 +39,6 @@ def note_reads(
 
 
 def note_progress(job: Job, rank: Rank) -> None:
-    """An agent of an earlier version runs a trainer without watching it."""
+    """Assumes that everything was read if the agent is too old to report a trainer's reads."""
     if job.bundle_digest and not rank.is_watched:
         job.files_read = [EVERYTHING]

@@ -12,9 +12,9 @@ MIN_SKEW_SECONDS = 0.1
 
 
 def correct_event_times(worker: Worker, request: ReconcileRequest, now: float) -> None:
-    """Puts the request's events on the coordinator's clock, since a gang's earliest is its cause.
+    """Moves events' times to the coordinator's clock, since a gang's earliest failure is its cause.
 
-    The quickest recent call comes closest to showing the difference between the clocks alone.
+    The smallest delay among recent calls is the best estimate of the skew between the clocks.
     """
     if not request.HasField("send_time"):
         return
@@ -30,7 +30,7 @@ def correct_event_times(worker: Worker, request: ReconcileRequest, now: float) -
 
 
 def follow_clock(cluster: Cluster, seconds: float) -> None:
-    """The coordinator's clock was set ahead by this much. What is under way moves with it."""
+    """Moves every deadline and running timer, after the clock has jumped ahead by `seconds`."""
     for worker in cluster.workers.values():
         worker.deadline += seconds
         worker.last_seen_time += seconds
@@ -50,7 +50,7 @@ def follow_clock(cluster: Cluster, seconds: float) -> None:
 
 
 def bound_pauses(cluster: Cluster, now: float) -> None:
-    """The coordinator that stored them may have had a clock that was far ahead of this one."""
+    """Caps stored pauses, since the coordinator that set them may have had a fast clock."""
     for worker in cluster.workers.values():
         if (worker.quarantined_until or 0.0) > now + QUARANTINE_SECONDS:
             worker.quarantined_until = now + QUARANTINE_SECONDS

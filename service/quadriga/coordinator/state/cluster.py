@@ -24,7 +24,7 @@ class Changes:
 
     jobs: dict[int, Job] = field(default_factory=dict)
     attempts: dict[tuple[int, int], Attempt] = field(default_factory=dict)
-    # None deletes.
+    # None means that the worker's row is to be deleted.
     workers: dict[str, Worker | None] = field(default_factory=dict)
     # Stored steps after these are deleted before `steps` are added.
     void_after: dict[int, int] = field(default_factory=dict)
@@ -33,11 +33,11 @@ class Changes:
     )
     logs: list[tuple[int, job_pb2.LogLine]] = field(default_factory=list)
     deleted_jobs: set[int] = field(default_factory=set)
-    # The jobs whose steps and logs are left for the collector.
+    # The jobs whose steps and logs the RetentionCleaner is to delete.
     jobs_to_purge: set[int] = field(default_factory=set)
 
     def __bool__(self) -> bool:
-        # The rest never changes without its job.
+        # The other fields only ever change together with a job.
         return bool(self.jobs or self.workers or self.deleted_jobs)
 
     def delete_job(self, job: Job) -> None:
@@ -53,7 +53,7 @@ class Changes:
 
 @dataclass
 class Notifications:
-    """Who should be told at once."""
+    """The workers and jobs whose waiting calls should be woken, and new waits for the histogram."""
 
     worker_ids: set[str] = field(default_factory=set)
     job_ids: set[str] = field(default_factory=set)
@@ -62,12 +62,12 @@ class Notifications:
 
 class Removal(NamedTuple):
     time: float
-    # What is left of a job that has expired. None if it was deleted.
+    # The job, if it has only expired. None if it was deleted.
     survivor: Job | None
 
 
 class Cluster:
-    """Keeps the indexes right. The rules are in the modules beside this one."""
+    """Holds the jobs and workers, and their indexes. The modules beside this one change them."""
 
     def __init__(self, worker_timeout_seconds: float, quotas: Quotas | None = None) -> None:
         self.worker_timeout_seconds = worker_timeout_seconds
@@ -78,11 +78,11 @@ class Cluster:
         self.queue: list[Job] = []
         self.queued_by_user: Counter[str] = Counter()
         self.running: dict[str, Job] = {}
-        # The running jobs that a deadline may end.
+        # The running jobs whose attempt is stopping or failing, and so has a deadline.
         self.ending: dict[str, Job] = {}
-        # In the order of their end.
+        # The jobs that ended lately, oldest first.
         self.ended: dict[str, Job] = {}
-        # Recent ones, oldest first and by id. They correct queries that were under way.
+        # Recent removals by job id, oldest first. They correct database reads that were under way.
         self.removals: dict[str, Removal] = {}
         # Includes the jobs that only the database still holds.
         self.job_counts: Counter[JobState] = Counter()
@@ -131,7 +131,7 @@ class Cluster:
         self.jobs_by_request.pop(job.request_id, None)
 
     def present(self, stored: Job) -> Job | None:
-        """What has become of a job since it was read from the database."""
+        """Returns the current form of a job that was read from the database, or None if deleted."""
         if removal := self.removals.get(stored.id):
             return removal.survivor
         return self.jobs.get(stored.id, stored)

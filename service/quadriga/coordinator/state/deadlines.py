@@ -1,4 +1,4 @@
-"""The two things that happen to a cluster unasked: scheduling, and the passing of time."""
+"""What happens as time passes: silent workers are lost, attempts end, old jobs are forgotten."""
 
 from itertools import takewhile
 
@@ -8,7 +8,7 @@ from quadriga.coordinator.state import jobs, quarantine, workers
 from quadriga.coordinator.state.cluster import LINGER_SECONDS, Cluster
 from quadriga.v1 import job_pb2
 
-# A worker whose peers have lost it gets this long to answer, in place of the whole timeout.
+# When a gang fails, each of its workers has this long to call, in place of the whole timeout.
 ANSWER_SECONDS = 3.0
 FORGET_WORKER_SECONDS = 3600.0
 
@@ -33,7 +33,7 @@ def tick(cluster: Cluster, now: float) -> None:
 
 
 def is_awaiting_workers(cluster: Cluster, now: float) -> bool:
-    """Whether some worker is on its way to being given up."""
+    """Whether some worker has been silent for long enough that it may soon be declared lost."""
     late = now + cluster.worker_timeout_seconds / 2
     return any(not w.lost and w.deadline < late for w in cluster.workers.values()) or any(
         jobs.silent_workers(cluster, job.attempt) for job in cluster.ending.values()
@@ -41,7 +41,7 @@ def is_awaiting_workers(cluster: Cluster, now: float) -> bool:
 
 
 def extend(cluster: Cluster, seconds: float) -> None:
-    """Moves deadlines by a time for which the coordinator, not its workers, was unwell."""
+    """Extends the deadlines after the coordinator itself has stalled for `seconds`."""
     for worker in cluster.workers.values():
         worker.deadline += seconds
     for job in cluster.ending.values():
@@ -71,7 +71,7 @@ def _tick_worker(cluster: Cluster, worker: Worker, now: float) -> None:
 def _tick_ending(cluster: Cluster, job: Job, now: float) -> None:
     attempt = job.attempt
     for worker in jobs.silent_workers(cluster, attempt):
-        # Answering its held call makes a live agent call again.
+        # Answering its long poll makes an agent that is alive call again.
         cluster.notifications.worker_ids.add(worker.id)
         if worker.has_called and now >= (attempt.trouble_time or now) + ANSWER_SECONDS:
             _lose_silent(cluster, worker, now)

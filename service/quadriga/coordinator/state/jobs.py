@@ -65,7 +65,7 @@ def cancel(cluster: Cluster, job: Job, now: float) -> None:
 
 
 def resume(cluster: Cluster, job: Job, spec: spec_pb2.JobSpec, now: float) -> None:
-    """Puts an ended job at the back of the line, with fresh budgets."""
+    """Puts an ended job at the back of the queue, with fresh retry budgets."""
     if job.id not in cluster.jobs:
         cluster.remember(job)
     job.redefine(spec, cluster.next_turn())
@@ -98,7 +98,7 @@ def start(cluster: Cluster, decision: JobStart, now: float) -> None:
 
 
 def stop(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
-    """Asks the trainers to save and leave, unless they are going for an earlier reason."""
+    """Asks the trainers to save and exit, unless they are already ending for another reason."""
     attempt = job.attempt
     if attempt.stop or attempt.cause or primary_causes(attempt):
         return
@@ -117,7 +117,7 @@ def abort(cluster: Cluster, job: Job, cause: Cause) -> None:
 def note_exit(cluster: Cluster, job: Job, rank: Rank, cause: Cause, now: float) -> None:
     rank.exit = cause
     if cause.outcome == job_pb2.OUTCOME_STOPPED:
-        # If nobody asked, it got SIGTERM, and its peers are saving too.
+        # If we did not ask it to stop, it got SIGTERM from outside, and its peers are saving too.
         detail = f"The trainer on {rank.worker_id} was told to stop from outside."
         stop(cluster, job, Cause(cause.outcome, detail, rank.worker_id), now)
     elif cause.outcome != job_pb2.OUTCOME_SUCCEEDED:
@@ -133,7 +133,7 @@ def note_trouble(cluster: Cluster, job: Job, now: float) -> None:
 
 
 def silent_workers(cluster: Cluster, attempt: Attempt) -> list[Worker]:
-    """Those with a live rank that have not called since the trouble began."""
+    """Returns the workers with a live rank that have not called since the first failure."""
     if attempt.trouble_time is None:
         return []
     workers = (cluster.workers[rank.worker_id] for rank in attempt.ranks if not rank.exit)
@@ -141,7 +141,7 @@ def silent_workers(cluster: Cluster, attempt: Attempt) -> list[Worker]:
 
 
 def review(cluster: Cluster, job: Job, now: float) -> None:
-    """Ends a running job's attempt if the time has come."""
+    """Ends a running job's attempt once its cause is known."""
     attempt = job.attempt
     if not attempt.cause:
         attempt.cause = decide_end_cause(job, not silent_workers(cluster, attempt), now)
@@ -178,7 +178,7 @@ def _finish(cluster: Cluster, job: Job, state: JobState, now: float) -> None:
     job.end_time = now
     if state == job_pb2.JOB_STATE_CANCELLED:
         job.trial_bundle_digest = ""
-    job.adopt_trial_bundle()  # An error may speak of its files, and a resume must find them.
+    job.adopt_trial_bundle()  # An error may name its files, and a resume must find them.
     cluster.move(job, state)
 
 

@@ -13,7 +13,7 @@ def of_request(job: Job, request_id: str) -> Profile | None:
 
 
 def newest(job: Job) -> Profile | None:
-    """Of the newest attempt. Its trainers' assignments carry it, answered or not."""
+    """Returns the newest attempt's last request, which its assignments carry even once answered."""
     profile = job.profiles[-1] if job.profiles else None
     return profile if profile and profile.attempt == job.attempt.number else None
 
@@ -28,7 +28,7 @@ def begin(cluster: Cluster, job: Job, request_id: str, steps: int) -> Profile:
 
 
 def note_answer(job: Job, worker_id: str, reported: trainer_pb2.Profiled) -> None:
-    """Each rank answers once, and each event is applied once."""
+    """Counts one rank's answer. No rank is counted twice, since no event is applied twice."""
     if (profile := newest(job)) and profile.number == reported.number:
         profile.answers += 1
         if reported.error and not profile.error:

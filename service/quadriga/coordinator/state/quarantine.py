@@ -4,7 +4,7 @@ from quadriga.coordinator.model.entities import Cause, Job, Worker
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import job_pb2
 
-# Different jobs, so that one bad job can never do it alone.
+# Each strike must come from a different job, so that one bad job cannot quarantine a host.
 STRIKES = 3
 QUARANTINE_SECONDS = 300.0
 
@@ -30,7 +30,7 @@ def note_failure(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
 
 
 def note_first_step(cluster: Cluster, job: Job, now: float) -> None:
-    """The job works and so do its hosts. Hosts that it failed on before are to blame after all."""
+    """Clears the hosts on which the job has stepped, and blames those on which it failed before."""
     hosts = [rank.worker_id for rank in job.attempt.ranks]
     for worker in _known(cluster, hosts):
         if worker.strikes:

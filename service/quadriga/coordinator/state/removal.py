@@ -1,4 +1,4 @@
-"""The end of an ended job: it is deleted on request, or its data expires with age."""
+"""Removes an ended job: it is deleted on request, or its data expires with age."""
 
 from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.state.cluster import Cluster, Removal
@@ -13,7 +13,7 @@ def delete(cluster: Cluster, job: Job, now: float) -> None:
 
 
 def expire(cluster: Cluster, job: Job, now: float) -> None:
-    """Gives up its log, history and bundle. Its record says where the checkpoints are."""
+    """Drops the job's log, history and bundle. Its record stays, with its checkpoints' paths."""
     job.expired = True
     cluster.save(job)
     _note(cluster, job, Removal(now, survivor=job))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from quadriga.coordinator.model.entities import Attempt, Rank
 from quadriga.wire import log_limits, metric_names
 
-# An agent adds lines of its own, so a well-behaved one must stay clear of the limits here.
+# These limits are this many times the agent's, since an agent adds lines of its own.
 SLACK = 2
 
 TOO_MANY_LINES = (
@@ -22,7 +22,7 @@ TOO_MANY_NAMES = (
 
 
 def limited_line(attempt: Attempt, rank: Rank, text: str, now: float) -> str | None:
-    """What to store, if anything. The allowance adds up, so a backlog is not taken for a flood."""
+    """Returns the text to store, if any. The allowance accrues, so a backlog is not a flood."""
     seconds = max(0.0, now - attempt.start_time)
     allowance = SLACK * (log_limits.BURST_LINES + seconds * log_limits.LINES_PER_SECOND)
     was_flooding, rank.is_flooding = rank.is_flooding, rank.counted_lines >= allowance
@@ -40,7 +40,7 @@ def are_within_limits(values: Mapping[str, float]) -> bool:
 
 
 def limited_values(values: Mapping[str, float]) -> dict[str, float]:
-    """Built-in metrics come first, then short names, which leaves deep layers for last."""
+    """Keeps the built-in metrics, then the shortest names, so that deep layers go first."""
     names = [name for name in values if len(name) <= metric_names.MAX_NAME_CHARS]
     essential = metric_names.BUILT_IN | {metric_names.EVAL_LOSS}
     names.sort(key=lambda name: (name not in essential, len(name), name))

@@ -20,7 +20,7 @@ MAX_EVENT_LENGTH = 2_000
 # the skipped steps among those that go.
 EarlierSteps = Mapping[str, Sequence[job_pb2.StepMetrics]]
 
-# What a trainer or its agent can know. Anything else is taken for a crash.
+# The outcomes that a trainer or its agent may report. Any other is taken for a crash.
 _EXITS = (
     job_pb2.OUTCOME_SUCCEEDED,
     job_pb2.OUTCOME_STOPPED,
@@ -33,7 +33,7 @@ _EXITS = (
 
 
 def rollbacks(cluster: Cluster, request: ReconcileRequest) -> list[tuple[Job, int]]:
-    """The jobs that the request may set back, and to which step. They need EarlierSteps."""
+    """Lists the jobs that the request may roll back, and to which step. Each needs EarlierSteps."""
     return [
         (job, event.started.restored_step)
         for report in request.trainers
@@ -62,7 +62,7 @@ def apply_report(
             continue
         rank.sequence = sequence
         cluster.save(job, attempt)
-        # The last words of a rank that outlived its attempt often explain the end.
+        # Keep the log of a rank that outlived its attempt: it often explains the end.
         if event.HasField("log"):
             if (text := report_limits.limited_line(attempt, rank, event.log.text, now)) is not None:
                 time = event.log.time if event.log.HasField("time") else event.time
@@ -228,7 +228,7 @@ def _note_checkpoints(
     if reported.checkpoint.step > training.furthest_saved_step:
         training.furthest_saved_step = reported.checkpoint.step
         job.retries.failures = job.retries.storage_faults = 0
-    # That the job had one is what keeps a later trainer from starting over.
+    # Never forget a checkpoint: knowing of it keeps a later trainer from starting from scratch.
     training.checkpoint = _checkpoint(reported.checkpoint, time) or training.checkpoint
     training.best_checkpoint = _checkpoint(reported.best_checkpoint, time)
 
@@ -240,6 +240,6 @@ def _checkpoint(message: job_pb2.Checkpoint, time: float) -> Checkpoint | None:
 
 
 def _seconds(timestamp: Timestamp, default: float) -> float:
-    """`default` stands in for a time that is unset, or is not in this millennium."""
+    """Converts to Unix seconds, with `default` for a time that is unset or implausible."""
     is_plausible = 0 < timestamp.seconds < 2**35
     return timestamp.seconds + timestamp.nanos / 1e9 if is_plausible else default

@@ -21,7 +21,7 @@ def is_superseded(cluster: Cluster, info: worker_pb2.WorkerInfo) -> bool:
 def reconcile(
     cluster: Cluster, request: ReconcileRequest, earlier_steps: EarlierSteps, now: float
 ) -> None:
-    """Takes in all that an agent says. Hearing it twice changes nothing."""
+    """Applies all that an agent reports. Applying the same request twice changes nothing."""
     worker = _register(cluster, request.worker, now)
     if worker.has_left:
         return
@@ -50,7 +50,7 @@ def reconcile(
 
 
 def assigned_job_ids(cluster: Cluster, worker: Worker) -> list[str]:
-    """The jobs of which the worker should be running a trainer."""
+    """Returns the jobs for which the worker should be running a trainer."""
     return [
         job_id
         for job_id, index in sorted(worker.ranks.items())
@@ -59,7 +59,7 @@ def assigned_job_ids(cluster: Cluster, worker: Worker) -> list[str]:
 
 
 def assignments_version(cluster: Cluster, worker: Worker) -> str:
-    """Spells out all that can change in an assignment, so every coordinator agrees on it."""
+    """Encodes all that can change in the assignments, so that every coordinator agrees on it."""
     parts = []
     for job_id in assigned_job_ids(cluster, worker):
         attempt = cluster.jobs[job_id].attempt
@@ -96,13 +96,13 @@ def _register(cluster: Cluster, info: worker_pb2.WorkerInfo, now: float) -> Work
     old = cluster.workers.get(info.id)
     if old and old.info.incarnation >= info.incarnation:
         return old
-    # A copy, since a part of a message keeps the whole request alive.
+    # Copy `info`, since a part of a message keeps the whole request in memory.
     worker = Worker(worker_pb2.WorkerInfo.FromString(info.SerializeToString()), now)
     if old:
         lose(cluster, old, f"The agent on {info.id} was restarted.", now)
         worker.drained, worker.strikes = old.drained, old.strikes
         worker.quarantined_until = old.quarantined_until
-        # A gang that waits for its other ranks still holds these.
+        # A cancelled job holds these devices until its ranks on other workers have exited.
         worker.ranks, worker.device_jobs = old.ranks, old.device_jobs
         cluster.notifications.worker_ids.add(info.id)
     cluster.workers[info.id] = worker

@@ -10,7 +10,7 @@ from quadriga.wire.errors import InputError
 
 
 def back_up(database: Path, destination: Path) -> None:
-    """The copy is of one moment, and appears whole or not at all. Raises InputError."""
+    """Writes a consistent snapshot, which appears whole or not at all. Raises InputError."""
     if not database.is_file():
         raise InputError(
             f"There is no database {database}. Give the coordinator's --home or --database."

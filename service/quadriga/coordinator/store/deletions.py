@@ -11,7 +11,7 @@ ROWS_PER_BATCH = 1_000
 
 
 def purge_batch(job_number: int) -> WriteBatch:
-    """The first of a job's steps and log lines, and with the last of them its row in `remains`."""
+    """Deletes some of a job's steps and log lines, and with the last ones its row in `remains`."""
     finished = delete(remains).where(
         remains.c.job_number == job_number,
         *(~exists().where(table.c.job_number == job_number) for table in (steps, log_lines)),
@@ -21,7 +21,7 @@ def purge_batch(job_number: int) -> WriteBatch:
 
 
 def bundle(digest: str, positions: Iterable[int]) -> Iterator[WriteBatch]:
-    """Its own row goes first, so that a bundle with chunks missing is never taken for whole."""
+    """Deletes the bundle's own row first, so that it is never taken for whole with chunks gone."""
     yield WriteBatch(deletions=[delete(bundles).where(bundles.c.digest == digest)])
     of_bundle = delete(bundle_chunks).where(bundle_chunks.c.digest == digest)
     for position in positions:

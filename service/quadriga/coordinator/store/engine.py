@@ -26,7 +26,7 @@ _POSTGRES_DEFAULTS = {
 
 
 def database_url(text: str | None, home: Path) -> URL:
-    """What --database says, or else SQLite in --home. Raises InputError."""
+    """Returns the URL from --database, or else that of SQLite in --home. Raises InputError."""
     return parse_database_url(text) if text else sqlite_url(home / "quadriga.db")
 
 
@@ -69,7 +69,7 @@ def create_engine(url: URL) -> Engine:
 
 
 def describe_error(error: BaseException) -> str:
-    """The driver's own first line, without SQLAlchemy's statement and link."""
+    """Returns the first line of the driver's error, without SQLAlchemy's statement and link."""
     original = getattr(error, "orig", error)
     line = str(original).strip().partition("\n")[0] or "it did not answer"
     code = getattr(original, "sqlite_errorname", None) or getattr(original, "sqlstate", None)

@@ -1,11 +1,11 @@
-"""Queries. Each takes a connection of its own and blocks, so call them from a thread."""
+"""The database's queries. Each blocks on a connection of its own, so call them from a thread."""
 
 import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Engine, Executable, Row, exists, func, or_, select
+from sqlalchemy import ColumnElement, Engine, Executable, exists, func, or_, select
 
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
 from quadriga.coordinator.store import schema
@@ -32,10 +32,10 @@ class StoreReader:
         self._engine = engine
 
     def snapshot(self, ended_since: float) -> Snapshot:
-        """What a coordinator holds in memory."""
+        """Loads what a leader holds in memory: the workers, and the live and lately ended jobs."""
         live = self._jobs(or_(jobs.c.end_time.is_(None), jobs.c.end_time > ended_since))
         by_state = select(jobs.c.state, func.count()).group_by(jobs.c.state)
-        job_counts = {row[0]: row[1] for row in self._rows(by_state)}
+        job_counts = dict(self._rows(by_state))
         # A deleted job's number is not free while rows still carry it.
         taken = (jobs.c.turn, schema.remains.c.job_number)
         last_turn = max(self._first(select(func.max(column))) or 0 for column in taken)
@@ -51,7 +51,7 @@ class StoreReader:
         return self._jobs(jobs.c.id.in_(job_ids))
 
     def jobs_of_other_homes(self, home: str) -> list[Job]:
-        """For SQLite only."""
+        """Returns the jobs whose recorded home is not `home`. It works only on SQLite."""
         return self._jobs(func.instr(jobs.c.record, f'"home":{json.dumps(home)}') == 0)
 
     def job_id_of_request(self, request_id: str) -> str | None:
@@ -68,7 +68,7 @@ class StoreReader:
         return self._column(query)
 
     def newest_specs(self, states: Collection[JobState]) -> list[tuple[str, spec_pb2.JobSpec]]:
-        """The id and settings of every job, to search in."""
+        """Returns the id and settings of every job in these states, for the web page's search."""
         query = select(jobs.c.id, jobs.c.spec).order_by(jobs.c.number.desc())
         if states:
             query = query.where(jobs.c.state.in_(states))
@@ -77,9 +77,9 @@ class StoreReader:
     def history(
         self, job_number: int, wanted: Sequence[int]
     ) -> tuple[list[job_pb2.StepMetrics], int]:
-        """The rising steps `wanted`, by primary key, up to a page's bytes.
+        """Reads the steps `wanted`, which must be ascending, until they fill a page.
 
-        Also returns how many of them it has looked for.
+        It also returns how many of `wanted` it has looked for.
         """
         found: list[job_pb2.StepMetrics] = []
         size_bytes = 0
@@ -98,7 +98,7 @@ class StoreReader:
         return found, len(wanted)
 
     def history_at(self, job_number: int, wanted: Sequence[int]) -> list[job_pb2.StepMetrics]:
-        """The rising steps `wanted`, whatever their size. A run of them is one range scan."""
+        """Reads the ascending steps `wanted`, however large. Consecutive ones take a range scan."""
         is_run = bool(wanted) and wanted[-1] - wanted[0] + 1 == len(wanted)
         step = steps.c.step
         chosen = step.between(wanted[0], wanted[-1]) if is_run else step.in_(list(wanted))
@@ -106,7 +106,7 @@ class StoreReader:
         return list(map(job_pb2.StepMetrics.FromString, self._column(query.order_by(step))))
 
     def history_before(self, job_number: int, step: int, count: int) -> list[job_pb2.StepMetrics]:
-        """The newest evaluation and the newest `count` steps up to `step`, oldest first."""
+        """Reads the last evaluation and the last `count` steps up to `step`, oldest first."""
         query = (
             select(steps.c.message)
             .where(steps.c.job_number == job_number, steps.c.step <= step)
@@ -119,7 +119,7 @@ class StoreReader:
         return sorted(map(job_pb2.StepMetrics.FromString, messages), key=lambda row: row.step)
 
     def skipped_after(self, job_number: int, step: int) -> list[job_pb2.StepMetrics]:
-        """The later steps whose update was skipped, without their values."""
+        """Lists the steps after `step` whose update was skipped, without their values."""
         query = select(steps.c.message).where(steps.c.job_number == job_number, steps.c.step > step)
         name = metric_names.SKIPPED.encode()
         with self._engine.connect() as connection:
@@ -132,7 +132,7 @@ class StoreReader:
             ]
 
     def log(self, job_number: int, after_sequence: int) -> list[job_pb2.LogLine]:
-        """A page of lines."""
+        """Reads one page of a job's log."""
         query = (
             select(log_lines.c.message)
             .where(log_lines.c.job_number == job_number, log_lines.c.sequence > after_sequence)
@@ -147,7 +147,7 @@ class StoreReader:
         return page
 
     def bundle_chunk_count(self, digest: str) -> int | None:
-        """None unless the whole bundle is stored."""
+        """Returns None unless the whole bundle is stored."""
         bundles = schema.bundles.c
         return self._first(select(bundles.chunk_count).where(bundles.digest == digest))
 
@@ -162,7 +162,7 @@ class StoreReader:
         return self._column(select(chunks.position).where(chunks.digest == digest))
 
     def unused_bundles(self, stored_before: float, only: str | None = None) -> Sequence[str]:
-        """The digests that no job needs, those of broken-off uploads included."""
+        """Lists the digests that no job needs, including those of interrupted uploads."""
         digest, whole = schema.bundle_chunks.c.digest, schema.bundles.c
         query = select(digest).distinct()
         query = query.where(
@@ -176,10 +176,10 @@ class StoreReader:
         return self._column(query.limit(limit))
 
     def next_job_to_purge(self) -> int | None:
-        """The number of a job whose steps and log lines are to be deleted."""
+        """Returns the number of a job whose steps and log lines are still to be deleted."""
         return self._first(select(func.min(schema.remains.c.job_number)))
 
-    def _rows(self, query: Executable) -> Sequence[Row[Any]]:
+    def _rows(self, query: Executable) -> Sequence[Any]:
         with self._engine.connect() as connection:
             return connection.execute(query).all()
 

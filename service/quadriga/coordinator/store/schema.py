@@ -19,7 +19,7 @@ metadata = MetaData()
 # Marks a column that keeps its first value, so that saving a row again leaves its index alone.
 FIXED = {"fixed": True}
 
-# A `record` is the JSON of a class in state/model.py. Only what queries need has a column.
+# A `record` is the JSON of a class in model/entities.py. Only what queries need has a column.
 jobs = Table(
     "jobs",
     metadata,

@@ -14,12 +14,12 @@ def complete(job: Job, reader: StoreReader) -> None:
         training.voided_skipped_steps = training.skipped_steps - kept
     if job.spec.checkpoint.allow_changed_data and _was_submitted_without_allowance(job):
         job.spec.checkpoint.allow_changed_data = False
-        # It is not known whether a checkpoint of the new data exists, so it holds once more.
+        # We cannot tell whether a checkpoint of the new data exists, so allow the change once more.
         job.allows_changed_data = job.training.step < job.spec.steps
 
 
 def _was_submitted_without_allowance(job: Job) -> bool:
-    """`resume --allow-changed-data` wrote to the spec. The submit's digest tells that apart."""
+    """Whether a resume by release 0.1.0 set the key in the spec, as the submit's digest shows."""
     request = SubmitJobRequest(spec=job.spec, bundle_digest=job.bundle_digest)
     request.spec.checkpoint.allow_changed_data = False
     for steps in (job.spec.steps, job.spec.optimizer.schedule_steps):

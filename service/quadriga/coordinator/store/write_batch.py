@@ -1,4 +1,4 @@
-"""Rows for one commit: a copy of the state, which may go on changing while they are written."""
+"""Copies changes into the rows of one commit, so the state may change while they are written."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 @dataclass
 class WriteBatch:
-    """Deletions come first. A row replaces the one with its primary key."""
+    """One commit's work. The deletions run first, and a row replaces the one with its key."""
 
     deletions: list[Delete] = field(default_factory=list)
     rows: dict[Table, list[Row]] = field(default_factory=dict)
@@ -52,7 +52,7 @@ def batch_of(changes: Changes) -> WriteBatch:
 
 
 def bundle_batches(digest: str, data: bytes | bytearray, now: float) -> Iterator[WriteBatch]:
-    """A commit for each chunk, so that a large bundle does not hold up other writes."""
+    """Yields a commit for each chunk, so that a large bundle does not hold up other writes."""
     starts = range(0, len(data), CHUNK_BYTES)
     for position, start in enumerate(starts):
         chunk = bytes(data[start : start + CHUNK_BYTES])

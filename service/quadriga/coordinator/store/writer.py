@@ -1,4 +1,4 @@
-"""The one connection that may write, and the lock that says so."""
+"""The one connection that may write to the database, and the lock that makes it the only one."""
 
 import fcntl
 import os
@@ -25,7 +25,7 @@ _ROWS_PER_STATEMENT = 250
 
 
 class VanishedError(SQLAlchemyError):
-    """An empty database in the place of one that is away would end every job that runs."""
+    """The database has gone. Carrying on with an empty one would end every running job."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -34,8 +34,8 @@ class VanishedError(SQLAlchemyError):
 
 
 class StoreWriter:
-    """In PostgreSQL the lock belongs to the very session that writes, and that is the fence:
-    whoever has lost the lock has lost the means to write with it.
+    """Holds the leader's lock, and commits. In PostgreSQL the lock belongs to the session that
+    writes, so a coordinator that has lost the lock has also lost its means to write.
     """
 
     def __init__(self, connection: Connection, resources: ExitStack) -> None:
@@ -44,7 +44,7 @@ class StoreWriter:
 
     @classmethod
     def acquire(cls, engine: Engine, *, must_exist: bool = False) -> "StoreWriter | None":
-        """None while another coordinator leads on PostgreSQL. SQLite has no standby."""
+        """Takes the lock. Returns None if another coordinator leads, which needs PostgreSQL."""
         with ExitStack() as resources:
             if is_sqlite(engine.url):
                 file = Path(str(engine.url.database))
@@ -52,14 +52,14 @@ class StoreWriter:
                     raise VanishedError
                 _lock_file(file, resources)
             connection = resources.enter_context(engine.connect())
-            # Back in the pool, the session would keep its lock.
+            # Detach it so that closing ends the session. In the pool it would keep the lock.
             connection.detach()
             if not is_sqlite(engine.url) and not _lock_session(connection):
                 return None
             return cls(connection, resources.pop_all())
 
     def migrate(self, *, must_exist: bool = False) -> None:
-        """Raises InputError for a database that a newer version has written."""
+        """Brings the tables up to date. Raises InputError if a newer version has written them."""
         config = alembic.config.Config(attributes={"connection": self._connection})
         folder = Path(__file__).with_name("migrations")
         config.set_main_option("script_location", str(folder).replace("%", "%%"))
@@ -76,7 +76,7 @@ class StoreWriter:
             alembic.command.upgrade(config, "head")
 
     def commit(self, batch: WriteBatch) -> None:
-        """All or nothing. Even an empty batch proves that the lock is still held."""
+        """Writes the batch atomically. Even an empty one proves that the lock is still held."""
         connection = self._connection
         if connection.invalidated:
             # SQLAlchemy would open a new session, which does not hold the lock.
@@ -119,7 +119,7 @@ def _lock_session(connection: Connection) -> bool:
 
 
 def _upsert(connection: Connection, table: Table, rows: list[Row]) -> None:
-    """Many rows to a statement, since executemany queues for the GIL several times a row.
+    """Writes many rows in each statement, since executemany waits for the GIL several times a row.
 
     The SQL is spelled out because SQLAlchemy would compile it anew for each number of rows.
     """
