@@ -31,7 +31,10 @@ class Parent:
         """Reads the request. Call it before `watch`."""
         assert self._channel, "Only the quadriga command starts this program."
         with self._channel.makefile("rb") as lines:
-            return dict(json.loads(lines.readline()))
+            line = lines.readline()
+        if not line.endswith(b"\n"):
+            raise SystemExit  # The parent ended before it had sent its request.
+        return dict(json.loads(line))
 
     def send(self, **message: object) -> None:
         if self._channel:

@@ -18,13 +18,13 @@ from quadriga.wire.security.credentials import NO_CREDENTIALS
 @dataclass(frozen=True)
 class ServiceHandle:
     client: Client
-    # False where a home is served only to be read: no job in it can move.
+    # False if the coordinator was started only to read a home, whose jobs then cannot advance.
     has_workers: bool = True
 
 
 @contextlib.contextmanager
 def connect(coordinator: str | None, home: Path | None = None) -> Iterator[ServiceHandle]:
-    """A client of `coordinator`; or of the run that is live in `home`; or of `home`, served now."""
+    """Connects to `coordinator`, or to the run that is live in `home`, or else serves `home`."""
     note_outages()
     if home is None:
         # gRPC would log each failed TLS handshake, and bury the sentence that explains it.
@@ -35,7 +35,7 @@ def connect(coordinator: str | None, home: Path | None = None) -> Iterator[Servi
     run_home = existing_home(home, coordinator)
     with run_home.lock() as lock:
         if isinstance(lock, str):
-            # A run's coordinator does not come back.
+            # Nobody restarts a run's coordinator, so a long wait for it would be in vain.
             with Client(lock, credentials=NO_CREDENTIALS, outage_seconds=2) as client:
                 yield ServiceHandle(client)
             return

@@ -1,4 +1,4 @@
-"""The options with which every client command proves who is calling."""
+"""Gives the client commands their options --credentials, --token and --ca."""
 
 import contextvars
 import functools
@@ -33,11 +33,11 @@ def _options(
         typer.Option(metavar="FILE", help="The cluster's ca.crt. Default: QUADRIGA_CA."),
     ] = None,
 ) -> None:
-    """Only its signature is used."""
+    """Declares the options. Only its signature is used."""
 
 
 def with_credentials(command: Callable[..., None]) -> Callable[..., None]:
-    """The command with --credentials, --token and --ca, which `given_credentials` then reads."""
+    """Adds the three options to a command. `given_credentials` reads their values."""
 
     @functools.wraps(command)
     def run(*, credentials: Path | None, token: str | None, ca: Path | None, **own: Any) -> None:
@@ -49,12 +49,12 @@ def with_credentials(command: Callable[..., None]) -> Callable[..., None]:
         for function in (command, _options)
         for parameter in inspect.signature(function, eval_str=True).parameters.values()
     ]
-    # Typer reads both.
+    # Typer finds the options through both the signature and the annotations.
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
 def given_credentials() -> Credentials:
-    """From the running command's options, or else from the environment. Raises InputError."""
+    """Returns the credentials from the options, or else the environment. Raises InputError."""
     return find_credentials(**_given.get({}))

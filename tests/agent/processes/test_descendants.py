@@ -11,7 +11,7 @@ from quadriga.agent.processes import descendants
 
 @pytest.mark.skipif(not psutil.LINUX, reason="It stands in for Linux's boot time")
 def test_a_trainers_daemon_is_found_after_the_clock_was_set_back(monkeypatch):
-    born_after, mark = descendants.start_time(psutil.Process()), uuid.uuid4().hex
+    started_after, mark = descendants.earliest_start(), uuid.uuid4().hex
     boot_time = psutil.boot_time()
     monkeypatch.setattr("psutil._pslinux.boot_time", lambda: boot_time - 86_400)
     monkeypatch.setattr("psutil._pslinux.BOOT_TIME", None, raising=False)
@@ -21,5 +21,5 @@ def test_a_trainers_daemon_is_found_after_the_clock_was_set_back(monkeypatch):
     ) as daemon:
         daemon.stdin.write(b"up\n")
         daemon.stdout.readline()
-        descendants.kill_descendants([], mark, born_after)
+        descendants.kill_descendants([], mark, started_after)
     assert daemon.returncode == -signal.SIGKILL

@@ -39,7 +39,7 @@ log = logging.getLogger("quadriga.agent")
 def main(options_json: str) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: sys.exit(0))  # So far there is nothing to save.
+        signal.signal(number, lambda *_: sys.exit(0))  # No trainer runs yet, so none must save.
     parent, status = Parent(), 0
     try:
         settings = parse_settings(os.environ, **json.loads(options_json))
@@ -63,9 +63,8 @@ def main(options_json: str) -> int:
 async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent: Parent) -> None:
     info = _describe(settings, home, devices)
     environ = base_environment(os.environ, settings.secrets, devices.platform)
-    client = CoordinatorClient(
-        settings.coordinators, settings.credentials, insecure=settings.insecure
-    )
+    credentials = settings.credentials
+    client = CoordinatorClient(settings.coordinators, credentials, insecure=settings.insecure)
     spawner = Spawner(settings.trainer_command, environ)
     health = HostHealth(settings.home, spawner, lambda: client.report_soon(is_urgent=True))
     worker = WorkerContext(
@@ -73,15 +72,13 @@ async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent:
         devices=devices,
         environ=environ,
         scratch=home.scratch,
-        bundles=BundleCache(home.bundles, lambda: client.address, settings.credentials),
+        bundles=BundleCache(home.bundles, lambda: client.address, credentials),
         spare=SpareTrainer(spawner, health),
         health=health,
         coordinator=lambda: client.address,
     )
-    scrubber = Scrubber(
-        [*settings.secrets.values(), settings.credentials.token, os.environ.get(TOKEN_VARIABLE, "")]
-    )
-    agent = Agent(info, worker, client, scrubber)
+    secrets = [*settings.secrets.values(), credentials.token, os.environ.get(TOKEN_VARIABLE, "")]
+    agent = Agent(info, worker, client, Scrubber(secrets))
     read_gpus = _open_gpu_sensors() if settings.http and devices.platform == "gpu" else list
 
     def snapshot() -> AgentSnapshot:
@@ -127,7 +124,7 @@ def _describe(settings: Settings, home: WorkerHome, devices: Devices) -> WorkerI
 
 
 def _open_gpu_sensors() -> Callable[[], list[Sample]]:
-    """A worker without them can still train."""
+    """Returns a reader of the GPUs' sensors. A worker that cannot open them still trains."""
     try:
         from quadriga.agent.monitoring.nvml import Gpus
 

@@ -1,4 +1,4 @@
-"""The reconcile loop: report what runs here, learn what should, and close the difference."""
+"""The agent's main loop, which starts and stops trainers to match the coordinator's assignments."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from quadriga.wire.event_batching import REQUEST_BUDGET_BYTES
 
 REMEMBERED_ATTEMPTS = 1000
 KILL_TIMEOUT_SECONDS = 15.0
-# How long a leaving agent waits for a coordinator that takes none of its last events.
+# At shutdown, the agent gives up on its last events once none is acknowledged for this long.
 DELIVERY_TIMEOUT_SECONDS = 5.0
 FINAL_DELIVERY_SECONDS = 0.5
 
@@ -58,28 +58,27 @@ class Agent:
         return sum(len(attempt.recorder.outbox) for attempt in self._attempts.values())
 
     def drain(self) -> None:
-        """Has the trainers save and leave; `run` then returns."""
+        """Asks the trainers to save and exit, after which `run` returns."""
         self.is_draining = True
         self._client.report_soon(is_urgent=True)
         self._converge()
 
     def abort(self) -> None:
-        """Like `drain`, but kills the trainers."""
+        """Drains the worker, but kills the trainers without waiting for them to save."""
         self._is_aborting = True
         self.drain()
 
     async def run(self) -> None:
-        """Serves until drained. Raises the link's errors, in an ExceptionGroup."""
+        """Serves until drained. Raises the coordinator client's errors, in an ExceptionGroup."""
         await self._worker.health.check_disk()
         async with self._tasks:
             reconciling = self._tasks.create_task(self._reconcile_forever())
-            watching_health = self._tasks.create_task(self._worker.health.watch())
+            until_drained = [self._tasks.create_task(self._worker.health.watch())]
             if self._worker.settings.keep_spare:
-                keeping_spare = self._tasks.create_task(self._worker.spare.keep())
+                until_drained.append(self._tasks.create_task(self._worker.spare.keep()))
             await self._until(lambda: self.is_draining)
-            watching_health.cancel()
-            if self._worker.settings.keep_spare:
-                keeping_spare.cancel()
+            for task in until_drained:
+                task.cancel()
             await self._end_trainers()
             await self._deliver_last_events()
             reconciling.cancel()
@@ -92,14 +91,14 @@ class Agent:
             if response is None:
                 continue
             if response.incarnation_to_exceed:
-                # By a random amount, or two agents with one id could come to share an incarnation.
+                # The random part keeps two agents with one id from choosing the same incarnation.
                 self._info.incarnation = response.incarnation_to_exceed + random.randint(1, 10**6)
                 continue
             self._is_joining = False
             self._accept(response)
             had_events = any(report.events for report in request.trainers)
             if had_events and request.ByteSize() < REQUEST_BUDGET_BYTES:
-                # Or a trainer that prints without pause would cause calls without pause.
+                # Wait between calls, or a trainer that prints all the time would cause a flood.
                 await self._client.pause(LOG_BATCH_SECONDS if self.unsent_events else 0)
 
     def _request(self, *, leaving: bool = False) -> ReconcileRequest:
@@ -111,9 +110,9 @@ class Agent:
             unhealthy_reason=self._scrubber.scrub(self._worker.health.unhealthy_reason),
         )
         request.send_time.GetCurrentTime()
-        if self._client.is_connected and not leaving:  # Otherwise the call must not be held.
+        if self._client.is_connected and not leaving:  # With a version, it is a long poll.
             request.assignments_version = self._assignments_version
-        # The shortest backlog first, so that one trainer's does not delay another's news.
+        # Shortest backlog first, so that a long one does not delay other trainers' events.
         for attempt in sorted(self._attempts.values(), key=lambda a: len(a.recorder.outbox)):
             outbox = attempt.recorder.outbox
             request.trainers.add(

@@ -26,14 +26,14 @@ from quadriga.wire.transport.tls_faults import find_tls_fault
 if TYPE_CHECKING:
     from quadriga.v1.agent_service_pb2_grpc import AgentServiceAsyncStub
 
-# A deadline is what reveals a partition. The coordinator holds a call for 7.5 s at most.
+# Only a deadline reveals a network partition. The coordinator holds a long poll for 7.5 s at most.
 DEADLINE_SECONDS = 5.0
 HELD_DEADLINE_SECONDS = 10.0
 SLOWEST_BYTES_PER_SECOND = 100_000
 DEREGISTER_DEADLINE_SECONDS = 1.0
 FIRST_RETRY_SECONDS = 0.05
 MAX_RETRY_SECONDS = 1.0
-# In a long outage, TLS is looked into once in this many rounds of the coordinators.
+# In a long outage, TLS is diagnosed once in this many rounds of the coordinators.
 ROUNDS_PER_TLS_CHECK = 30
 
 _DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
@@ -70,9 +70,10 @@ class CoordinatorClient:
         self._due_time = math.inf
 
     def report_soon(self, within_seconds: float = 0, is_urgent: bool = False) -> None:
-        """There is news: a call that the coordinator is holding gives way within this time.
+        """Ends the current long poll within this time, so that a new request can be sent.
 
-        One that carries events is held to pace this agent, and gives way to urgent news only.
+        The coordinator holds a poll that carried events in order to slow this agent down, so only
+        an urgent report ends that one.
         """
         if is_urgent:
             self._urgently_due.set()
@@ -82,15 +83,12 @@ class CoordinatorClient:
             loop.call_at(due, self._due.set)
 
     async def reconcile(self, request: ReconcileRequest) -> ReconcileResponse | None:
-        """The response, or None if the caller should try again with a fresh request.
+        """Returns the response, or None if the caller should try again with a fresh request.
 
         Raises ReplacedError, and InputError if the coordinator refuses this worker or its token.
         """
-        self._due, self._urgently_due, self._due_time = (
-            asyncio.Event(),
-            asyncio.Event(),
-            math.inf,
-        )
+        self._due, self._urgently_due = asyncio.Event(), asyncio.Event()
+        self._due_time = math.inf
         try:
             self._check_listener()
             response = await self._call(request)
@@ -105,7 +103,7 @@ class CoordinatorClient:
         return response
 
     async def pause(self, seconds: float) -> None:
-        """Waits this long, or until news is due."""
+        """Waits this long, or until a report is due."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._due.wait(), seconds)
 
@@ -121,7 +119,7 @@ class CoordinatorClient:
         return cast("AgentServiceAsyncStub", AgentServiceStub(self._channel))
 
     def _check_listener(self) -> None:
-        """Fails as a call would, so that a worker that trains sits out a stranger as an outage."""
+        """Refuses another user's listener: as an outage if this worker has been serving."""
         host, port = split_address(self.address)
         if not self._checks_listener or not is_loopback(host):
             return
@@ -148,13 +146,13 @@ class CoordinatorClient:
         timeout = HELD_DEADLINE_SECONDS + transfer_seconds
         held = asyncio.ensure_future(stub.Reconcile(request, timeout=timeout))
         due = self._urgently_due if any(r.events for r in request.trainers) else self._due
-        racers: list[asyncio.Future[Any]] = [held, asyncio.create_task(due.wait())]
+        waits: list[asyncio.Future[Any]] = [held, asyncio.create_task(due.wait())]
         try:
-            await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             return held.result() if held.done() else None
         finally:
-            for racer in racers:
-                racer.cancel()
+            for wait in waits:
+                wait.cancel()
 
     async def _fail_over(self, error: grpc.aio.AioRpcError) -> None:
         if error.code() == grpc.StatusCode.ABORTED:
@@ -182,7 +180,7 @@ class CoordinatorClient:
             self._retry_seconds = min(MAX_RETRY_SECONDS, 2 * self._retry_seconds)
 
     async def _diagnose_tls(self) -> None:
-        """A fault ends a worker that is only starting. One that trains goes on, and says so."""
+        """Looks for a TLS fault, which ends a starting worker and is only logged by others."""
         rounds = self._failures // len(self._addresses)
         if self._was_accepted and rounds % ROUNDS_PER_TLS_CHECK:
             return

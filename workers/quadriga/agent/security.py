@@ -1,4 +1,4 @@
-"""A secured worker's credentials."""
+"""Loads a worker's credentials, and keeps a worker without any on loopback."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Security:
 def parse_security(
     folder: str | None, insecure: bool, addresses: Iterable[str], environ: Mapping[str, str]
 ) -> Security | None:
-    """`addresses` are those that the worker calls or serves on. Raises InputError."""
+    """Loads `folder`, or checks the addresses that the worker uses. Raises InputError."""
     if folder and insecure:
         raise InputError(
             "--insecure and --credentials (or QUADRIGA_CREDENTIALS) contradict each other. "

@@ -59,7 +59,7 @@ def status(
     with connect(coordinator, home) as service:
         job = service.client.job(id).status()
         if not service.has_workers:
-            job = job_text.killed(job)
+            job = job_text.as_killed(job)
         show_result(job, as_json, job_text.describe)
         if service.has_workers and not as_json:  # Without workers, its page ends with this command.
             note_page(service.client.job(id))
@@ -81,10 +81,11 @@ def wait(
 
 
 def _waits_for_repair(client: Client, job: JobStatus) -> bool:
-    """Such a wait ends only when somebody acts, so it is the one thing that `wait` mentions."""
+    """Tells whether the job waits for an unhealthy worker, which somebody has to repair."""
     if job.wait_reason:
         with contextlib.suppress(CoordinatorError):
             unhealthy = (worker for worker in client.workers() if worker.state == "UNHEALTHY")
+            # The API has no field for the workers that a job waits for, but quotes their reasons.
             return any(worker.reason and worker.reason in job.wait_reason for worker in unhealthy)
     return False
 
@@ -147,7 +148,7 @@ def cancel(id: JobId, coordinator: Coordinator = None, as_json: AsJson = False) 
         job = service.client.job(id)
         job.cancel()
         try:
-            # So that `resume` can follow at once.
+            # Waits for the job to stop, so that a `resume` can follow at once.
             latest = job.wait(_CANCEL_WAIT_SECONDS)
         except TimeoutError:
             latest = job.status()

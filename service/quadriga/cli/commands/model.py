@@ -1,10 +1,11 @@
-"""The commands that run a model here, each in a process of its own."""
+"""The commands that run a model on this machine, each in a child process that loads JAX."""
 
 import enum
+import functools
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -89,7 +90,7 @@ def explain(
     if not is_trusted:
         ask_to_run_here(job)
     request = {
-        # A folder may hold newer checkpoints by now than the one that the job took.
+        # The job started from this checkpoint, and its folder may have gained newer ones since.
         "job": job.spec | ({"init_from": job.init_from} if job.init_from else {}),
         "step": step,
         "location": job.checkpoint_location,
@@ -107,6 +108,7 @@ def explain(
 
 
 def sample(
+    invocation: typer.Context,
     checkpoint: LanguageModel,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
     tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens to add.")] = 400,
@@ -120,19 +122,11 @@ def sample(
     as_json: AsJson = False,
 ) -> None:
     """Generate text from a language model's checkpoint."""
-    request = {
-        "checkpoint": checkpoint,
-        "prompt": prompt,
-        "tokens": tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "seed": seed,
-    }
-    result = _run("quadriga.lm.tools.sample", request, Path(), {}, as_json)
-    show_result(result, as_json, lambda result: result["text"])
+    _run_lm_tool("quadriga.lm.tools.sample", invocation, lambda result: result["text"])
 
 
 def evaluate(
+    invocation: typer.Context,
     checkpoint: LanguageModel,
     data: Annotated[list[str], typer.Argument(metavar="DATA...", help="Whatever args.data takes.")],
     held_out: Annotated[
@@ -153,22 +147,11 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a language model's loss and perplexity on a data set."""
-    request = {
-        "checkpoint": checkpoint,
-        "data": data,
-        "held_out": held_out,
-        "context": context,
-        "max_tokens": max_tokens,
-        "ema": ema,
-        "text_field": text_field,
-        "prompt_field": prompt_field,
-        "completion_field": completion_field,
-    }
-    result = _run("quadriga.lm.tools.evaluate", request, Path(), {}, as_json)
-    show_result(result, as_json, model_text.evaluate_report)
+    _run_lm_tool("quadriga.lm.tools.evaluate", invocation, model_text.evaluate_report)
 
 
 def export(
+    invocation: typer.Context,
     checkpoint: LanguageModel,
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
     ema: AveragedWeights = None,
@@ -176,9 +159,15 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a language model and its tokenizer as a folder that `transformers` loads."""
-    request = {"checkpoint": checkpoint, "folder": folder, "ema": ema, "dtype": dtype}
-    result = _run("quadriga.lm.tools.export", request, Path(), {}, as_json)
-    show_result(result, as_json, lambda result: model_text.export_report(result, dtype))
+    to_text = functools.partial(model_text.export_report, dtype=dtype)
+    _run_lm_tool("quadriga.lm.tools.export", invocation, to_text)
+
+
+def _run_lm_tool(module: str, invocation: typer.Context, to_text: Callable[[Any], str]) -> None:
+    """Passes the command's parameters to the tool by name, and shows its result."""
+    request = dict(invocation.params)
+    as_json = request.pop("as_json")
+    show_result(_run(module, request, Path(), {}, as_json), as_json, to_text)
 
 
 def _run(

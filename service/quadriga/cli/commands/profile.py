@@ -1,4 +1,4 @@
-"""`quadriga profile`: a trace of a running job."""
+"""The `profile` command, which traces a running job."""
 
 import shlex
 from pathlib import Path

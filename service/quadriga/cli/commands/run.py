@@ -1,20 +1,21 @@
-"""The commands that can bring up a service of their own: `run`, and `resume --home`."""
+"""The commands that train on this machine: `run`, and `resume` with --home."""
 
 import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from quadriga.cli.connection import connect, existing_home
+from quadriga.cli.local.history_file import check_writable
 from quadriga.cli.local.home import Home
 from quadriga.cli.local.request_ids import as_first_asked, new_request_id
 from quadriga.cli.local.resources import check_offered, fit
-from quadriga.cli.local.run import LocalRun, check_writable
-from quadriga.cli.local.service import ANY_PORT, LocalDevices
+from quadriga.cli.local.run import LocalRun
+from quadriga.cli.local.service import ANY_PORT
 from quadriga.cli.options import (
     AsJson,
     Coordinator,
@@ -29,7 +30,7 @@ from quadriga.cli.options import (
 from quadriga.cli.terminal import job_text
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
 from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json, show_result
-from quadriga.client import Client, Job, JobStatus
+from quadriga.client import Job, JobStatus
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec, parse_spec, spec_to_dict
 
@@ -88,56 +89,49 @@ def run(
             )
         with LocalRun(run_home, lock, http, checkpoints) as local:
             local.start_workers(workers, cpu_devices, spec)
-            client = local.connect()
-            choice = choose(submission, client.iter_jobs(), client.bundle)
+            local.connect()
+            choice = choose(submission, local.client.iter_jobs(), local.client.bundle)
             if start_over:
                 choice = dataclasses.replace(choice, differences=["--start-over is given"])
-            devices = local.wait_for_devices()
+            local.wait_for_workers()
             while True:
-                job = _start(local, client, run_home, job_file, submission, choice, devices)
+                job = _start(local, job_file, submission, choice)
                 status = local.run_to_end(job, history)
                 if status.state != "CANCELLED" or local.is_interrupted or not choice.continued:
                     break
                 # The task may have turned out to read a file that is new, which cancels the job.
-                choice = choose(submission, client.iter_jobs(), client.bundle)
+                choice = choose(submission, local.client.iter_jobs(), local.client.bundle)
                 if choice.continued and choice.continued.id == job.id:
                     break
     _finish(status, run_home, as_json)
 
 
-def _start(
-    local: LocalRun,
-    client: Client,
-    home: Home,
-    job_file: Path,
-    submission: "Submission",
-    choice: "Choice",
-    devices: LocalDevices,
-) -> Job:
+def _start(local: LocalRun, job_file: Path, submission: "Submission", choice: "Choice") -> Job:
+    """Continues the earlier job that was chosen, or else submits a new one."""
     from quadriga.cli.local.run_choice import settings_from_resume
 
     spec, earlier = submission.spec, choice.continued
     with _naming_in_errors(job_file):
         asked = as_first_asked(earlier, spec) if earlier else spec
-        resources = fit(asked, devices)
-    local.prepare_for_job(devices, earlier)
+        resources = fit(asked, local.devices)
+    local.prepare_for_job(earlier)
     if not earlier:
         if left := choice.job:
             note(
                 f"Leaving job {left.id} ({left.name}) at {job_text.steps_text(left)}, since "
                 f"{job_text.first_few(choice.differences, '; ')}.\n"
-                f"To continue that one as it was: {home.command('resume', left.id)}"
+                f"To continue that one as it was: {local.home.command('resume', left.id)}"
             )
         fitted = dataclasses.replace(spec, resources=resources)
         request_id = new_request_id(spec)
-        job = client.send(dataclasses.replace(submission, spec=fitted), request_id)
+        job = local.client.send(dataclasses.replace(submission, spec=fitted), request_id)
         note(f"Submitted job {job.id} ({spec.name}).")
         return job
     job = local.resume(
         earlier.id,
         resources,
         bundle=submission.bundle if choice.unread_files else b"",
-        # A job that has not trained yet has nothing that a new file could be at odds with.
+        # A new file cannot invalidate the results of a job that has not trained yet.
         new_files=choice.new_files if earlier.step or earlier.checkpoint else (),
     )
     if choice.unread_files:
@@ -149,7 +143,7 @@ def _start(
 
 
 def _check_database_is_there(home: Home) -> None:
-    """Without it no earlier job would be found, and training would begin again at step 1."""
+    """Refuses a home with checkpoints but no database, where training would restart at step 1."""
     has_saved = (home.path / "run.lock").exists() and any(home.path.glob("checkpoints/*/step-*"))
     if has_saved and not (home.path / "quadriga.db").exists():
         raise InputError(
@@ -187,15 +181,30 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Continue a job from its newest checkpoint. With --home, train it here as `run` does."""
-    changes = _Changes(steps, devices, allow_changed_data, overrides or [])
+    overrides = overrides or []
+
+    def resume_in(local: LocalRun) -> Job:
+        # The workers have to offer the job's secrets, so they start only once it is known.
+        local.connect()
+        earlier = local.client.job(id).status()
+        if not trust and not local.client.is_own(earlier):
+            ask_to_run_here(earlier)
+        spec = _spec_to_resume(earlier, steps, devices, overrides)
+        local.start_workers(workers, cpu_devices, spec)
+        local.wait_for_workers()
+        resources = fit(spec, local.devices)
+        local.prepare_for_job(earlier)
+        return local.resume(
+            id, resources, steps, allow_changed_data=allow_changed_data, overrides=overrides
+        )
+
     if home:
         run_home = existing_home(home, coordinator)
         with run_home.lock() as lock:
             if not isinstance(lock, str):
                 check_writable(history)
                 with LocalRun(run_home, lock) as local:
-                    job = _resume_locally(local, id, changes, workers, cpu_devices, trust)
-                    status = local.run_to_end(job, history)
+                    status = local.run_to_end(resume_in(local), history)
                 _finish(status, run_home, as_json)
                 return
     if workers or cpu_devices or history:
@@ -205,55 +214,22 @@ def resume(
             steps,
             resources={"devices": devices},
             allow_changed_data=allow_changed_data,
-            overrides=changes.overrides,
+            overrides=overrides,
         )
     if home:
         note("A run is live in that home. The job joins its queue, and stops when that run ends.")
     show_result(status, as_json, lambda job: job.id)
 
 
-class _Changes(NamedTuple):
-    steps: int | None
-    devices: int | None
-    allow_changed_data: bool
-    overrides: list[str]
+def _spec_to_resume(
+    job: JobStatus, steps: int | None, devices: int | None, overrides: list[str]
+) -> JobSpec:
+    from quadriga.wire.jobs.job_file import step_settings  # Late, since it loads YAML.
 
-
-def _resume_locally(
-    local: LocalRun,
-    id: str,
-    changes: _Changes,
-    workers: int | None,
-    cpu_devices: int | None,
-    trust: bool,
-) -> Job:
-    # The workers have to offer the job's secrets, so they start only once it is known.
-    client = local.connect()
-    earlier = client.job(id).status()
-    if not trust and not client.is_own(earlier):
-        ask_to_run_here(earlier)
-    spec = _spec_to_resume(earlier, changes)
-    local.start_workers(workers, cpu_devices, spec)
-    found = local.wait_for_devices()
-    resources = fit(spec, found)
-    local.prepare_for_job(found, earlier)
-    return local.resume(
-        id,
-        resources,
-        changes.steps,
-        allow_changed_data=changes.allow_changed_data,
-        overrides=changes.overrides,
-    )
-
-
-def _spec_to_resume(job: JobStatus, changes: _Changes) -> JobSpec:
-    from quadriga.wire.jobs.job_file import step_settings  # It loads YAML.
-
-    steps, devices = changes.steps, changes.devices
     if job.state == "SUCCEEDED" and (steps or 0) <= job.steps:
         raise InputError(f"Job {job.id} has done its {job.steps} steps. Give more with --steps.")
     spec = as_first_asked(job, parse_spec(job.spec))
-    spec = dataclasses.replace(spec, **vars(step_settings(spec_to_dict(spec), changes.overrides)))
+    spec = dataclasses.replace(spec, **vars(step_settings(spec_to_dict(spec), overrides)))
     if devices:
         resources = dataclasses.replace(
             spec.resources, devices=devices, min_devices=None, max_devices=None
@@ -264,7 +240,7 @@ def _spec_to_resume(job: JobStatus, changes: _Changes) -> JobSpec:
 
 
 def _finish(job: JobStatus, home: Home, as_json: bool) -> None:
-    # A traceback has just gone by in the job's log.
+    # The job's log, with the whole traceback, has just been printed.
     error = job.error and job_text.without_frames(job.error)
     if as_json:
         show_json(job)

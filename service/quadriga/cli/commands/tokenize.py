@@ -1,4 +1,4 @@
-"""`quadriga tokenize`. The work is done by the process `quadriga.corpus`."""
+"""The `tokenize` command. The child process `quadriga.corpus` does the work."""
 
 import contextlib
 import time
@@ -80,7 +80,7 @@ def tokenize(
 
 @contextlib.contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int, int], None]]:
-    """A live bar on a terminal, or else a plain line now and then."""
+    """Yields a function that draws a bar on a terminal, or else prints a line now and then."""
     # Imported here because rich takes longer to load than most commands take to run.
     from rich.console import Console
     from rich.progress import Progress

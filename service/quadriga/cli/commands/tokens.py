@@ -71,7 +71,7 @@ def revoke(
         client = service.client
         if not (chosen := [t for t in client.tokens() if which in (t.id, t.name)]):
             raise NotFoundError("No token has that id or name. See `quadriga tokens list`.")
-        # The caller's own goes last, since the others need it.
+        # The caller's own token goes last, since revoking the others needs it.
         own = client.whoami()
         chosen.sort(key=lambda token: token == own)
         show_result([client.revoke_token(token.id) for token in chosen], as_json, _table)
@@ -90,7 +90,7 @@ def whoami(coordinator: Coordinator = None, as_json: AsJson = False) -> None:
 
 
 def _prepare(folder: Path) -> None:
-    """Fails before there is a token to lose."""
+    """Checks the output folder first, since a token that cannot be written is lost."""
     try:
         if (folder / TOKEN_FILE).exists():
             raise InputError(f"{folder / TOKEN_FILE} exists. Remove it, or give another --out.")

@@ -12,6 +12,7 @@ from quadriga.cli.children import PYTHON_MODULE
 
 
 def worker(
+    invocation: typer.Context,
     coordinator: Annotated[
         str,
         typer.Option(
@@ -45,17 +46,21 @@ def worker(
     http: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics and /healthz here.")
     ] = None,
-    worker_id: Annotated[
+    id: Annotated[
         str | None,
         typer.Option("--id", metavar="ID", help="Default: made once and kept in the home folder."),
     ] = None,
-    label: Annotated[
+    labels: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="For jobs' resources.labels. Repeatable."),
+        typer.Option(
+            "--label", metavar="KEY=VALUE", help="For jobs' resources.labels. Repeatable."
+        ),
     ] = None,
-    secret: Annotated[
+    secrets: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Offer this environment variable to jobs. Repeatable."),
+        typer.Option(
+            "--secret", metavar="NAME", help="Offer this environment variable to jobs. Repeatable."
+        ),
     ] = None,
     compile_cache: Annotated[
         str | None,
@@ -74,26 +79,13 @@ def worker(
     grace_seconds: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long trainers get to save on SIGTERM.")
     ] = 25.0,
-    as_json: Annotated[
+    print_json: Annotated[
         bool, typer.Option("--json", help="Print the worker's id and devices as one line of JSON.")
     ] = False,
 ) -> None:
     """Offer this host's devices to a coordinator, and train the jobs that it assigns."""
-    options = {
-        "coordinator": coordinator,
-        "credentials": str(credentials) if credentials else None,
-        "insecure": insecure,
-        "cpu_devices": cpu_devices,
-        "home": str(home),
-        "http": http,
-        "id": worker_id,
-        "labels": label or [],
-        "secrets": secret or [],
-        "compile_cache": compile_cache,
-        "host": host,
-        "keep_spare": not no_spare,
-        "grace_seconds": grace_seconds,
-        "print_json": as_json,
-    }
+    # The parameters have the names of those of `quadriga.agent.settings.parse_settings`.
+    options = {name: value for name, value in invocation.params.items() if value is not None}
+    options["keep_spare"] = not options.pop("no_spare")
     # The agent takes this process's place, so that it gets the signals and any parent's channel.
-    os.execv(sys.executable, [*PYTHON_MODULE, "quadriga.agent", json.dumps(options)])
+    os.execv(sys.executable, [*PYTHON_MODULE, "quadriga.agent", json.dumps(options, default=str)])

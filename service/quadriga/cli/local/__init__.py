@@ -1,1 +1,1 @@
-"""A coordinator and workers on this machine, and the child processes that run them."""
+"""Runs a coordinator and workers on this machine, for `run` and the --home option."""

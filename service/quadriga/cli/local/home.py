@@ -25,7 +25,7 @@ _DATABASE_FILES = "quadriga.db*"
 
 @dataclass(frozen=True)
 class Home:
-    """Also a coordinator's home: `quadriga coordinator --home` finds the same jobs in it."""
+    """A home of `run`. `quadriga coordinator --home` finds the same jobs in it."""
 
     path: Path
 
@@ -46,7 +46,7 @@ class Home:
 
     @property
     def contents(self) -> list[Path]:
-        """What a bundle must leave out, even where the home is the job's folder itself."""
+        """Lists the paths that a bundle leaves out, even where the home is the job's own folder."""
         named = (self.path / name for name in _NAMES)
         return [self.path, *named, *self.path.glob(_DATABASE_FILES)]
 
@@ -60,12 +60,12 @@ class Home:
         return shlex.join(["quadriga", verb, job_id, "--home", str(self.path)])
 
     def create(self) -> None:
-        """Also makes private one that exists. Raises InputError."""
+        """Creates the home, or makes an existing one private. Raises InputError."""
         with self._explaining_errors():
             is_new = not self.path.exists() or not any(self.path.iterdir())
             self.make_private()
             if self.path.parent == _DEFAULT_HOMES.expanduser().resolve():
-                restrict(self.path.parent)  # Which closes the homes that are never opened again.
+                restrict(self.path.parent)  # This also protects homes that nobody opens again.
             for name in _RUN_FOLDERS:
                 (self.path / name).mkdir(PRIVATE_FOLDER, exist_ok=True)
             if is_new:
@@ -73,16 +73,16 @@ class Home:
                 (self.path / ".gitignore").write_text("*\n")
 
     def make_private(self, *, serves_other_users: bool = False) -> None:
-        """Other users' workers keep a checkpoint folder that was opened to them on purpose.
+        """Closes the home to other users. Raises InputError.
 
-        Raises InputError.
+        A coordinator that serves other users leaves a deliberately shared checkpoint folder open.
         """
         checkpoints = self.path / "checkpoints"
         with self._explaining_errors():
             is_shared = serves_other_users and _has_other_writers(checkpoints)
             names = [name for name in _NAMES if not (is_shared and name == checkpoints.name)]
             make_private(self.path, [*names, _DATABASE_FILES], markers=[".gitignore"])
-            if self.path.stat().st_mode & 0o077:  # Or a trainer would make it, in plain view.
+            if self.path.stat().st_mode & 0o077:  # A trainer would create it readable by all.
                 with contextlib.suppress(FileExistsError):
                     checkpoints.mkdir(PRIVATE_FOLDER)
 
@@ -96,9 +96,9 @@ class Home:
 
     @contextlib.contextmanager
     def lock(self) -> Iterator["HomeLock | str"]:
-        """The right to serve this home, or else the address of the live run that has it.
+        """Yields the exclusive lock on this home, or the address of the live run that holds it.
 
-        Waits for a holder that has no address to offer: a run that is starting or ending, or a
+        It waits for a holder that has published no address: a run that is starting or ending, or a
         short command.
         """
         with self._explaining_errors():
@@ -137,7 +137,7 @@ class HomeLock:
 
     @contextlib.contextmanager
     def publishing(self, address: str) -> Iterator[None]:
-        """Sends other commands on this home to the coordinator at `address`."""
+        """Directs other commands on this home to the coordinator at `address`."""
         try:
             # Unbuffered, or a write that failed would fail again when the file is closed.
             os.write(self._file.fileno(), address.encode())
@@ -153,7 +153,7 @@ class HomeLock:
 
 
 def _has_other_writers(folder: Path) -> bool:
-    """A umask of 002 lets the user's own group write too, which shows no such intent."""
+    """Tells whether others may write there on purpose, and not through a umask of 002."""
     if not folder.exists():
         return False
     found = folder.stat()

@@ -10,7 +10,7 @@ _FITTED, _SIZED = "run", "run+resources"
 
 
 def as_first_asked(job: JobStatus, spec: JobSpec) -> JobSpec:
-    """An earlier job's `spec`, ready to be fitted again. Its microbatch size stays as it was."""
+    """Drops a device count that `run` chose, and keeps the microbatch size that the job has."""
     spec = without_fitted_devices(job, spec)
     return dataclasses.replace(spec, microbatch_size=job.microbatch_size)
 

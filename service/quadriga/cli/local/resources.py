@@ -22,7 +22,7 @@ def check_offered(spec: JobSpec, environment: Mapping[str, str]) -> None:
 
 
 def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
-    """The job's resources, with a device count where it had none. Raises InputError."""
+    """Returns the job's resources, with a device count if it had none. Raises InputError."""
     wanted, counts = spec.resources, _placeable_counts(devices)
     if devices.platform != "cpu" and devices.workers > 1:
         raise InputError(
@@ -58,7 +58,7 @@ def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
 
 
 def _placeable_counts(devices: LocalDevices) -> set[int]:
-    """A job takes devices of one worker, or equally many of each of several."""
+    """Returns the possible device counts. A job takes equally many from each of its workers."""
     return {
         workers * each
         for workers in range(1, devices.workers + 1)

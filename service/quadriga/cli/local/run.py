@@ -1,22 +1,20 @@
-"""Sees one job through on a local service, up to its end or a Ctrl-C."""
+"""Runs one job on a local coordinator and workers, up to its end or a Ctrl-C."""
 
 import contextlib
 import dataclasses
-import os
-import shutil
 import signal
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import typer
 
 from quadriga.cli.children import ChildDiedError
+from quadriga.cli.local.history_file import write_history
 from quadriga.cli.local.home import Home, HomeLock
-from quadriga.cli.local.service import ANY_PORT, LocalDevices, LocalService
-from quadriga.cli.terminal.job_text import count, killed
-from quadriga.cli.terminal.output import EXIT_JOB_UNFINISHED, note, to_json
+from quadriga.cli.local.service import ANY_PORT, LocalService
+from quadriga.cli.terminal.job_text import as_killed, count
+from quadriga.cli.terminal.output import EXIT_JOB_UNFINISHED, note
 from quadriga.cli.terminal.watch import note_page, watch_job
 from quadriga.client import Client, CoordinatorError, Job, JobStatus, WorkerStatus
 from quadriga.wire.errors import InputError
@@ -28,17 +26,17 @@ _HEALTH_SECONDS = 1.0
 
 
 class _KilledError(Exception):
-    """The user would not wait for the job to save."""
+    """The user pressed Ctrl-C a second time, and will not wait for the job to save."""
 
 
 class LocalRun(contextlib.ExitStack):
-    """Starts a coordinator at once. Leaving its `with` block ends every process."""
+    """Starts a coordinator when it is created, and ends every process when its block exits."""
 
     def __init__(
         self, home: Home, lock: HomeLock, http: str = ANY_PORT, checkpoints: str | None = None
     ) -> None:
         super().__init__()
-        self._home, self._lock = home, lock
+        self.home, self._lock = home, lock
         self._start_time = time.time()
         self._interrupts = 0
         self._seen_log_sequence = 0
@@ -54,38 +52,38 @@ class LocalRun(contextlib.ExitStack):
     def start_workers(self, count: int | None, cpu_devices: int | None, spec: JobSpec) -> None:
         self._service.start_workers(count or 1, cpu_devices, spec.secrets)
 
-    def connect(self) -> Client:
-        http_address = self._service.wait_for_coordinator(self._leave_if_interrupted)
-        self._client = self.enter_context(
+    def connect(self) -> None:
+        http_address = self._service.wait_for_coordinator(self._exit_if_interrupted)
+        self.client = self.enter_context(
             Client(self._service.address, credentials=NO_CREDENTIALS, outage_seconds=2)
         )
         self.enter_context(self._lock.publishing(self._service.address))
         self._metrics_url = f"http://{http_address}/metrics"
-        return self._client
 
-    def wait_for_devices(self) -> LocalDevices:
-        return self._service.wait_for_workers(self._leave_if_interrupted)
+    def wait_for_workers(self) -> None:
+        self.devices = self._service.wait_for_workers(self._exit_if_interrupted)
 
-    def prepare_for_job(self, devices: LocalDevices, continued: JobStatus | None) -> None:
+    def prepare_for_job(self, continued: JobStatus | None) -> None:
         """Cancels what earlier runs left unfinished, and returns once the workers take jobs."""
+        devices = self.devices
         each = count(devices.per_worker, f"{devices.platform} device")
         note(
             f"Started {count(devices.workers, 'worker')} with {each}. Metrics: {self._metrics_url}"
         )
-        for job in self._client.jobs(["QUEUED", "RUNNING"]):
-            self._client.job(job.id).cancel()
+        for job in self.client.jobs(["QUEUED", "RUNNING"]):
+            self.client.job(job.id).cancel()
             if not continued or job.id != continued.id:
                 note(
                     f"Cancelled the unfinished job {job.id} ({job.name}). To continue it later: "
-                    f"{self._home.command('resume', job.id)}"
+                    f"{self.home.command('resume', job.id)}"
                 )
             if job.state == "RUNNING" and len(job.attempts[-1].workers) > devices.workers:
                 note("Waiting until the coordinator gives up on the earlier run's other workers.")
         self._wait_until(lambda: len(self._joined_workers()) >= devices.workers)
-        self._refuse_unhealthy_workers()
+        self._check_worker_health()
         for worker in self._joined_workers():
             if worker.state != "READY":  # Quarantined or drained in an earlier run.
-                self._client.drain(worker.id, undo=True)
+                self.client.drain(worker.id, undo=True)
 
     def resume(
         self,
@@ -98,11 +96,11 @@ class LocalRun(contextlib.ExitStack):
         bundle: bytes = b"",
         new_files: Sequence[str] = (),
     ) -> Job:
-        job = self._client.job(id)
+        job = self.client.job(id)
         self._wait_until(lambda: job.status().has_ended)
         status = job.status()
         if status.state == "SUCCEEDED" and steps is None:
-            return job  # It had finished, and only its last report was missing.
+            return job  # The earlier run finished the job but did not live to see it.
         self._seen_log_sequence = max((line.sequence for line in job.logs()), default=0)
         is_resized = resources != parse_spec(status.spec).resources
         resumed = job.resume(
@@ -110,7 +108,7 @@ class LocalRun(contextlib.ExitStack):
             resources=dataclasses.asdict(resources) if is_resized else None,
             allow_changed_data=allow_changed_data,
             overrides=overrides,
-            bundle_digest=self._client.upload(bundle) if bundle else "",
+            bundle_digest=self.client.upload(bundle) if bundle else "",
             new_files=new_files,
         )
         if resumed.checkpoint_location != status.checkpoint_location:
@@ -128,12 +126,12 @@ class LocalRun(contextlib.ExitStack):
             status = self._follow(job)
         except ChildDiedError:
             with contextlib.suppress(CoordinatorError):
-                _write_history(job, history)
-            note(f"To continue the job: {self._home.command('resume', job.id)}")
+                write_history(job, history)
+            note(f"To continue the job: {self.home.command('resume', job.id)}")
             raise
         self._seen_log_sequence = 0
-        _write_history(job, history)
-        if self._interrupts < 2 and self._client.jobs(["RUNNING"]):
+        write_history(job, history)
+        if self._interrupts < 2 and self.client.jobs(["RUNNING"]):
             self._service.stop_workers(give_up=lambda: self._interrupts > 1)
         return status
 
@@ -142,7 +140,7 @@ class LocalRun(contextlib.ExitStack):
 
         def check(status: JobStatus) -> None:
             if status.state == "QUEUED" and not self._interrupts:
-                self._refuse_unhealthy_workers()
+                self._check_worker_health()
 
         def tick() -> None:
             nonlocal is_stopping, checked_at, known
@@ -162,86 +160,43 @@ class LocalRun(contextlib.ExitStack):
             return watch_job(job, logs_after=self._seen_log_sequence, tick=tick, check=check)
         except _KilledError:
             self._service.end_workers()
-            return killed(job.status())
+            return as_killed(job.status())
         except CoordinatorError:
             self._service.check()  # A dead coordinator is the better explanation.
             self._stop_without_coordinator(known)
             raise
 
     def _stop_without_coordinator(self, known: JobStatus) -> None:
-        """As when its database is full. The checkpoints may be on a disk that has room."""
+        """Lets the trainers save although the coordinator has failed, as on a full database."""
         note("The coordinator cannot go on. Saving and stopping.")
         self._service.stop_workers(give_up=lambda: self._interrupts > 1)
         note(
             f"Steps from {(known.checkpoint_step or 0) + 1} on are lost, unless they could still "
             f"be saved in {known.checkpoint_location}.\n"
-            f"To continue the job: {self._home.command('resume', known.id)}"
+            f"To continue the job: {self.home.command('resume', known.id)}"
         )
 
-    def _refuse_unhealthy_workers(self) -> None:
-        """A cluster's job can wait for another worker. Here none will come."""
+    def _check_worker_health(self) -> None:
+        """Raises InputError for an unhealthy worker, since no other will come to replace it."""
         for worker in self._joined_workers():
             if worker.state == "UNHEALTHY":
                 raise InputError(f"Worker {worker.id} cannot run the job. {worker.reason}")
 
     def _joined_workers(self) -> list[WorkerStatus]:
-        """Not those that the home only remembers."""
-        workers = self._client.workers()
+        """Returns the workers of this run, without those that the home recorded earlier."""
+        workers = self.client.workers()
         return [worker for worker in workers if (worker.last_seen_time or 0) > self._start_time]
 
     def _count_interrupt(self, *_: object) -> None:
         self._interrupts += 1
 
-    def _leave_if_interrupted(self) -> None:
+    def _exit_if_interrupted(self) -> None:
         if self._interrupts:
             note("Stopped before training began.")
             raise typer.Exit(EXIT_JOB_UNFINISHED)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            self._leave_if_interrupted()
+            self._exit_if_interrupted()
             self._service.check()
             time.sleep(_POLL_SECONDS)
-
-
-def check_writable(history: Path | None) -> None:
-    """Finds out now, and not after hours of training."""
-    if history:
-        with _explaining_write_errors(history):
-            history.parent.mkdir(parents=True, exist_ok=True)
-            history.open("a").close()
-
-
-def _write_history(job: Job, history: Path | None) -> None:
-    if history:
-        with _explaining_write_errors(history):
-            write_whole(history, (f"{to_json(row)}\n" for row in job.iter_metrics()))
-
-
-def write_whole(path: Path, lines: Iterable[str]) -> None:
-    """What the file held stays, unless every line could be both fetched and written."""
-    target = path.resolve()
-    # A pipe or a device cannot be replaced, nor can a file in a folder that is not ours.
-    is_replaced = target.is_file() and not path.absolute().is_relative_to("/dev")
-    is_replaced &= os.access(target.parent, os.W_OK)
-    beside = target.parent if is_replaced else None
-    with tempfile.TemporaryDirectory(prefix=".history-", dir=beside) as folder:
-        partial = Path(folder, "partial")
-        with partial.open("w") as file:
-            file.writelines(lines)
-        if is_replaced:
-            shutil.copymode(target, partial)
-            shutil.move(partial, target)
-        else:
-            with partial.open() as whole, path.open("w") as file:
-                shutil.copyfileobj(whole, file)
-
-
-@contextlib.contextmanager
-def _explaining_write_errors(history: Path) -> Iterator[None]:
-    try:
-        yield
-    except CoordinatorError:
-        raise
-    except OSError as error:
-        raise InputError(f"Cannot write the history to {history}: {error.strerror}.") from None

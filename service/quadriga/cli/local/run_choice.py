@@ -1,4 +1,4 @@
-"""Whether `run` continues an earlier job, and if not, what sets the new one apart from it."""
+"""Decides whether `run` continues an earlier job, and if not, says how the new one differs."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ _Files = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Choice:
-    # The earlier job that is most like this one, unless that has succeeded.
+    # The earlier job that is most like the submitted one. None if that job has succeeded.
     job: JobStatus | None = None
-    # Each is a reason not to continue it, in words.
+    # The reasons not to continue it, worded for the user.
     differences: list[str] = field(default_factory=list)
-    # The files that differ and that it has not read, and those among them that it never had.
+    # The changed files that the job has not read, and those among them that are new.
     unread_files: list[str] = field(default_factory=list)
     new_files: list[str] = field(default_factory=list)
 
@@ -44,7 +44,7 @@ class Choice:
 def choose(
     submission: Submission, newest_first: Iterable[JobStatus], fetch: Callable[[str], bytes]
 ) -> Choice:
-    """The newest job with no differences decides. `fetch` returns the bundle with a digest."""
+    """Picks the newest job that has no differences. `fetch` downloads a bundle by its digest."""
     jobs = [job for job in newest_first if is_from_run(job)]
     if all(job.state == "SUCCEEDED" for job in jobs):
         return Choice()
@@ -62,21 +62,21 @@ def choose(
         return dataclasses.replace(choice, differences=settings + choice.differences)
 
     alike = [job for job in jobs if not any(_setting_differences(job, submission.spec))]
-    namesakes = [job for job in jobs if job.name == submission.spec.name]
+    same_name = [job for job in jobs if job.name == submission.spec.name]
     same = (choice for choice in map(compare, alike) if not choice.differences)
-    choice = next(same, None) or compare((alike or namesakes or jobs)[0])
+    choice = next(same, None) or compare((alike or same_name or jobs)[0])
     return Choice() if choice.job and choice.job.state == "SUCCEEDED" else choice
 
 
 def settings_from_resume(job: JobStatus, spec: JobSpec) -> list[str]:
-    """Those that a continued job keeps although the job file says otherwise, in words."""
+    """Describes the settings that `resume` gave the job and that the job file does not have."""
     own, asked = _settings(job, job.spec), _flat(spec_to_dict(spec))
     keys = [key for key in own if own[key] != asked.get(key) and key != "init_from"]
     return [f"{key} {_shown(own[key])}" for key in keys if not key.startswith("resources.")]
 
 
 def _setting_differences(job: JobStatus, spec: JobSpec) -> Iterator[str]:
-    """What `resume` has changed is no difference, but for the number of steps."""
+    """Describes each changed setting. Of those that `resume` changed, only `steps` counts."""
     try:
         first, now = _settings(job, job.submitted_spec), _settings(job, job.spec)
     except InputError as error:
@@ -84,14 +84,14 @@ def _setting_differences(job: JobStatus, spec: JobSpec) -> Iterator[str]:
         return
     first["steps"], asked = now["steps"], _flat(spec_to_dict(spec))
     if spec.init_from and JOB_ID.fullmatch(spec.init_from):
-        # The job holds the folder of the job that was named, and that is named after the id.
+        # The stored spec has the named job's checkpoint folder, whose name starts with its id.
         folder = posixpath.basename(job.spec.get("init_from", ""))
         if folder.startswith(spec.init_from):
             asked["init_from"] = now["init_from"]
     keys = sorted(asked.keys() | first.keys())
     keys = [key for key in keys if asked.get(key) not in (first.get(key), now.get(key))]
     if "steps" in keys and spec.optimizer.schedule_steps == spec.steps:
-        keys = [key for key in keys if key != "optimizer.schedule_steps"]  # It only follows.
+        keys = [key for key in keys if key != "optimizer.schedule_steps"]  # Its default is `steps`.
     for key in keys:
         if key.startswith("env."):  # Its value may be a password.
             yield f"{key} has changed"
@@ -100,12 +100,12 @@ def _setting_differences(job: JobStatus, spec: JobSpec) -> Iterator[str]:
 
 
 def _settings(job: JobStatus, keys: Mapping[str, Any]) -> dict[str, str]:
-    """With the defaults of keys that did not exist when the job was submitted."""
+    """Flattens a stored spec, adding the defaults of keys that are newer than the job."""
     return _flat(spec_to_dict(without_fitted_devices(job, parse_spec(keys))))
 
 
 def _flat(keys: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """Dotted keys, and values as JSON, in which 4 and 4.0 differ as they do for a task."""
+    """Maps dotted keys to values as JSON, in which 4 and 4.0 differ as they do for a task."""
     flat: dict[str, str] = {}
     for key, value in keys.items():
         if isinstance(value, dict) and (value or not prefix.startswith("args.")):
@@ -123,8 +123,8 @@ def _shown(value: str | None) -> str:
 
 def _compare_files(job: JobStatus, old: _Files, new: _Files) -> Choice:
     read = set(job.files_read)
-    # Python lists every folder that it imports from, so there only a listing that the trainer
-    # has put down to the task counts. It reports that as the folder's entry ".".
+    # Python lists every folder that it imports from. Such a folder counts as read only if the
+    # task itself listed it, which the trainer reports as the folder's entry ".".
     imported_from = {"", *(_folder(n) for n in old if n.endswith(".py") and covers(read, n))}
     come_or_gone = _entries(old) ^ _entries(new)
 
@@ -143,7 +143,7 @@ def _compare_files(job: JobStatus, old: _Files, new: _Files) -> Choice:
 
 
 def _entries(names: Iterable[str]) -> set[str]:
-    """The files, and the folders above them as "data/"."""
+    """Returns the files and all the folders above them, each folder in the form "data/"."""
     entries = set()
     for name in names:
         while name:
@@ -153,5 +153,5 @@ def _entries(names: Iterable[str]) -> set[str]:
 
 
 def _folder(entry: str) -> str:
-    """That holds it: "data/", or "" for the job's own."""
+    """Returns the folder that holds the entry, such as "data/", or "" for the job's own."""
     return "".join(entry.rstrip("/").rpartition("/")[:2])

@@ -1,4 +1,4 @@
-"""A coordinator and workers on this machine, for the length of one command."""
+"""Runs a coordinator and workers as child processes, for the length of one command."""
 
 import os
 import select
@@ -125,14 +125,14 @@ class LocalService:
             child.check()
 
     def end_workers(self) -> None:
-        """Kills whatever they still run."""
+        """Ends the workers at once, which kills their trainers."""
         for worker in self._workers:
             worker.hang_up()
         for worker in self._workers:
             worker.close()
 
     def stop_workers(self, give_up: Callable[[], bool]) -> None:
-        """Lets whatever they still run save first."""
+        """Ends the workers once their trainers have saved."""
         deadline = time.monotonic() + _STOP_SECONDS
         for worker in self._workers:
             worker.terminate()

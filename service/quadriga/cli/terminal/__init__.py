@@ -1,1 +1,1 @@
-"""What the commands print and ask."""
+"""Formats what the commands print, and asks their questions."""

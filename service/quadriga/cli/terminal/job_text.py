@@ -1,4 +1,4 @@
-"""A job in words, for people."""
+"""Formats a job's status, attempts and events as text."""
 
 import dataclasses
 import itertools
@@ -15,8 +15,11 @@ _RECENT = 10
 
 
 def describe(job: JobStatus) -> str:
-    """All that `status` shows."""
-    sections = [_headline(job), table([*_standing(job), *_results(job), *_setup(job)], "  ")]
+    """Returns the full report that `status` prints."""
+    sections = [
+        _headline(job),
+        table([*_timing_rows(job), *_result_rows(job), *_setup_rows(job)], "  "),
+    ]
     if job.attempts:
         sections += ["Attempts", table(map(_attempt_row, job.attempts[-_RECENT:]), "  ")]
     if job.events:
@@ -25,8 +28,8 @@ def describe(job: JobStatus) -> str:
 
 
 def summarize(job: JobStatus) -> str:
-    """What a command that waited for the job shows at its end."""
-    return "\n".join(filter(None, [_headline(job), table(_results(job), "  "), *_error(job)]))
+    """Returns the short report that a command prints once the job has ended."""
+    return "\n".join(filter(None, [_headline(job), table(_result_rows(job), "  "), *_error(job)]))
 
 
 def progress_line(job: JobStatus) -> str:
@@ -53,7 +56,7 @@ def speed_text(job: JobStatus) -> str:
 
 
 def change_lines(before: JobStatus | None, after: JobStatus) -> Iterator[str]:
-    """A line for each notable change. Without `before`, for where the job stands."""
+    """Yields a line for each notable change, or without `before` for the current state."""
     known = before.attempts if before else after.attempts[:-1]
     ended = {attempt.number for attempt in known if attempt.outcome}
     started = {attempt.number for attempt in known}
@@ -72,8 +75,8 @@ def change_lines(before: JobStatus | None, after: JobStatus) -> Iterator[str]:
             yield evaluation
 
 
-def killed(job: JobStatus) -> JobStatus:
-    """A job whose trainers are gone before its coordinator knows, with the steps that this cost."""
+def as_killed(job: JobStatus) -> JobStatus:
+    """Adds the lost steps of a job whose trainers were killed before its coordinator knew."""
     saved = job.checkpoint_step or 0
     if job.has_ended or job.step <= saved:
         return job
@@ -87,7 +90,7 @@ def first_few(texts: Sequence[str], separator: str = ", ", most: int = 8) -> str
 
 
 def without_frames(detail: str) -> str:
-    """Of a traceback, the last exception and its message. Other text stays whole."""
+    """Cuts a traceback down to its last exception and message. Other text stays whole."""
     _, header, frames = detail.rpartition("Traceback (most recent call last):\n")
     lines = itertools.dropwhile(lambda line: line.startswith(" "), frames.splitlines())
     return (header and "\n".join(lines)) or detail.strip()
@@ -145,7 +148,7 @@ def _skipped_text(job: JobStatus) -> str:
     return f"{job.skipped_steps:,} of {count(job.step, 'step')}, as {why}"
 
 
-def _standing(job: JobStatus) -> Iterator[tuple[str, str]]:
+def _timing_rows(job: JobStatus) -> Iterator[tuple[str, str]]:
     yield "submitted", local_time(job.create_time) + (f" by {job.user}" if job.user else "")
     if job.end_time:
         yield "ended", local_time(job.end_time)
@@ -157,7 +160,7 @@ def _standing(job: JobStatus) -> Iterator[tuple[str, str]]:
         yield "goodput", f"{job.goodput:.0%} of {duration(sum(job.seconds_spent.values()))}"
 
 
-def _results(job: JobStatus) -> Iterator[tuple[str, str]]:
+def _result_rows(job: JobStatus) -> Iterator[tuple[str, str]]:
     aux = {name: value for name, value in job.metrics.items() if names.is_aux(name)}
     aux.pop(names.PERPLEXITY, None)
     rows = {
@@ -171,7 +174,7 @@ def _results(job: JobStatus) -> Iterator[tuple[str, str]]:
     return ((label, text) for label, text in rows.items() if text)
 
 
-def _setup(job: JobStatus) -> Iterator[tuple[str, str]]:
+def _setup_rows(job: JobStatus) -> Iterator[tuple[str, str]]:
     if job.init_from:
         yield "init_from", job.init_from
     if job.trained_parameters:

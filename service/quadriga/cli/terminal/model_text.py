@@ -37,7 +37,7 @@ def check_report(report: Report) -> str:
 
 
 def _parameter_table(leaves: Sequence[Report]) -> str:
-    """Weight decay and Muon have a column each in a job that uses them."""
+    """Lists the parameters, with columns for weight decay and Muon if the job uses them."""
     columns: dict[str, Callable[[Report], str]] = {
         "PARAMETER": lambda leaf: leaf["name"],
         "SHAPE": _shape,
@@ -143,7 +143,7 @@ def _layer(report: Report) -> Iterator[str]:
 
 
 def _folded(names: Sequence[str]) -> Iterator[str]:
-    """Long runs of per-layer names become one entry."""
+    """Folds each long run of per-layer metric names into one entry."""
     for family, group in itertools.groupby(
         names, key=lambda name: name.rpartition("/")[0] and name.partition("/")[0]
     ):

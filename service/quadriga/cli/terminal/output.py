@@ -1,4 +1,4 @@
-"""Results go to standard output and everything else to standard error, always as inert text."""
+"""Prints results to standard output and all else to standard error, with controls escaped."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 
 def escape_controls(text: str) -> str:
-    """Spells out the characters that a terminal would act on."""
+    """Escapes the characters that a terminal would act on, since jobs can supply any text."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -47,7 +47,7 @@ def show_result(result: T, as_json: bool, to_text: Callable[[T], str]) -> None:
 
 
 def to_json(value: object) -> str:
-    """One line of strict JSON, in which a number that is not finite is null."""
+    """Returns one line of strict JSON, in which a number that is not finite is null."""
     return json.dumps(_plain(value), allow_nan=False)
 
 

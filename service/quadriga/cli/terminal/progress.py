@@ -1,4 +1,4 @@
-"""Progress on standard error: a live line on a terminal, or else a plain one now and then."""
+"""Shows progress on standard error: a live bar on a terminal, or else a line now and then."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ Display = Callable[[JobStatus], None]
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Display]:
-    """While it is open, whatever else goes to standard error scrolls by above it."""
+    """Yields a function that shows a status. Other output scrolls by above the bar."""
     if not sys.stderr.isatty():
         yield PlainLines()
         return

@@ -1,4 +1,4 @@
-"""Shows a job's progress, news and log until it ends."""
+"""Shows a job's progress, events and log until it ends."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ from quadriga.wire.errors import IMPORT_FAILURE
 
 _TICK_SECONDS = 0.1
 
-# None is the end of one stream.
+# None marks the end of one stream.
 _Update = JobStatus | LogLine | Exception | None
 
 
@@ -26,7 +26,7 @@ def watch_job(
     tick: Callable[[], None] = lambda: None,
     check: Callable[[JobStatus], None] = lambda _: None,
 ) -> JobStatus:
-    """Returns the final status.
+    """Shows the job until it ends, and returns its final status.
 
     Calls `tick` several times a second, and `check` before it shows a status. Either may raise to
     give up.
@@ -51,7 +51,8 @@ def watch_job(
             elif isinstance(update, Exception):
                 raise update
             elif isinstance(update, LogLine):
-                if not update.text.startswith(IMPORT_FAILURE):  # The attempt's end repeats it.
+                # The launcher can only print this line, and the attempt's outcome repeats it.
+                if not update.text.startswith(IMPORT_FAILURE):
                     note(job_text.log_text(update))
             else:
                 check(update)
@@ -62,7 +63,7 @@ def watch_job(
 
 
 def note_page(job: Job) -> None:
-    # A submit that has gone through must not look failed for want of a link.
+    # A submit that has gone through must not look failed because the link is unavailable.
     with contextlib.suppress(CoordinatorError):
         if url := job.page_url():
             note(f"Web page: {url}")

@@ -1,1 +1,1 @@
-"""One assignment's life on this worker, from its bundle to its trainer's exit."""
+"""Runs attempts on this worker: fetches a job's bundle, starts its trainer and supervises it."""

@@ -8,7 +8,7 @@ from quadriga.v1.trainer_pb2 import Assignment
 
 
 class AttemptKey(NamedTuple):
-    """Names a trainer on its worker."""
+    """Identifies an attempt, and with it one trainer on this worker."""
 
     job_id: str
     attempt: int
@@ -18,7 +18,7 @@ class AttemptKey(NamedTuple):
 
 
 class Stage(enum.Enum):
-    WAITING = "waiting"  # For its devices or its gang's address. It holds no device yet.
+    WAITING = "waiting"  # It waits for its devices or for its gang's address.
     RUNNING = "running"
     STOPPING = "stopping"
     DYING = "dying"
@@ -33,7 +33,7 @@ class Action(enum.Enum):
 
 
 class AttemptState(NamedTuple):
-    """A trainer that the agent has admitted."""
+    """The stage and the devices of an attempt that the agent has admitted."""
 
     stage: Stage
     devices: frozenset[int]
@@ -46,10 +46,9 @@ def next_actions(
     *,
     draining: bool,
 ) -> dict[AttemptKey, Action]:
-    """The next action for each trainer that needs one. Once applied, they may allow others."""
-    actions = {
-        key: Action.ADMIT for key in assignments if key not in states and key not in finished
-    }
+    """Returns the next action for each attempt that needs one. Applying them may allow more."""
+    new = [key for key in assignments if key not in states and key not in finished]
+    actions = dict.fromkeys(new, Action.ADMIT)
     busy = busy_devices(states)
     for key, (stage, devices) in states.items():
         assignment = assignments.get(key)
@@ -71,7 +70,7 @@ def busy_devices(states: Mapping[AttemptKey, AttemptState]) -> set[int]:
 
 
 def device_jobs(states: Mapping[AttemptKey, AttemptState]) -> dict[int, str]:
-    """The id of the job that holds each busy device."""
+    """Maps each busy device to the id of the job that holds it."""
     holding = (Stage.RUNNING, Stage.STOPPING, Stage.DYING)
     return {
         device: key.job_id

@@ -1,4 +1,4 @@
-"""One assignment's life on this worker, from fetching its bundle to removing its folder."""
+"""Runs one attempt on this worker, from fetching its bundle to removing its folder."""
 
 import asyncio
 import errno
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerContext:
-    """What every attempt on a worker shares."""
+    """Holds what all the attempts on a worker share."""
 
     settings: Settings
     devices: Devices
@@ -144,7 +144,7 @@ class Attempt:
             return _exited(OUTCOME_STOPPED, "Stopped before it started.")
         except InputError as error:
             return _exited(OUTCOME_FAILED, str(error))
-        except Exception as error:  # Whatever it is, the other jobs on this host go on.
+        except Exception as error:  # No error may end the other jobs on this host.
             is_bug = not isinstance(error, OSError)
             log.warning("Cannot start %s: %s", self.key, error, exc_info=is_bug)
             return _exited(OUTCOME_HOST_FAULT, f"The worker could not start the trainer: {error}")
@@ -154,7 +154,7 @@ class Attempt:
         return last_event
 
     async def _diagnose_imports(self, exited: Exited, failure: str) -> None:
-        """A trainer without the job shows whether the host or the job is at fault."""
+        """Blames the host or the job for a failed import, by trying a trainer without the job."""
         health = self._worker.health
         if health.can_import.is_set():
             with suppress(_StoppedEarlyError):
@@ -168,7 +168,7 @@ class Attempt:
             exited.outcome, exited.detail = OUTCOME_HOST_FAULT, failure
 
     async def _diagnose_full_disk(self, exited: Exited) -> None:
-        """Unless the job filled it with files of its own, which it would do on any host."""
+        """Blames the host for a full disk, unless removing the job's own files makes room."""
         may_be_the_disk = exited.outcome in (OUTCOME_CRASHED, OUTCOME_HOST_FAULT) or (
             exited.outcome == OUTCOME_FAILED and mentions_no_room(exited.detail)
         )
@@ -203,20 +203,15 @@ class Attempt:
             launch.assignment.rendezvous_address = own_address
         if worker.settings.security and self._assignment.gang_size > 1:
             launch.gang_tls.CopyFrom(worker.settings.security.gang_tls())
-        launch.env.update(
-            job_environment(
-                launch.assignment, worker.devices, worker.settings.secrets, worker.environ
-            )
-        )
+        secrets, environ = worker.settings.secrets, worker.environ
+        launch.env.update(job_environment(launch.assignment, worker.devices, secrets, environ))
         return launch
 
     async def _announce_rendezvous(self) -> str:
         if self._assignment.gang_size <= 1 or self._assignment.rank != 0:
             return ""
-        worker = self._worker
-        address = await asyncio.to_thread(
-            choose_rendezvous, worker.settings.host, worker.coordinator()
-        )
+        host, coordinator = self._worker.settings.host, self._worker.coordinator()
+        address = await asyncio.to_thread(choose_rendezvous, host, coordinator)
         self.recorder.record(TrainerEvent(rendezvous=Rendezvous(address=address)))
         return address
 
@@ -224,7 +219,7 @@ class Attempt:
         self._folder = tempfile.TemporaryDirectory(
             prefix="attempt-", dir=self._worker.scratch, ignore_cleanup_errors=True
         )
-        with suppress(OSError):  # JAX would let everyone read it. A job can do without it.
+        with suppress(OSError):  # JAX would create the cache readable by all. It is optional.
             self._worker.settings.compile_cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         if digest := self._assignment.bundle_digest:
             data = await self._unless_stopped(self._worker.bundles.fetch(digest))
@@ -241,8 +236,8 @@ class Attempt:
                 raise InputError("env is too large for a process. Move it to a file.") from None
             raise
         if launch.assignment.HasField("checkpoint") and launch.assignment.gang_size <= 1:
-            # With its programs in the cache, a restart leaves idle the cores that training will
-            # want. Not in a gang, where a host that is short of cores holds up all the others.
+            # A restart compiles nothing, so it leaves cores idle for the next spare's imports.
+            # A gang waits longer, since one host that is short of cores holds up all the others.
             self._job_started.set()
         devices = list(launch.assignment.devices)
         log.info("Started %s on devices %s as process %d", self.key, devices, process.pid)

@@ -45,7 +45,7 @@ class BundleCache:
         self._eviction = threading.Lock()
 
     async def fetch(self, digest: str) -> bytes:
-        """The bundle with this digest. Waits for a coordinator that is away. Raises OSError."""
+        """Returns the bundle, and waits for the coordinator if it is down. Raises OSError."""
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
             raise OSError(f"{digest!r} is no bundle's digest")
         file = self._folder / f"{digest}.tar.gz"
@@ -67,7 +67,7 @@ class BundleCache:
             await asyncio.sleep(RETRY_SECONDS)
 
     def _store(self, file: Path, data: bytes) -> None:
-        """A job can start without this copy, so a failure to keep it is no failure of the job."""
+        """Caches the bundle if it can. The job starts without the cached copy too."""
         partial = file.with_suffix(".partial")
         with self._eviction, suppress(OSError):
             try:

@@ -1,4 +1,4 @@
-"""What a trainer finds in its environment: its devices, its secrets, and nobody else's."""
+"""Builds a trainer's environment, which shows it only its own devices and secrets."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -15,7 +15,7 @@ TPU_CHIP_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 def base_environment(
     environ: Mapping[str, str], secret_names: Collection[str], platform: str
 ) -> dict[str, str]:
-    """What every trainer process starts with, before it has a job."""
+    """Returns the variables that every trainer starts with, before it has a job."""
     hidden = {*secret_names, *CREDENTIAL_VARIABLES, "QUADRIGA_DATABASE"}
     env = {name: value for name, value in environ.items() if name not in hidden}
     env["PYTHONUNBUFFERED"] = "1"
@@ -30,7 +30,7 @@ def job_environment(
     secrets: Mapping[str, str],
     environ: Mapping[str, str],
 ) -> dict[str, str]:
-    """What an assignment adds to `environ`. Raises InputError if the job asks the impossible."""
+    """Returns the variables that an assignment adds to `environ`. Raises InputError."""
     env = dict(assignment.spec.env)
     for name, value in env.items():
         if "\0" in value:
@@ -44,7 +44,7 @@ def job_environment(
 def device_visibility(
     devices: Devices, indices: Sequence[int], environ: Mapping[str, str]
 ) -> dict[str, str]:
-    """Variables that show a process only these of the agent's devices."""
+    """Returns the variables that show a process only these of the agent's devices."""
     if devices.platform == "gpu":
         return {"CUDA_VISIBLE_DEVICES": _select(indices, environ.get("CUDA_VISIBLE_DEVICES"))}
     if devices.platform == "tpu" and len(indices) < devices.count:
@@ -81,7 +81,7 @@ def _part_of_a_tpu_host(
 
 
 def _select(indices: Sequence[int], visible_to_agent: str | None) -> str:
-    """The agent numbers its devices from 0, but a child must name them as the host does."""
+    """Translates the agent's device indices to the host's names, which a child has to use."""
     if not visible_to_agent:
         return ",".join(str(index) for index in indices)
     names = visible_to_agent.split(",")

@@ -1,4 +1,4 @@
-"""The rule by which a trainer counts as stalled. No I/O and no clock."""
+"""Decides when a trainer counts as stalled. It does no I/O and reads no clock."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ _STEADY_PHASES = (PHASE_TRAINING, PHASE_READING)
 
 @dataclass(frozen=True)
 class HangDetector:
-    """How regularly a trainer reports progress."""
+    """Tracks a trainer's silence against the timeout of its phase. Updates return a copy."""
 
     hang_timeout_seconds: float | None
     start_timeout_seconds: float | None = None
@@ -57,7 +57,7 @@ class HangDetector:
 
     @property
     def advice(self) -> str:
-        """For a stalled trainer: what it was doing, and the job's setting that bounds that."""
+        """Says what a stalled trainer was doing, and which of the job's keys sets the limit."""
         if self.phase in _STEADY_PHASES or self.silent_seconds < self._slow_timeout_seconds:
             return "The job's hang_timeout_seconds sets this limit."
         if self.phase == PHASE_SAVING:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class ReadWatcher:
-    """Its first event says that it watches. Where it cannot, that event names everything."""
+    """Reports opened files as events. If it cannot watch, it reports every file as read."""
 
     def __init__(self, folder: Path, record: Callable[[TrainerEvent], None]) -> None:
         self._record = record
@@ -43,7 +43,7 @@ class ReadWatcher:
             self._report([])
 
     def close(self) -> None:
-        """Reports what is left. Call it once the trainer is gone."""
+        """Reports the remaining reads. Call it once the trainer has exited."""
         self._resources.close()
 
     def _watch(self, folder: Path) -> None:
@@ -61,8 +61,8 @@ class ReadWatcher:
         for prefix, path in folders.items():
             watch = libc.inotify_add_watch(inotify, bytes(path), _IN_OPEN | _IN_MOVED_FROM)
             self._prefixes[_checked(watch)] = prefix
-        # The kernel queues an open before the trainer goes on, so the loop hears of it no later
-        # than of any step or checkpoint that depends on the file.
+        # The kernel queues the event before the trainer's open() returns, so it is reported no
+        # later than any step or checkpoint that depends on the file.
         loop = asyncio.get_running_loop()
         loop.add_reader(inotify, self._take_events, inotify)
         self._resources.callback(loop.remove_reader, inotify)

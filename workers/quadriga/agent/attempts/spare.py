@@ -13,7 +13,7 @@ from quadriga.agent.processes.spawner import Spawner, TrainerProcess, describe_e
 
 FIRST_RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 60.0
-# A spare that lived this long did not die of starting.
+# A spare that lived this long had started properly, so the next one needs no backoff.
 HEALTHY_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
@@ -30,14 +30,14 @@ class SpareTrainer:
         return self._process is not None and self._process.is_alive
 
     def take(self, import_env: Mapping[str, str], job_started: asyncio.Event) -> TrainerProcess:
-        """The spare, or a new process if there is none or variables must precede the imports.
+        """Returns the spare, or a new process if there is none or `import_env` must be set first.
 
-        The next spare's imports would take a core from the job, so they wait for `under_way`.
+        The next spare's imports would take a core from the job, so they wait for `job_started`.
         """
         if import_env or not (self._process and self._process.is_alive):
             return self._spawner.spawn(import_env)
         process, self._process = self._process, None
-        process.send_signal(signal.SIGCONT)  # Suspended, it would pass for a slow start.
+        process.send_signal(signal.SIGCONT)  # A suspended spare would look like a slow start.
         self._taken.set_result(job_started)
         return process
 
@@ -47,16 +47,16 @@ class SpareTrainer:
         while True:
             await self._health.can_import.wait()
             started = time.monotonic()
-            trouble = await self._offer_one()
-            if not trouble or time.monotonic() - started > HEALTHY_SECONDS:
+            problem = await self._offer_one()
+            if not problem or time.monotonic() - started > HEALTHY_SECONDS:
                 retry_seconds = 0.0
-            if trouble:
-                log.warning("The spare trainer %s (another in %g s)", trouble, retry_seconds)
+            if problem:
+                log.warning("The spare trainer %s (another in %g s)", problem, retry_seconds)
                 await asyncio.sleep(retry_seconds)
                 retry_seconds = min(MAX_RETRY_SECONDS, 2 * retry_seconds or FIRST_RETRY_SECONDS)
 
     async def _offer_one(self) -> str | None:
-        """Returns when another spare is due, with what went wrong unless `Health` has been told."""
+        """Keeps one spare until it is taken or dies. Returns a problem that needs a backoff."""
         try:
             process = self._process = self._spawner.spawn({})
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Watches one running trainer: relays what it says, notices a hang, and explains its end."""
+"""Watches one running trainer: relays its events and output, detects hangs, explains its exit."""
 
 import asyncio
 import signal
@@ -26,7 +26,7 @@ from quadriga.v1.trainer_pb2 import (
 TICK_SECONDS = 0.25
 STACK_DUMP_SECONDS = 0.5
 LINGER_SECONDS = 2.0
-# Output normally ends with the process. This bounds the wait for one that escaped the sweep.
+# Output ends with the process, unless a descendant has survived. This bounds the wait for that.
 LAST_OUTPUT_SECONDS = 2.0
 MAX_QUOTED_LINE_CHARS = 500
 
@@ -53,8 +53,7 @@ class Supervisor:
         self._kill_reason: str | None = None
         self.device_memory: dict[int, DeviceMemory] = {}
         self._has_reported = False
-        # What it said about libraries that it could not import, or else whether it may have
-        # crashed in one of them.
+        # After its exit: its report of a failed import, and whether an import may have crashed it.
         self.import_failure, self.crashed_at_start = "", False
 
     async def run(self, profiles: asyncio.Queue[ProfileRequest]) -> TrainerEvent:
@@ -73,7 +72,7 @@ class Supervisor:
         self._recorder.end_output()
         self.import_failure = import_failure(status, self._recorder.last_lines)
         self.crashed_at_start = status in NATIVE_CRASHES and not self._has_reported
-        # The trainer's own event keeps its time, by which a gang's first cause is told.
+        # The trainer's own event has the true time, which shows who in a gang failed first.
         return self._exit_event or TrainerEvent(
             exited=explain_exit(status, self._kill_reason, self._recorder.last_lines)
         )
@@ -121,10 +120,8 @@ class Supervisor:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._recorder.tick(TICK_SECONDS)
-            before = self._detector
-            self._detector = before.after_silence(
-                TICK_SECONDS, suspended=self._process.is_suspended
-            )
+            before, is_suspended = self._detector, self._process.is_suspended
+            self._detector = before.after_silence(TICK_SECONDS, suspended=is_suspended)
             if self._detector.is_stalled and not before.is_stalled:
                 await self._report_stall(self._detector.silent_seconds)
 
@@ -135,7 +132,7 @@ class Supervisor:
         )
         is_suspended = self._process.is_suspended
         if is_suspended or self._detector.phase == PHASE_READING:
-            # Dated back, because this is the cause of its peers' stalls and not their echo.
+            # Backdated, so that the coordinator blames this trainer and not the peers it holds up.
             event.time.FromNanoseconds(time.time_ns() - int(silent_seconds * 1e9))
         if is_suspended:
             self._recorder.note(f"{silence} The process is stopped, so it cannot show its stacks.")
@@ -148,7 +145,7 @@ class Supervisor:
 
 
 def explain_exit(status: int, kill_reason: str | None, last_lines: Iterable[str]) -> Exited:
-    """The last word of a trainer that left without one."""
+    """Builds the `exited` event for a trainer that ended without sending one."""
     if status == -signal.SIGTERM:
         return Exited(outcome=OUTCOME_STOPPED, detail="Stopped before training began.")
     if kill_reason:

@@ -1,1 +1,1 @@
-"""What the coordinator is told about a trainer: its events and its log."""
+"""Collects a trainer's events and log lines, and queues them for the coordinator."""

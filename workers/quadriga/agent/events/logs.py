@@ -44,7 +44,7 @@ class LineSplitter:
         self._last_drawn = ""
 
     def feed(self, data: bytes) -> list[str]:
-        """The lines that `data` completes."""
+        """Returns the lines that `data` completes."""
         *whole, rest = self._decoder.decode(data).split("\n")
         lines = []
         for text in whole:
@@ -54,12 +54,12 @@ class LineSplitter:
         return lines
 
     def take_progress_bar(self) -> list[str]:
-        """The state of a line that is being redrawn, if it has changed."""
+        """Returns the line that is being redrawn, if it has changed since the last call."""
         drawn, self._last_drawn = self._last_drawn, ""
         return [drawn] if drawn else []
 
     def finish(self) -> list[str]:
-        """The last line, if it had no ending."""
+        """Returns the last line, if it had no newline."""
         self._draw(self._decoder.decode(b"", final=True))
         line = self._end_line()
         return [line] if line else []

@@ -1,4 +1,4 @@
-"""One trainer's events, kept until the coordinator acknowledges them."""
+"""Queues one trainer's events until the coordinator acknowledges them."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ class _OnDisk(NamedTuple):
 
 
 class Outbox:
-    """Events are numbered from 1. Those that do not fit in memory wait in a nameless file."""
+    """Numbers events from 1, and spills those that do not fit in memory to a temporary file."""
 
     def __init__(self, spill_folder: Path, max_memory_bytes: int = MAX_MEMORY_BYTES) -> None:
         self.first_sequence = 1
@@ -35,21 +35,21 @@ class Outbox:
 
     @property
     def is_full(self) -> bool:
-        """Whether further events go to disk, so that only those that matter should be added."""
+        """Tells whether further events go to disk, in which case log lines should be dropped."""
         return self._memory_bytes >= self._max_memory_bytes or self._spill is not None
 
     def add(self, event: TrainerEvent) -> None:
         for part in _in_parts(event):
             data = part.SerializeToString()
             if self.is_full:
-                with suppress(OSError):  # With the disk full too, memory is the lesser evil.
+                with suppress(OSError):  # If the disk is full too, the event stays in memory.
                     self._entries.append(self._write(data))
                     continue
             self._entries.append(data)
             self._memory_bytes += len(data)
 
     def oldest(self, budget_bytes: int) -> list[TrainerEvent]:
-        """The first events, up to and including the one that uses up the budget."""
+        """Returns the first events, up to and including the one that uses up the budget."""
         events = []
         for entry in self._entries:
             if budget_bytes <= 0:

@@ -1,4 +1,4 @@
-"""Everything that the coordinator is told about one trainer, scrubbed and rationed."""
+"""Puts a trainer's events and output in its outbox, without secrets and within the log limits."""
 
 import time
 from collections import deque
@@ -10,18 +10,18 @@ from quadriga.v1.job_pb2 import LogLine
 from quadriga.v1.trainer_pb2 import TrainerEvent
 from quadriga.wire.event_batching import is_urgent
 
-# Log lines wait this long for company, so that a chatty trainer causes few calls.
+# Log lines are batched for this long, so that a trainer that prints a lot causes few calls.
 LOG_BATCH_SECONDS = 0.2
 PROGRESS_BAR_SECONDS = 10
 LAST_LINES = 20
 MAX_MESSAGE_CHARS = 64_000
 
+# Asks for a call to the coordinator within so many seconds, and says whether it is urgent.
+ReportSoon = Callable[[float, bool], None]
+
 
 class EventRecorder:
-    def __init__(
-        self, outbox: Outbox, scrubber: Scrubber, report_soon: Callable[[float, bool], None]
-    ):
-        """`announce(seconds, is_urgent)` asks for a call to the coordinator within that time."""
+    def __init__(self, outbox: Outbox, scrubber: Scrubber, report_soon: ReportSoon) -> None:
         self.outbox = outbox
         self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self._scrubber = scrubber

@@ -1,1 +1,1 @@
-"""This machine: its devices, its disk, its addresses and its health."""
+"""Inspects the agent's machine: its devices, its disk, its addresses and its health."""

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_rendezvous(host: str | None, coordinator: str) -> str:
-    """A free port on `host`, or else on the interface that leads to the coordinator."""
+    """Picks a free port on `host`, or else on the interface that leads to the coordinator."""
     host = host or _local_address_towards(coordinator)
     family, address = _resolve(host, 0)
     with socket.socket(family) as placeholder:
@@ -23,10 +23,10 @@ def choose_rendezvous(host: str | None, coordinator: str) -> str:
 
 
 async def reachable_host(bound: str, host: str | None, coordinators: Sequence[str]) -> str:
-    """Where others find a server that is bound to `bound`.
+    """Returns the address at which other machines reach a server that is bound to `bound`.
 
-    A container's own name means nothing to them, so the default is the interface that leads to
-    a coordinator. Waiting for one's name to resolve costs nothing: there is no work without it.
+    They cannot resolve a container's own name, so the default is the interface that leads to a
+    coordinator. It waits for a route to one, since the worker has no work until then anyway.
     """
     if bound not in ("0.0.0.0", "::"):
         return bound

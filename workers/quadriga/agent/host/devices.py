@@ -46,7 +46,7 @@ class Devices:
 
 
 def find_devices(cpu_devices: int | None, environ: Mapping[str, str]) -> Devices:
-    """The accelerators, or else one CPU device per core. Raises InputError."""
+    """Returns the accelerators, or else one CPU device per core. Raises InputError."""
     if cpu_devices is None and _has_accelerator_plugin():
         devices = probe(environ)
         if devices.platform != "cpu":
@@ -102,7 +102,7 @@ def probe_environment(environ: Mapping[str, str], *, has_tpu: bool) -> dict[str,
 
 
 def tpu_slice(environ: Mapping[str, str]) -> TpuSlice | None:
-    """This host's place in a multi-host slice, from the variables that GKE sets and JAX reads."""
+    """Reads this host's place in a multi-host slice from the variables that GKE sets."""
     listed = environ.get("TPU_PROCESS_ADDRESSES") or environ.get("TPU_WORKER_HOSTNAMES", "")
     hosts = listed.split(",")
     if len(hosts) < 2:
@@ -117,7 +117,7 @@ def tpu_slice(environ: Mapping[str, str]) -> TpuSlice | None:
 
 
 def _has_accelerator_plugin() -> bool:
-    """Without one, JAX can only find the CPU, and a probe would waste a second."""
+    """Tells whether JAX could find an accelerator. If not, a probe would waste a second."""
     return (
         any(importlib.util.find_spec(package) for package in ("jax_plugins", "libtpu"))
         or bool(importlib.metadata.entry_points(group="jax_plugins"))

@@ -15,7 +15,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 def why_full(home: Path) -> str:
-    """A sentence, or nothing if there is room. It has no figure that changes from call to call."""
+    """Says why the disk is full, or returns "". The text is stable, since a change is reported."""
     try:
         usage = shutil.disk_usage(home)
         needed_bytes = min(MIN_FREE_BYTES, usage.total * MIN_FREE_SHARE)
@@ -31,6 +31,7 @@ def why_full(home: Path) -> str:
 
 
 def mentions_no_room(text: str) -> bool:
+    """Reads a trainer's error as text, since XLA and TensorStore pass on no errno."""
     return any(os.strerror(number) in text for number in _NO_ROOM)
 
 

@@ -11,12 +11,12 @@ ABANDONED_SECONDS = 600
 
 
 def trim_compile_cache(folder: Path, max_bytes: int = MAX_COMPILE_CACHE_BYTES) -> None:
-    """JAX's own bound would take a lock, shared among hosts, for every program that it loads."""
+    """Replaces JAX's own size limit, which takes a lock among hosts for each program it loads."""
     trim(folder, "*-cache", max_bytes)
 
 
 def trim(folder: Path, pattern: str, max_bytes: int) -> None:
-    """Other hosts may share the folder, and remove files or forbid their removal."""
+    """Removes the least recently used files. Errors are ignored, as hosts may share the folder."""
     for file in folder.glob("*.partial"):
         with suppress(OSError):
             if time.time() - file.stat().st_mtime > ABANDONED_SECONDS:

@@ -1,4 +1,4 @@
-"""Knows whether a job could start on this host, so that the coordinator sends none in vain."""
+"""Tracks whether a job could start on this host, so that the coordinator sends none in vain."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ class HostHealth:
 
     @property
     def unhealthy_reason(self) -> str:
-        """Empty if a job could start."""
+        """Says why no job could start, or is empty if one could."""
         return self._full_disk or self._import_failure
 
     async def watch(self) -> None:
@@ -40,14 +40,14 @@ class HostHealth:
                 await self.check_imports()
 
     async def check_disk(self) -> str:
-        """Why the disk counts as full. Empty if it has room."""
+        """Returns why the disk counts as full, or "" if it has room."""
         self._update(await asyncio.to_thread(disk.why_full, self._home), self._import_failure)
         return self._full_disk
 
     async def check_imports(self) -> str:
-        """Why a trainer without a job fails to import its libraries. Empty if it does not."""
+        """Starts a trainer without a job, and returns why its imports fail, or ""."""
         self._checked_installation = _installation()
-        with suppress(OSError):  # TimeoutError too. Neither says anything about the libraries.
+        with suppress(OSError):  # A timeout or a failed spawn says nothing about imports.
             process = self._spawner.spawn({})
             try:
                 async with asyncio.timeout(IMPORT_TIMEOUT_SECONDS):
@@ -77,7 +77,7 @@ class HostHealth:
 
 
 def _installation() -> dict[str, int | None]:
-    """Changes when a package is installed or removed, or its folder is mounted again."""
+    """Returns a fingerprint that changes when packages are installed, removed or remounted."""
     return {folder: _modified(folder) for folder in sys.path}
 
 

@@ -25,17 +25,16 @@ class WorkerHome:
 
 @contextmanager
 def open_home(path: Path, worker_id: str | None) -> Iterator[WorkerHome]:
-    """Holds the folder against other agents. Raises InputError."""
+    """Prepares the folder and locks it against other agents. Raises InputError."""
     with ExitStack() as stack:
         try:
             make_private(path, _NAMES)
             (path / "lock").touch(PRIVATE_FILE)
             lock = stack.enter_context((path / "lock").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            home = WorkerHome(
-                worker_id or _stable_id(path / "id"), path / "bundles", path / "attempts"
-            )
-            # What an agent that was killed left behind.
+            worker_id = worker_id or _stable_id(path / "id")
+            home = WorkerHome(worker_id, path / "bundles", path / "attempts")
+            # An agent that was killed leaves its working directories behind.
             for leftover in home.scratch.glob("attempt-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
             home.scratch.mkdir(PRIVATE_FOLDER, exist_ok=True)
@@ -50,7 +49,7 @@ def open_home(path: Path, worker_id: str | None) -> Iterator[WorkerHome]:
 
 
 def _stable_id(file: Path) -> str:
-    """Only an id that is known to be absent is made anew, and not one that cannot be read."""
+    """Reads the worker's id, or creates one. An unreadable id is an error, and is not replaced."""
     try:
         if stored := file.read_text(errors="replace").strip():
             return stored

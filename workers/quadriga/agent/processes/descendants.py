@@ -1,7 +1,7 @@
-"""Finds and kills all that a trainer started.
+"""Finds and kills every process that a trainer started.
 
-Most of it is in the trainer's process group. What has left the group, as a daemon does, still
-carries a mark in the environment that it inherited.
+Most are in the trainer's process group. One that has left the group, as a daemon does, still
+has a mark in the environment that it inherited.
 """
 
 import os
@@ -16,12 +16,12 @@ MARK_VARIABLE = "QUADRIGA_LINEAGE"
 KILL_TIMEOUT_SECONDS = 10
 POLL_SECONDS = 0.005
 # The boot time is known only to the second.
-START_TIME_SLACK_SECONDS = 2.0
+_BOOT_TIME_SLACK_SECONDS = 2.0
 
 
-def start_time(process: psutil.Process) -> float:
-    """In seconds since the boot, which mean the same after the clock has been set."""
-    return process.create_time() - psutil.boot_time()
+def earliest_start() -> float:
+    """Returns this process's start in seconds since boot, which setting the clock cannot shift."""
+    return psutil.Process().create_time() - psutil.boot_time() - _BOOT_TIME_SLACK_SECONDS
 
 
 def kill_group(group_id: int) -> None:
@@ -31,7 +31,7 @@ def kill_group(group_id: int) -> None:
 
 
 def kill_descendants(group_ids: Iterable[int], mark_prefix: str, started_after: float) -> None:
-    """Returns once no marked process is left, or when one has outlived SIGKILL for long."""
+    """Kills the groups and all marked processes, and waits a limited time for them to go."""
     for group_id in group_ids:
         kill_group(group_id)
     deadline = time.monotonic() + KILL_TIMEOUT_SECONDS

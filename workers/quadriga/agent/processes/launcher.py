@@ -1,4 +1,4 @@
-"""Runs the module that its argument names, a program that needs JAX, or says why it cannot.
+"""Runs a module that needs JAX, or says in one line why its libraries cannot be imported.
 
 `python -m MODULE` would import the module's package, and with it JAX and Flax, before any line of
 the module could catch their failure. This one imports no other library.
@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def import_or_exit(module: str) -> None:
-    """Libraries that do not fit together raise all kinds of errors, not only ImportError."""
+    """Imports the module, or prints why not and exits. Mismatched libraries raise any error."""
     try:
         importlib.import_module(module)
     except Exception as error:
@@ -42,7 +42,10 @@ def import_or_exit(module: str) -> None:
 
 
 def import_failure(status: int, last_lines: Iterable[str]) -> str:
-    """What a process said as it left through `import_or_exit`. Empty if it ended otherwise."""
+    """Returns the line that `import_or_exit` printed, or "" if the process ended otherwise.
+
+    A process that cannot import protobuf can send no event, so this has to read its output.
+    """
     if status != os.EX_CONFIG:
         return ""
     return next(
@@ -51,7 +54,7 @@ def import_failure(status: int, last_lines: Iterable[str]) -> str:
 
 
 def import_crash(status: int, lines: Iterable[str]) -> str:
-    """The same for a native crash, of a process that had nothing to do but its imports."""
+    """Describes the native crash of a process that only imported, or returns ""."""
     if status not in NATIVE_CRASHES:
         return ""
     frames = (line.strip() for line in lines if line.startswith('  File "/'))

@@ -44,8 +44,8 @@ class TrainerProcess:
             )
         self._socket.setblocking(False)
         self.pid = self._child.pid
-        # The exit status, or minus the signal, once it and all that it started are gone.
-        self.ended = _in_own_thread(lambda: self._wait_and_sweep(mark, started_after))
+        # Resolves to the return code once the process and all its descendants are gone.
+        self.ended = _in_own_thread(lambda: self._wait_and_kill_rest(mark, started_after))
 
     @property
     def is_alive(self) -> bool:
@@ -70,7 +70,7 @@ class TrainerProcess:
     async def events(
         self, launch: Launch, profiles: asyncio.Queue[ProfileRequest]
     ) -> AsyncIterator[TrainerEvent]:
-        """Gives the trainer its job, and yields what it says. Raises DecodeError."""
+        """Sends the trainer its job, and yields the events that it sends. Raises DecodeError."""
         reader, writer = await asyncio.open_unix_connection(sock=self._socket.dup())
 
         async def pass_on() -> None:
@@ -90,7 +90,7 @@ class TrainerProcess:
             writer.close()
 
     async def output(self) -> AsyncIterator[bytes]:
-        """Standard output and standard error, in the order written."""
+        """Yields standard output and standard error, in the order written."""
         reader = asyncio.StreamReader()
         transport, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(reader), self._child.stdout
@@ -110,33 +110,30 @@ class TrainerProcess:
         output = b"".join([data async for data in self.output()])
         return await asyncio.shield(self.ended), output.decode(errors="replace").splitlines()
 
-    def _wait_and_sweep(self, mark: str, started_after: float) -> int:
+    def _wait_and_kill_rest(self, mark: str, started_after: float) -> int:
         status = self._child.wait()
         descendants.kill_descendants([self.pid], mark, started_after)
         return status
 
 
 class Spawner:
-    """Starts trainer processes, and keeps a guard that knows them all."""
+    """Starts trainers, and keeps a guard process that kills them if the agent dies."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
         self._command = command
         self._env = env
         self._mark_prefix = f"{secrets.token_hex(8)}/"
-        self._started_after = (
-            descendants.start_time(psutil.Process()) - descendants.START_TIME_SLACK_SECONDS
-        )
+        self._started_after = descendants.earliest_start()
         self._numbers = itertools.count()
         self._alive: set[TrainerProcess] = set()
         self._guard: subprocess.Popen[bytes] | None = None
         self._guarding = asyncio.create_task(self._keep_guard())
 
     def spawn(self, extra_env: Mapping[str, str]) -> TrainerProcess:
-        """Raises OSError."""
+        """Starts a trainer that waits for its job. Raises OSError."""
         mark = f"{self._mark_prefix}{next(self._numbers)}/"
-        process = TrainerProcess(
-            self._command, {**self._env, **extra_env}, mark, self._started_after
-        )
+        env = {**self._env, **extra_env}
+        process = TrainerProcess(self._command, env, mark, self._started_after)
         self._alive.add(process)
         self._update_guard()
         process.ended.add_done_callback(lambda _: self._forget(process))
@@ -147,10 +144,8 @@ class Spawner:
         self._guarding.cancel()
         for process in self._alive:
             process.kill()
-        if self._alive:
-            await asyncio.wait(
-                [p.ended for p in self._alive], timeout=descendants.KILL_TIMEOUT_SECONDS
-            )
+        if exits := [process.ended for process in self._alive]:
+            await asyncio.wait(exits, timeout=descendants.KILL_TIMEOUT_SECONDS)
         if self._guard:
             guard, self._guard = self._guard, None
             assert guard.stdin
@@ -163,7 +158,7 @@ class Spawner:
 
     def _update_guard(self) -> None:
         if self._guard and self._guard.stdin:
-            with suppress(BrokenPipeError):  # Its successor is briefed when it starts.
+            with suppress(BrokenPipeError):  # The next guard gets the list when it starts.
                 self._guard.stdin.write(b" ".join(b"%d" % p.pid for p in self._alive) + b"\n")
 
     async def _keep_guard(self) -> None:
@@ -188,7 +183,7 @@ class Spawner:
 
 
 def describe_exit(status: int) -> str:
-    """Completes "The process ..."."""
+    """Describes a return code, in words that complete "The process ..."."""
     if status >= 0:
         return f"exited with status {status}"
     names = {number.value: number.name for number in signal.Signals}
@@ -196,7 +191,7 @@ def describe_exit(status: int) -> str:
 
 
 def _in_own_thread(wait: Callable[[], int]) -> asyncio.Future[int]:
-    """Unlike asyncio.to_thread, takes no place in a small pool for as long as a job runs."""
+    """Waits in a new thread, since a whole job would tie up one of asyncio.to_thread's few."""
     loop = asyncio.get_running_loop()
     result: asyncio.Future[int] = loop.create_future()
 
