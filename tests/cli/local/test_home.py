@@ -30,7 +30,7 @@ def test_a_home_that_is_the_job_folder_leaves_the_jobs_files_alone(tmp_path):
     assert list(files.select(tmp_path, exclude=home.contents)) == ["task.py"]
 
 
-def test_a_second_claim_gets_the_live_address_and_never_a_stale_one(tmp_path, monkeypatch):
+def test_a_second_lock_gets_the_live_address_and_never_a_stale_one(tmp_path, monkeypatch):
     monkeypatch.setattr(home_module, "_LOCK_WAIT_SECONDS", 0.1)
     home = Home.at(write_files(tmp_path, {"run.lock": "left by a killed run"}))
     with home.lock() as first:

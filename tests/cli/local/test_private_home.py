@@ -46,7 +46,7 @@ def test_in_the_jobs_folder_only_the_homes_own_entries_are_closed(tmp_path, is_o
     home = Home.at(folder)
     home.create()
     owner.make_database_private(folder / "quadriga.db")
-    with home.claim():
+    with home.lock():
         write_files(folder, dict.fromkeys(["checkpoints/k/a", "compile-cache/b", "workers/a"], "x"))
     assert readable_by(BOB, tmp_path) == ["job/task.py"]
 
