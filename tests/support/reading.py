@@ -10,7 +10,7 @@ from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
 
 
-def reader_of(data, loss=lambda model, batch: 0, *, size=4, cuts=1, seed=0, train=True):
+def loader_of(data, loss=lambda model, batch: 0, *, size=4, cuts=1, seed=0, train=True):
     """For batches of `size` examples in `cuts` microbatches."""
     source = open_source(Task(lambda rng: 0, loss, data), "train_data")
     if not train:
@@ -18,15 +18,15 @@ def reader_of(data, loss=lambda model, batch: 0, *, size=4, cuts=1, seed=0, trai
     return DataLoader(source, seed, Microbatching(size // cuts, cuts, 1), train)
 
 
-def batch_at(reader, step):
+def batch_at(loader, step):
     parts = [
-        reader.microbatch(step, index, None) for index in range(reader.microbatching.microbatches)
+        loader.microbatch(step, index, None) for index in range(loader.microbatching.microbatches)
     ]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def batches_ahead(reader, steps, readers=8):
-    return reader.ahead(functools.partial(batch_at, reader), steps, readers)
+def batches_ahead(loader, steps, workers=8):
+    return loader.ahead(functools.partial(batch_at, loader), steps, workers)
 
 
 class Examples:

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import gang_task, noisy_task
 from tests.support.cluster import Cluster
 from tests.support.prometheus import fetch
-from tests.support.reading import batch_at, reader_of
+from tests.support.reading import batch_at, loader_of
 from tests.support.tiny_job import assert_close
 from tests.support.waiting import wait_until
 
@@ -68,7 +68,7 @@ def test_reader_processes_on_two_hosts_draw_what_one_thread_would(submit, tmp_pa
     job = submit(args={"seconds": 0.05}, steps=30)
     status = job.wait(timeout=240)
     assert status.state == "SUCCEEDED", status.error
-    alone = reader_of(noisy_task.Noisy(0), size=8)
+    alone = loader_of(noisy_task.Noisy(0), size=8)
     expected = [batch_at(alone, step)["x"].mean() for step in range(1, 31)]
     assert [line["x"] for line in job.metrics()] == pytest.approx(expected)
     wait_until(

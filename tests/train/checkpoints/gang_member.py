@@ -106,7 +106,7 @@ def full_on_rank_0(gang, folder):
 
 def silent_on_rank_1(gang, folder):
     fill_disk(1, [1, 3, 3])
-    receipts.leave_failure = lambda *arguments: None
+    receipts.write_failure = lambda *arguments: None
     member = Member(gang, folder)
     member.save(1, 2)
     return member.finish(3)

@@ -106,7 +106,7 @@ def test_an_attempt_that_was_replaced_cannot_save(s3, url):
 def test_the_leader_collects_the_other_hosts_receipts_and_clears_them_away(s3, url):
     checkpoint = Folder.at(url)
     for rank in (1, 2):
-        receipts.leave(checkpoint, rank, {f"file {rank}": "sum"})
+        receipts.write(checkpoint, rank, {f"file {rank}": "sum"})
     assert receipts.ReceiptCollector({1, 2}).collect(checkpoint) == {
         "file 1": "sum",
         "file 2": "sum",

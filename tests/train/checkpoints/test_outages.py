@@ -172,8 +172,10 @@ def test_storage_that_leaves_in_the_middle_of_a_read_gives_an_error_and_no_zeros
     weights = open_weights(save(begin(mount.path, 1)[0], 1, model=model))
     assert not read_whole(weights["zeros"]).any()
     mount.unmount()
-    with pytest.raises(OSError):
+    with pytest.raises(OSError) as raised:
         read_whole(weights["ones"])
+    assert "[tensorstore_spec=" in str(raised.value.__cause__)
+    assert "[tensorstore_spec=" not in str(raised.value)
 
 
 def test_a_job_whose_mount_leaves_during_training_does_not_succeed(tmp_path, monkeypatch):

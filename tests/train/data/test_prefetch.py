@@ -21,11 +21,13 @@ from quadriga.train import TrainingError
 from quadriga.train.core.errors import user_traceback
 from quadriga.train.data import prefetch
 from quadriga.train.data.prefetch import FORK, SPAWN, is_slow
-from tests.support.reading import Examples, batch_at, batches_ahead, reader_of
+from tests.support.reading import Examples, batch_at, batches_ahead, loader_of
 from tests.support.small_tasks import column, offset_task, train
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks readers.")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="Only Linux forks loader processes."
+)
 
 SLOW = 0.005
 
@@ -39,10 +41,10 @@ def eager_to_fork(monkeypatch):
 
 
 class Elsewhere:
-    """Tells data code whether it runs in a reader, and the test whether any has."""
+    """Tells data code whether it runs in a loader process, and the test whether any has."""
 
     def __init__(self, folder):
-        self.pid, self.folder = os.getpid(), folder / "readers"
+        self.pid, self.folder = os.getpid(), folder / "processes"
         self.folder.mkdir()
 
     def __call__(self):
@@ -61,10 +63,10 @@ def elsewhere(tmp_path):
     return Elsewhere(tmp_path)
 
 
-def read_until(reader, is_enough, readers=2):
+def read_until(loader, is_enough, workers=2):
     """The batches by step, with ten more after `is_enough` holds."""
     batches, deadline = {}, time.monotonic() + 200
-    with contextlib.closing(batches_ahead(reader, itertools.count(1), readers)) as ahead:
+    with contextlib.closing(batches_ahead(loader, itertools.count(1), workers)) as ahead:
         while not is_enough():
             assert time.monotonic() < deadline
             batches[len(batches) + 1] = next(ahead).result()
@@ -73,9 +75,9 @@ def read_until(reader, is_enough, readers=2):
     return batches
 
 
-def assert_has_its_indices(reader, batches):
+def assert_has_its_indices(loader, batches):
     for step, batch in batches.items():
-        np.testing.assert_array_equal(batch["x"], reader.indices(step, 0))
+        np.testing.assert_array_equal(batch["x"], loader.indices(step, 0))
 
 
 def from_a_file(path, pause):
@@ -110,19 +112,19 @@ def test_a_source_is_slow_if_training_waits_for_it(durations, elapsed, verdict):
 def test_a_slow_source_is_read_by_several_processes_at_once_and_gives_the_same_data(
     tmp_path, elsewhere
 ):
-    three_readers = multiprocessing.get_context("fork").Barrier(3, timeout=60)
+    three_processes = multiprocessing.get_context("fork").Barrier(3, timeout=60)
     met = tmp_path / "met"
 
     def pause():
         if elsewhere() and not met.exists():
-            three_readers.wait()
+            three_processes.wait()
             met.touch()
-            three_readers.wait()
+            three_processes.wait()
 
-    reader = reader_of(from_a_file(tmp_path / "rows", pause), size=2)
-    batches = read_until(reader, lambda: met.exists() and elsewhere.reads() > 30, readers=3)
-    assert_has_its_indices(reader, batches)
-    serial = reader_of(from_a_file(tmp_path / "copy", lambda: None), size=2)
+    loader = loader_of(from_a_file(tmp_path / "rows", pause), size=2)
+    batches = read_until(loader, lambda: met.exists() and elsewhere.reads() > 30, workers=3)
+    assert_has_its_indices(loader, batches)
+    serial = loader_of(from_a_file(tmp_path / "copy", lambda: None), size=2)
     np.testing.assert_equal(batches, {step: batch_at(serial, step) for step in batches})
 
 
@@ -132,19 +134,19 @@ def test_training_and_evaluation_share_a_file_handle(tmp_path, elsewhere):
     task = offset_task(data, eval_data=data, eval_size=16, read_threads=2)
     keys = {"steps": 24, "batch_size": 2, "optimizer": {"name": "sgd", "learning_rate": 1e-12}}
     result = train(task, eval_every=8, checkpoint={"every": 1}, checkpoints=tmp_path / "c", **keys)
-    reader = reader_of(data, size=2)
-    means = {step: reader.indices(step, 0).mean() for step in range(1, 25)}
+    loader = loader_of(data, size=2)
+    means = {step: loader.indices(step, 0).mean() for step in range(1, 25)}
     assert column(result, "grad_norm") == pytest.approx(means)
     assert column(result, "eval/loss") == pytest.approx({8: 7.5, 16: 7.5, 24: 7.5})
 
 
-def test_one_reader_starts_no_process(elsewhere):
-    reader = reader_of(Examples(lambda index: {"x": index + elsewhere()}), size=1)
-    assert_has_its_indices(reader, read_until(reader, lambda: True, readers=1))
+def test_one_worker_starts_no_process(elsewhere):
+    loader = loader_of(Examples(lambda index: {"x": index + elsewhere()}), size=1)
+    assert_has_its_indices(loader, read_until(loader, lambda: True, workers=1))
     assert not elsewhere.reads()
 
 
-def test_an_exception_in_a_reader_is_raised_with_the_users_own_line(tmp_path, elsewhere):
+def test_an_exception_in_a_process_is_raised_with_the_users_own_line(tmp_path, elsewhere):
     bad = tmp_path / "bad"
 
     def data(step):
@@ -155,12 +157,12 @@ def test_an_exception_in_a_reader_is_raised_with_the_users_own_line(tmp_path, el
         return {"x": np.ones(4)}
 
     with pytest.raises(LookupError) as raised:
-        read_until(reader_of(data), lambda: False)
+        read_until(loader_of(data), lambda: False)
     assert 'raise LookupError("no such shard")' in user_traceback(raised.value)
 
 
 @pytest.mark.parametrize("trouble", ["is killed", "hangs"])
-def test_the_batch_of_a_reader_in_trouble_is_read_again(tmp_path, elsewhere, monkeypatch, trouble):
+def test_the_batch_of_a_process_in_trouble_is_read_again(tmp_path, elsewhere, monkeypatch, trouble):
     monkeypatch.setattr(prefetch, "TIMEOUT_SECONDS", 0.1)
     once = tmp_path / "once"
 
@@ -171,11 +173,11 @@ def test_the_batch_of_a_reader_in_trouble_is_read_again(tmp_path, elsewhere, mon
                 os.kill(os.getpid(), signal.SIGKILL if trouble == "is killed" else signal.SIGSTOP)
         return {"x": index}
 
-    reader = reader_of(Examples(example), size=1)
-    assert_has_its_indices(reader, read_until(reader, once.exists))
+    loader = loader_of(Examples(example), size=1)
+    assert_has_its_indices(loader, read_until(loader, once.exists))
 
 
-def test_readers_that_disturb_each_other_are_dropped_for_good(
+def test_processes_that_disturb_each_other_are_dropped_for_good(
     tmp_path, elsewhere, capsys, monkeypatch
 ):
     monkeypatch.setattr(prefetch, "_TRIAL_SECONDS", 60)
@@ -183,17 +185,17 @@ def test_readers_that_disturb_each_other_are_dropped_for_good(
     scratch.touch()
 
     def data(step):
-        is_reader = elsewhere()
+        is_process = elsewhere()
         with scratch.open("r+b") as file:
             file.write(step.to_bytes(4))
-        both.wait() if is_reader else time.sleep(SLOW)
+        both.wait() if is_process else time.sleep(SLOW)
         return {"x": [int.from_bytes(scratch.read_bytes())]}
 
-    reader = reader_of(data, size=1)
-    batches = read_until(reader, lambda: "it read other values" in capsys.readouterr().err)
+    loader = loader_of(data, size=1)
+    batches = read_until(loader, lambda: "it read other values" in capsys.readouterr().err)
     assert all(batch["x"] == step for step, batch in batches.items())
     tried, steps = elsewhere.reads(), itertools.count()
-    read_until(reader, lambda: next(steps) > 10)  # As the next evaluation does.
+    read_until(loader, lambda: next(steps) > 10)  # As the next evaluation does.
     assert elsewhere.reads() == tried
     assert not capsys.readouterr().err
 
@@ -208,23 +210,23 @@ def deadly_at_one_step(deadly, elsewhere, die):
                 die()
         return {"x": np.full(4, step)}
 
-    return reader_of(data)
+    return loader_of(data)
 
 
-def test_a_batch_that_kills_every_reader_is_reported(tmp_path, elsewhere):
-    reader = deadly_at_one_step(tmp_path / "deadly", elsewhere, lambda: os._exit(3))
+def test_a_batch_that_kills_every_process_is_reported(tmp_path, elsewhere):
+    loader = deadly_at_one_step(tmp_path / "deadly", elsewhere, lambda: os._exit(3))
     with pytest.raises(TrainingError, match="the same batch, and it died with status 3 too"):
-        read_until(reader, lambda: False)
+        read_until(loader, lambda: False)
 
 
-def test_no_batch_is_blamed_for_readers_that_are_told_to_stop(tmp_path, elsewhere):
+def test_no_batch_is_blamed_for_processes_that_are_told_to_stop(tmp_path, elsewhere):
     deadly = tmp_path / "deadly"
-    reader = deadly_at_one_step(deadly, elsewhere, lambda: signal.raise_signal(signal.SIGTERM))
-    batches = read_until(reader, deadly.is_symlink)
+    loader = deadly_at_one_step(deadly, elsewhere, lambda: signal.raise_signal(signal.SIGTERM))
+    batches = read_until(loader, deadly.is_symlink)
     assert all((batch["x"] == step).all() for step, batch in batches.items())
 
 
-def test_readers_never_share_a_connection(elsewhere, capsys):
+def test_processes_never_share_a_connection(elsewhere, capsys):
     ours, theirs = socket.socketpair()
 
     def example(index):
@@ -232,10 +234,10 @@ def test_readers_never_share_a_connection(elsewhere, capsys):
         elsewhere()
         return {"x": theirs.recv(1)[0]}
 
-    reader = reader_of(Examples(example), size=1)
+    loader = loader_of(Examples(example), size=1)
     with ours, theirs:
-        batches = read_until(reader, lambda: "one batch at a time" in capsys.readouterr().err)
-    assert_has_its_indices(reader, batches)
+        batches = read_until(loader, lambda: "one batch at a time" in capsys.readouterr().err)
+    assert_has_its_indices(loader, batches)
 
 
 def test_an_sqlite_connection_may_be_opened_beforehand(tmp_path, elsewhere):
@@ -248,8 +250,8 @@ def test_an_sqlite_connection_may_be_opened_beforehand(tmp_path, elsewhere):
             elsewhere()
             return {"x": database.execute("SELECT x FROM rows").fetchall()[index][0]}
 
-        reader = reader_of(Examples(example), size=1)
-        assert_has_its_indices(reader, read_until(reader, lambda: elsewhere.reads() > 6))
+        loader = loader_of(Examples(example), size=1)
+        assert_has_its_indices(loader, read_until(loader, lambda: elsewhere.reads() > 6))
 
 
 def test_code_that_is_bound_to_a_thread_is_found_whatever_its_error_says():
@@ -260,8 +262,8 @@ def test_code_that_is_bound_to_a_thread_is_found_whatever_its_error_says():
             raise LookupError("no context")
         return {"x": index}
 
-    reader = reader_of(Examples(example), size=1)
-    assert_has_its_indices(reader, read_until(reader, lambda: True, readers=1))
+    loader = loader_of(Examples(example), size=1)
+    assert_has_its_indices(loader, read_until(loader, lambda: True, workers=1))
 
 
 def test_an_error_that_happens_once_is_raised_though_it_speaks_of_threads():
@@ -273,10 +275,10 @@ def test_an_error_that_happens_once_is_raised_though_it_speaks_of_threads():
         return {"x": np.ones(4)}
 
     with pytest.raises(LookupError, match="the shard is locked"):
-        read_until(reader_of(data), lambda: True, readers=1)
+        read_until(loader_of(data), lambda: True, workers=1)
 
 
-def test_a_forked_reader_that_meets_jax_fails_and_does_not_hang(elsewhere, capsys):
+def test_a_forked_process_that_meets_jax_fails_and_does_not_hang(elsewhere, capsys):
     ones = jax.numpy.ones(4)
     doubled = jax.jit(lambda x: 2 * x)
 
@@ -284,7 +286,7 @@ def test_a_forked_reader_that_meets_jax_fails_and_does_not_hang(elsewhere, capsy
         elsewhere()
         return {"x": doubled(ones)}
 
-    batches = read_until(reader_of(data), lambda: "Tracer" in capsys.readouterr().err)
+    batches = read_until(loader_of(data), lambda: "Tracer" in capsys.readouterr().err)
     assert all((batch["x"] == 2).all() for batch in batches.values())
 
 
@@ -303,17 +305,17 @@ def test_slow_code_that_runs_jax_is_read_by_fresh_processes(tmp_path, elsewhere,
             example = examples[indices[0] % 64]
         return {n: [x] for n, x in example.items()} | {"y": drawn + mapped[indices % 63]}
 
-    reader = reader_of(data, size=1)
-    batches = read_until(reader, lambda: elsewhere.reads() > 6)
+    loader = loader_of(data, size=1)
+    batches = read_until(loader, lambda: elsewhere.reads() > 6)
     last = list(batches)[-10:]
-    np.testing.assert_equal([batches[s] for s in last], [batch_at(reader, s) for s in last])
+    np.testing.assert_equal([batches[s] for s in last], [batch_at(loader, s) for s in last])
 
 
 @pytest.mark.slow
-def test_no_reader_outlives_a_trainer_that_is_killed_while_they_hang():
+def test_no_process_outlives_a_trainer_that_is_killed_while_they_hang():
     program = """
 import itertools, os, time
-from tests.support.reading import batches_ahead, reader_of
+from tests.support.reading import batches_ahead, loader_of
 trainer = os.getpid()
 
 def data():
@@ -323,12 +325,12 @@ def data():
     time.sleep(0.05)
     return {"x": [1, 2, 3, 4]}
 
-for batch in batches_ahead(reader_of(data), itertools.count(1), 2):
+for batch in batches_ahead(loader_of(data), itertools.count(1), 2):
     batch.result()
 """
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as trainer:
         try:
-            readers = [psutil.Process(int(trainer.stdout.readline())) for _ in range(2)]
+            processes = [psutil.Process(int(trainer.stdout.readline())) for _ in range(2)]
         finally:
             trainer.kill()
 
@@ -337,4 +339,4 @@ for batch in batches_ahead(reader_of(data), itertools.count(1), 2):
             return process.status() == psutil.STATUS_ZOMBIE
         return True
 
-    wait_until(lambda: all(map(has_ended, readers)), "the readers to end")
+    wait_until(lambda: all(map(has_ended, processes)), "the processes to end")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from quadriga.train.data import prefetch
-from tests.support.reading import Examples, Subset, batch_at, batches_ahead, reader_of
+from tests.support.reading import Examples, Subset, batch_at, batches_ahead, loader_of
 from tests.support.small_tasks import column, offset_task, train
 
 RNG = np.random.default_rng()
@@ -58,15 +58,15 @@ def drawing(kind, draw):
 
 
 def assert_draws_follow_the_position(make):
-    whole = reader_of(make())
+    whole = loader_of(make())
     two_epochs = np.concatenate([batch_at(whole, step)["x"] for step in (1, 2, 3, 4)])
     assert len(set(two_epochs)) == 16
-    resumed_on_two_devices = reader_of(make(), cuts=2)
+    resumed_on_two_devices = loader_of(make(), cuts=2)
     second_host = resumed_on_two_devices.microbatch(3, 1, None)["x"]
     np.testing.assert_array_equal(second_host, two_epochs[10:12])
     np.testing.assert_array_equal(batch_at(resumed_on_two_devices, 4)["x"], two_epochs[12:])
-    assert not set(batch_at(reader_of(make(), seed=1), 1)["x"]) & set(two_epochs)
-    evaluation = reader_of(make(), train=False)
+    assert not set(batch_at(loader_of(make(), seed=1), 1)["x"]) & set(two_epochs)
+    evaluation = loader_of(make(), train=False)
     np.testing.assert_equal(batch_at(evaluation, 5), batch_at(evaluation, 9))
     assert not set(batch_at(evaluation, 5)["x"]) & set(two_epochs)
 
@@ -92,7 +92,7 @@ def test_grain_keeps_its_own_draws():
     grain = pytest.importorskip("grain")
     data = grain.MapDataset.range(8).random_map(lambda _, rng: {"x": rng.random()}, seed=3)
     expected = np.float32([data[index]["x"] for index in range(4)])
-    np.testing.assert_array_equal(batch_at(reader_of(data, train=False), 1)["x"], expected)
+    np.testing.assert_array_equal(batch_at(loader_of(data, train=False), 1)["x"], expected)
 
 
 @pytest.mark.slow
@@ -127,7 +127,7 @@ def test_a_generator_and_its_bits_are_seeded_in_one_order():
         rng = np.random.default_rng()
         data = Examples(lambda index: {"x": rng.random()})
         vars(data).update({name: rng}, **dict.fromkeys(names_of_its_bits, rng.bit_generator))
-        return batch_at(reader_of(data), 1)["x"]
+        return batch_at(loader_of(data), 1)["x"]
 
     for letter in "abcdefghijklmnop":
         np.testing.assert_array_equal(draws(f"z{letter}", letter), draws(f"z{letter}"))
@@ -137,19 +137,19 @@ def test_a_rare_draw_is_seeded_whenever_it_first_happens():
     def data():
         return Subset(lambda index: {"x": np.random.rand() if index == 5 else 0.0})
 
-    straight = reader_of(data(), size=1)
+    straight = loader_of(data(), size=1)
     for step in range(1, 17):
-        np.testing.assert_equal(batch_at(straight, step), batch_at(reader_of(data(), size=1), step))
+        np.testing.assert_equal(batch_at(straight, step), batch_at(loader_of(data(), size=1), step))
 
 
 def test_a_function_without_parameters_may_draw():
     def data():
         return {"x": np.random.rand(2)}
 
-    reader = reader_of(data, cuts=2)
-    drawn = [batch_at(reader, step)["x"] for step in (1, 2)]
+    loader = loader_of(data, cuts=2)
+    drawn = [batch_at(loader, step)["x"] for step in (1, 2)]
     assert len(set(np.concatenate(drawn))) == 8
-    np.testing.assert_array_equal(batch_at(reader_of(data, cuts=2), 2)["x"], drawn[1])
+    np.testing.assert_array_equal(batch_at(loader_of(data, cuts=2), 2)["x"], drawn[1])
 
 
 def test_code_that_seeds_for_itself_gets_its_own_draws():
@@ -158,7 +158,7 @@ def test_code_that_seeds_for_itself_gets_its_own_draws():
         return {"x": np.random.rand()}
 
     expected = np.float32([np.random.RandomState(index).rand() for index in range(4)])
-    np.testing.assert_equal(batch_at(reader_of(Examples(example), train=False), 1)["x"], expected)
+    np.testing.assert_equal(batch_at(loader_of(Examples(example), train=False), 1)["x"], expected)
 
 
 def test_fit_resumes_with_the_same_draws_and_leaves_the_callers_generators_alone(tmp_path):
@@ -172,7 +172,7 @@ def test_fit_resumes_with_the_same_draws_and_leaves_the_callers_generators_alone
     assert np.random.rand() == np.random.RandomState(5).rand()
     assert random.random() == random.Random(5).random()
     assert own.random() == np.random.default_rng(5).random()
-    means = {step: batch_at(reader_of(data, size=8), step)["x"].mean() for step in (1, 2, 3, 4)}
+    means = {step: batch_at(loader_of(data, size=8), step)["x"].mean() for step in (1, 2, 3, 4)}
     assert column(resumed, "grad_norm") == pytest.approx(means)
 
 
@@ -188,12 +188,12 @@ def test_a_read_that_is_stuck_keeps_neither_the_generators_nor_the_next_fit(monk
         return {"x": drawn}
 
     np.random.seed(5)
-    batches = batches_ahead(reader_of(data), range(1, 9))
+    batches = batches_ahead(loader_of(data), range(1, 9))
     first = next(batches).result()
     stuck = next(batches)
     assert is_stuck.wait(60)
     batches.close()
-    np.testing.assert_equal(batch_at(reader_of(data), 1), first)
+    np.testing.assert_equal(batch_at(loader_of(data), 1), first)
     drawn = [np.random.rand()]
     release.set()
     stuck.result()

@@ -9,7 +9,7 @@ from quadriga.train.core.storage import Folder
 from quadriga.train.data.shuffle import shuffled_indices
 from quadriga.train.tools.explain import explain
 from quadriga.wire.jobs.spec import parse_spec
-from tests.support.reading import Examples, batch_at, reader_of
+from tests.support.reading import Examples, batch_at, loader_of
 from tests.support.small_tasks import offset_task
 
 ROWS, BATCH, POISONED = 10_000, 100, 7_321
@@ -90,7 +90,7 @@ def test_a_broken_model_is_not_blamed_on_the_data(tmp_path):
 
 def test_an_example_that_a_random_draw_spoiled_is_spoiled_again(tmp_path):
     data = Examples(lambda index: {"x": np.nan if np.random.rand() < 0.05 else 1.0}, ROWS)
-    reader = reader_of(data, size=BATCH)
+    reader = loader_of(data, size=BATCH)
     spoiled = reader.indices(3, 0)[np.isnan(batch_at(reader, 3)["x"])].tolist()
     report = explained(offset_task(data), 3, tmp_path)
     assert spoiled

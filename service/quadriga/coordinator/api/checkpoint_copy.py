@@ -17,7 +17,7 @@ from quadriga.wire.security.homes import PRIVATE_FOLDER
 
 
 async def make(job: Job, checkpoint_root: str) -> str:
-    """Returns the new location. The old one is only read."""
+    """Copies the job's checkpoints and returns their new location. The old one is only read."""
     source, target = job.checkpoint_location, f"{checkpoint_root}/{job.id}-{secrets.token_hex(3)}"
     try:
         await asyncio.to_thread(
@@ -41,7 +41,7 @@ async def discard(location: str) -> None:
 
 
 def _copy(source: str, target: str, attempts: int, has_checkpoint: bool) -> None:
-    """Leaves out what later attempts in the original home have written."""
+    """Copies all but what later attempts in the original home have written."""
     names = [name for name in _files(source) if attempt_number(name) <= attempts]
     if has_checkpoint and not any(re.fullmatch(r"step-[^/]+/quadriga\.json", n) for n in names):
         raise OSError("none is left from before the copy, or their storage is away")
@@ -56,7 +56,7 @@ def _copy(source: str, target: str, attempts: int, has_checkpoint: bool) -> None
 
 
 def _files(folder: str) -> list[str]:
-    """Their names below it. On a disk, fsspec would pass over what it cannot read."""
+    """Lists the files under a folder. On a disk, fsspec would skip subfolders it cannot read."""
     if "://" in folder:
         prefix = f"{folder.partition('://')[2]}/"
         return [path.removeprefix(prefix) for path in file_system(folder).find(folder)]

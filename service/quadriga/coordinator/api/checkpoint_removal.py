@@ -11,7 +11,7 @@ from quadriga.coordinator.model.entities import Job
 
 
 async def check_removable(job: Job) -> None:
-    """A coordinator need not see the workers' storage, and must not mistake that for success."""
+    """Refuses if the checkpoints are shared, or if the coordinator cannot see their storage."""
     location = job.checkpoint_location
     if job.shares_checkpoints:
         raise _shared(f"This home is a copy, and {location} belongs to the original.")
@@ -48,14 +48,14 @@ async def remove(job: Job) -> None:
 
 
 def file_system(location: str) -> Any:
-    import fsspec  # Here, since few coordinators ever need it.
+    import fsspec  # Imported late, since few coordinators ever need it.
 
     scheme, is_url, _ = location.partition("://")
     return fsspec.filesystem(scheme if is_url else "file", use_listings_cache=False)
 
 
 def attempt_number(name: str) -> int:
-    """Of the attempt that wrote this path in a job's folder, or 0 if the path does not say."""
+    """Returns which attempt wrote this path in a job's folder, or 0 if the path does not say."""
     match = re.search(r"(?:^attempts/|attempt-)(\d+)", name)
     return int(match[1]) if match else 0
 
@@ -66,7 +66,7 @@ def _shared(finding: str) -> StatusError:
 
 
 def _exists(location: str) -> bool:
-    """fsspec's own `exists` takes any failure for a no."""
+    """Raises if the storage fails, where fsspec's own `exists` would return False."""
     try:
         file_system(location).info(location)
     except FileNotFoundError:

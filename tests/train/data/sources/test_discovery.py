@@ -7,7 +7,7 @@ import pytest
 
 from quadriga.train import TaskError
 from quadriga.train.data import sources
-from tests.support.reading import Subset, batch_at, reader_of
+from tests.support.reading import Subset, batch_at, loader_of
 from tests.support.small_tasks import column, offset_task, train
 
 RANGE_SOURCE = """
@@ -33,7 +33,7 @@ class RangeSource(Source):
 
 def test_a_new_kind_of_source_is_one_new_file(tmp_path, monkeypatch, request):
     with pytest.raises(TaskError, match="gives a int for example"):
-        batch_at(reader_of(range(8)), 1)
+        batch_at(loader_of(range(8)), 1)
 
     (tmp_path / "ranges.py").write_text(RANGE_SOURCE)
     monkeypatch.setattr(sources, "__path__", [*sources.__path__, str(tmp_path)])
@@ -56,6 +56,6 @@ def test_only_the_class_that_declares_pure_reads_is_trusted():
     class Derived(Pure):
         pass
 
-    trusted, derived = (reader_of(kind(None), train=False) for kind in (Pure, Derived))
+    trusted, derived = (loader_of(kind(None), train=False) for kind in (Pure, Derived))
     assert (trusted.source.runs_user_code, derived.source.runs_user_code) == (False, True)
     np.testing.assert_equal(batch_at(trusted, 1), batch_at(derived, 1))

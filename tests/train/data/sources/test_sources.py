@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from quadriga.train import Task, TaskError
-from tests.support.reading import Examples, Subset, batch_at, reader_of
+from tests.support.reading import Examples, Subset, batch_at, loader_of
 
 
 def takes_x(model, x):
@@ -19,7 +19,7 @@ def takes_x(model, x):
 
 
 def first_rows(data, loss=takes_x, size=4):
-    return batch_at(reader_of(data, loss, size=size, train=False), 1)
+    return batch_at(loader_of(data, loss, size=size, train=False), 1)
 
 
 @pytest.mark.parametrize("kind", [Examples, Subset])
@@ -52,7 +52,7 @@ def test_a_function_may_fill_the_same_array_for_each_microbatch():
         scratch[:] = indices
         return {"x": scratch}
 
-    np.testing.assert_array_equal(batch_at(reader_of(data, cuts=2), 2)["x"], [4, 5, 6, 7])
+    np.testing.assert_array_equal(batch_at(loader_of(data, cuts=2), 2)["x"], [4, 5, 6, 7])
 
 
 def stream():
@@ -97,20 +97,20 @@ STATEFUL = {
 @pytest.mark.parametrize("name", STATEFUL)
 def test_data_that_follows_hidden_state_is_refused(name):
     with pytest.raises(TaskError, match=r"streams and iterators are not supported\. Pass the data"):
-        reader = reader_of(STATEFUL[name]())
+        loader = loader_of(STATEFUL[name]())
         for step in range(1, 40 if name == "keeps the latest step" else 2):
-            batch_at(reader, step)
+            batch_at(loader, step)
 
 
 def test_a_data_set_may_count_its_reads_but_not_follow_the_count():
     def read_epochs(strength):
         reads = itertools.count()
         data = Examples(lambda index: {"x": index + strength * (next(reads) // 100)}, 100)
-        reader = reader_of(data, size=1)
+        loader = loader_of(data, size=1)
         for step in range(1, 200):
             with contextlib.suppress(TaskError):  # As the comparison of data on resuming does.
-                batch_at(reader, step)
-        return batch_at(reader, 200)["x"] == reader.indices(200, 0)
+                batch_at(loader, step)
+        return batch_at(loader, 200)["x"] == loader.indices(200, 0)
 
     assert read_epochs(0)
     with pytest.raises(TaskError, match="gives other values in 'x' when it is asked again"):
@@ -159,7 +159,7 @@ def test_a_field_that_the_devices_cannot_hold_is_named(name, kind):
 def test_timestamps_are_noticed_though_the_shuffle_parts_them():
     data = Examples(lambda index: {"x": 1.7e9 + 10.0 * index}, 10**7)
     with pytest.raises(TaskError, match="'x', which become one"):
-        batch_at(reader_of(data), 1)
+        batch_at(loader_of(data), 1)
 
 
 RANDOM = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""Each attempt claims its job's folder. That fences earlier attempts, and marks the storage."""
+"""Each attempt claims its job's folder. That fences off earlier ones, and marks the disk."""
 
 import os
 import secrets
@@ -56,7 +56,7 @@ class Claim:
 
 
 def check_mounted(root: Folder) -> None:
-    """A new job has no claim to miss, and would take an empty mount point for its storage."""
+    """Keeps a new job, which has no claim to look for yet, from writing to an empty mount point."""
     if not root.is_local or not os.access(FSTAB, os.R_OK):
         return
     entries = (line.partition("#")[0].split() for line in FSTAB.read_text().splitlines())

@@ -28,11 +28,11 @@ class Manifest:
     evaluation: dict[str, float]
     """The evaluation at this step, if there was one."""
     data: dict[str, Any] = field(default_factory=dict)
-    """What tells the training data from other data."""
+    """The identity of the training data, from `continuity/data_identity.py`."""
     tilings: Tilings = field(default_factory=dict)
     checksums: Checksums = field(default_factory=dict)
     programs: dict[str, str] = field(default_factory=dict)
-    """From `fit`, whose task comes with no code to compare: digests of what it computes."""
+    """Digests of what the task computes. `fit` records them, since it has no code to compare."""
 
 
 _FIELDS = {known.name for known in fields(Manifest)}
@@ -41,13 +41,13 @@ _FIELDS = {known.name for known in fields(Manifest)}
 def commit(folder: Folder, manifest: Manifest) -> None:
     body = json.loads(json.dumps(vars(manifest), default=repr))
     if not manifest.programs:
-        del body["programs"]  # Workers that are yet to be upgraded refuse a key that they lack.
+        del body["programs"]  # Workers of an older version refuse a key that they do not know.
     content = {"format_version": FORMAT_VERSION, "manifest": body}
     folder.write(MANIFEST, json.dumps(content | {"sha256": _digest(content)}).encode())
 
 
 def read_manifest(folder: Folder) -> Manifest:
-    """Raises FileNotFoundError if there is none."""
+    """Reads and verifies a manifest. Raises FileNotFoundError if there is none."""
     try:
         content = dict(json.loads(folder.read(MANIFEST)))
         is_intact = content.pop("sha256") == _digest(content)

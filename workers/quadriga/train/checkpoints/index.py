@@ -1,4 +1,4 @@
-"""The list of a job's checkpoints that became whole.
+"""The index lists a job's committed checkpoints: those whose manifest was written.
 
 A folder without a manifest is either a save that was killed, or a checkpoint whose manifest is
 away. Only this list tells them apart.
@@ -19,18 +19,18 @@ def write_index(root: Folder, ids: Iterable[CheckpointId]) -> None:
 
 
 def read_index(root: Folder, names: Collection[str]) -> set[CheckpointId] | None:
-    """`names` is what the folder holds. None if no index is among them."""
+    """Returns None if there is no index among `names`, the entries of `root`."""
     if INDEX not in names:
         return None
     return ids_among(root.read(INDEX).decode(errors="replace").split())
 
 
 def committed_ids(root: Folder, names: Collection[str]) -> set[CheckpointId]:
-    """The checkpoints that must be whole. Without an index, none can be ruled out."""
+    """Returns the checkpoints that must be whole. Without an index, that is all of them."""
     indexed = read_index(root, names)
     return ids_among(names) if indexed is None else indexed
 
 
 def ids_among(names: Iterable[str]) -> set[CheckpointId]:
-    """Not Orbax's temporary folders."""
+    """Picks out the checkpoints among a folder's entries, without Orbax's temporary folders."""
     return {id_ for name in names if (id_ := CheckpointId.parse(name)) and id_.name == name}

@@ -18,7 +18,7 @@ from quadriga.wire.errors import InputError
 
 
 def find_checkpoint(location: str | os.PathLike[str]) -> tuple[Folder, Manifest]:
-    """The checkpoint at `location`, or the newest one in a job's checkpoint folder.
+    """Finds the checkpoint at `location`, or the newest one in a job's checkpoint folder.
 
     If the newest cannot be read, that is an error: an older one never stands in for it.
     """
@@ -93,7 +93,7 @@ class _Items(dict[Any, Any]):
         return cls(zip(keys, values, strict=True))
 
 
-# Flax goes by the exact type, and would not know these for dicts.
+# Flax looks up the exact type, so it would not treat this subclass as a dict.
 serialization.register_serialization_state(
     _Items,
     lambda items: serialization.to_state_dict(dict(items)),

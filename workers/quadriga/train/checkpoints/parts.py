@@ -1,4 +1,9 @@
-"""A part of a checkpoint: an Orbax folder that one host writes by itself, and its checksums."""
+"""A part of a checkpoint is an Orbax checkpoint that one host writes alone, with its checksums.
+
+Orbax writes NumPy arrays on process 0 only, and reads only whole ones, so the arrays themselves go
+through TensorStore. They lie where Orbax keeps them: in an OCDBT database, as Zarr arrays named
+FIELD.NAME. Every save checks that they do.
+"""
 
 import contextlib
 import hashlib
@@ -16,10 +21,15 @@ from quadriga.train.core.storage import Folder, files_in
 from quadriga.wire.errors import InputError
 
 Tree = dict[str, dict[str, np.ndarray]]
-"""Arrays by field of the state, and name."""
+"""Arrays by their field of the state, and then by name."""
 
 Checksums = dict[str, str]
 """The SHA-256 of files, by their path in the checkpoint. Orbax restores a flipped bit silently."""
+
+# These are the settings that Orbax writes with. An array below the chunk limit is one chunk.
+_MOST_CHUNK_BYTES = 2**31
+_OCDBT_CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
+_ZARR_OPTIONS = {"metadata": {"compressor": None}, "store_data_equal_to_fill_value": True}
 
 _GIVE_UP_ADVICE = "If it is lost for good, remove that folder, and a resume takes the one before."
 
@@ -48,7 +58,7 @@ def write_parts(checkpoint: Folder, parts: Mapping[str, Tree]) -> Checksums:
 
 
 class Part:
-    """It is fetched and verified at its first use. A download lasts as long as this object."""
+    """Reads one part, which it fetches and verifies at first use. A download lasts as it does."""
 
     def __init__(self, checkpoint: Folder, name: str, checksums: Checksums) -> None:
         self._checkpoint, self._name, self._checksums = checkpoint, name, checksums
@@ -69,12 +79,11 @@ class Part:
         return self._path
 
     def read(self, field: str, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        """Orbax itself reads only whole arrays into NumPy, so this goes to the store beneath it."""
         spec = {
             "driver": "zarr",
             "kvstore": _store_at(self.verified()) | {"path": f"{field}.{name}"},
             "recheck_cached_data": False,
-            # Or storage that goes away in the middle of a read would give zeros.
+            # By default, storage that goes away during a read would give zeros.
             "fill_missing_data_reads": False,
         }
         with _as_os_error():
@@ -96,9 +105,9 @@ class Part:
 
 
 def _check_complete(path: Path, tree: Tree) -> None:
-    """TensorStore makes missing folders, so a write outlives a mount that leaves for a moment.
+    """Reads back what was written, in case the mount went away for a moment.
 
-    Its files are then on the disk beneath the mount, which only reading them back can show.
+    TensorStore makes missing folders, so it would have gone on writing to the disk beneath.
     """
     store = tensorstore.KvStore.open(_store_at(path)).result()
     keys = {key.decode() for key in store.list().result()}
@@ -118,32 +127,27 @@ def _as_os_error() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
+        # The message ends with the whole spec, in brackets, which tells a user nothing.
         raise OSError(str(error).partition(" [")[0]) from error
 
 
 class _AnyHostHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
-    """Writes what Orbax's own handler does, which works on process 0 only.
-
-    That one also copies every array again, and commits them one at a time.
-    """
+    """Writes NumPy arrays on any host, without copying them and in one transaction."""
 
     async def serialize(
         self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None
     ) -> list[Any]:
+        # Orbax merges the databases of all processes into the part's own, when it finishes.
+        store = _store_at(infos[0].parent_dir / "ocdbt.process_0")
+        store |= {"config": _OCDBT_CONFIG, "assume_config": True}
         transaction = tensorstore.Transaction(atomic=True)
-        specs: dict[Any, dict[str, Any]] = {}  # Making one costs more than writing a small array.
         opening = []
         for value, info in zip(values, infos, strict=True):
-            if (kind := (value.shape, value.dtype)) not in specs:
-                specs[kind] = ocp.type_handlers.get_json_tspec_write(
-                    info, True, value.shape, value.shape, value.dtype, process_index=0
-                )
-            spec = specs[kind] | {"kvstore": specs[kind]["kvstore"] | {"path": info.name}}
-            opening.append(
-                tensorstore.open(
-                    spec, create=True, context=info.ts_context, transaction=transaction
-                )
-            )
+            chunk = {"elements": _MOST_CHUNK_BYTES // value.itemsize}
+            schema = {"domain": {"shape": value.shape}, "chunk_layout": {"chunk": chunk}}
+            spec = {"driver": "zarr", "kvstore": store | {"path": info.name}, "schema": schema}
+            spec |= {"dtype": value.dtype.name, "create": True, **_ZARR_OPTIONS}
+            opening.append(tensorstore.open(spec, context=info.ts_context, transaction=transaction))
         for value, array in zip(values, opening, strict=True):
             array.result().write(value, can_reference_source_data_indefinitely=True).result()
         await transaction.commit_async()
@@ -158,7 +162,11 @@ def _checkpointer() -> Any:
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without it.
     )
     handler = ocp.PyTreeCheckpointHandler(
-        use_compression=False, multiprocessing_options=alone, type_handler_registry=registry
+        use_ocdbt=True,
+        use_zarr3=False,
+        use_compression=False,
+        multiprocessing_options=alone,
+        type_handler_registry=registry,
     )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 

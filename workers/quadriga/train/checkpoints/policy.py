@@ -1,9 +1,11 @@
-"""When to save and what to keep, as pure functions."""
+"""Decides when to save and which checkpoints to keep."""
 
 import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
+
+import orbax.checkpoint as ocp
 
 from quadriga.wire.jobs.spec import CheckpointSpec
 
@@ -13,7 +15,7 @@ LONGEST_INTERVAL_SECONDS = 1800.0
 
 
 class CheckpointId(NamedTuple):
-    """Sorts by attempt first: whatever a stale attempt writes is older than a newer one's."""
+    """Names a checkpoint. Ids sort by attempt first, so a stale attempt never has the newest."""
 
     attempt: int
     step: int
@@ -24,8 +26,9 @@ class CheckpointId(NamedTuple):
 
     @staticmethod
     def parse(name: str) -> "CheckpointId | None":
-        """Also takes the name of Orbax's temporary folder for a checkpoint."""
-        match = re.fullmatch(r"step-(\d+)-attempt-(\d+)(\.orbax-checkpoint-tmp.*)?", name)
+        """Parses the name of a checkpoint's folder, or of the one that Orbax first writes to."""
+        name = name.partition(ocp.step.TMP_DIR_SUFFIX)[0]
+        match = re.fullmatch(r"step-(\d+)-attempt-(\d+)", name)
         return CheckpointId(int(match[2]), int(match[1])) if match else None
 
 
@@ -33,7 +36,7 @@ Evaluations = Mapping[CheckpointId, Mapping[str, float]]
 
 
 def best_of(checkpoints: Evaluations, spec: CheckpointSpec) -> CheckpointId | None:
-    """The earliest with the best finite score."""
+    """Returns the earliest of the checkpoints with the best finite score."""
     sign = 1 if spec.best_mode == "min" else -1
     scores = {id_: values.get(spec.best or "", math.nan) for id_, values in checkpoints.items()}
     ranked = [(sign * score, id_) for id_, score in scores.items() if math.isfinite(score)]

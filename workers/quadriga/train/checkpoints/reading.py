@@ -1,8 +1,4 @@
-"""A checkpoint's arrays, fetched and read only as far as they are sliced."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+"""Gives a checkpoint's arrays, which are fetched and read only as far as they are sliced."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +11,7 @@ from quadriga.train.core.storage import Folder
 
 
 class Contents:
-    """Reading raises DamagedCheckpointError at the first part that fails its checksums."""
+    """The arrays of one checkpoint. Reading a damaged part raises DamagedCheckpointError."""
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -26,12 +22,13 @@ class Contents:
             if tiling.is_split
             for writer in set(tiling.writers)
         }
-        self._whole = Part(folder, whole_part(manifest.tilings), manifest.checksums)
-        self._parts = {name: Part(folder, name, manifest.checksums) for name in self._writers}
+        self._whole = whole_part(manifest.tilings)
+        names = (self._whole, *self._writers)
+        self._parts = {name: Part(folder, name, manifest.checksums) for name in names}
 
     def verify(self, rank: int = 0, gang_size: int = 1) -> None:
-        """Between them the ranks verify all, each the parts that it most likely goes on to read."""
-        self._whole.verified()
+        """Verifies this rank's share of the parts: those that it most likely goes on to read."""
+        self._parts[self._whole].verified()
         writers = max(self._writers.values(), default=0) + 1
         for name, writer in self._writers.items():
             if writer * gang_size // writers == rank:
@@ -39,40 +36,31 @@ class Contents:
 
     def state(self) -> SavedState:
         return {
-            field: {
-                name: _StoredArray(field, name, tiling, self._whole, self._parts)
-                for name, tiling in named.items()
-            }
+            field: {name: _StoredArray(self, field, name, tiling) for name, tiling in named.items()}
             for field, named in self._manifest.tilings.items()
         }
 
+    def read(self, field: str, name: str, index: Index) -> np.ndarray:
+        """Puts a slice of an array together from the blocks that it overlaps."""
+        tiling = self._manifest.tilings[field][name]
+        shape = tuple(span.stop - span.start for span in index)
+        if not tiling.is_split and all(shape):
+            return self._parts[self._whole].read(field, name, index)
+        values = np.empty(shape, jnp.dtype(tiling.dtype))
+        for block in tiling.blocks():
+            if overlap := block.overlap(index):
+                part = self._parts[block_part(field, block.writer)]
+                values[overlap[1]] = part.read(field, block_name(name, block), overlap[0])
+        return values
 
-@dataclass(frozen=True)
+
 class _StoredArray:
-    field: str
-    name: str
-    tiling: Tiling
-    whole: Part
-    parts: Mapping[str, Part]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tiling.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return jnp.dtype(self.tiling.dtype)
+    def __init__(self, contents: Contents, field: str, name: str, tiling: Tiling) -> None:
+        self._contents, self._field, self._name = contents, field, name
+        self.shape, self.dtype = tiling.shape, jnp.dtype(tiling.dtype)
 
     def __getitem__(self, index: Index, /) -> np.ndarray:
-        shape = tuple(span.stop - span.start for span in index)
-        if not self.tiling.is_split and all(shape):
-            return self.whole.read(self.field, self.name, index)
-        values = np.empty(shape, self.dtype)
-        for block in self.tiling.blocks():
-            if overlap := block.overlap(index):
-                part = self.parts[block_part(self.field, block.writer)]
-                values[overlap[1]] = part.read(self.field, block_name(self.name, block), overlap[0])
-        return values
+        return self._contents.read(self._field, self._name, index)
 
 
 def read_whole(array: Sliceable) -> np.ndarray:

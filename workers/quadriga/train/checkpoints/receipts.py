@@ -1,4 +1,4 @@
-"""How the leader learns, with no collective, that the other hosts have written their parts."""
+"""A receipt file tells the leader, with no collective, that a host has written its parts."""
 
 import contextlib
 import json
@@ -17,12 +17,12 @@ _FOLDER = "receipts"
 _POLL_SECONDS = (0.01, 1.0)
 
 
-def leave(checkpoint: Folder, rank: int, checksums: Checksums) -> None:
+def write(checkpoint: Folder, rank: int, checksums: Checksums) -> None:
     (checkpoint / _FOLDER).write(str(rank), json.dumps({"checksums": checksums}).encode())
 
 
-def leave_failure(checkpoint: Folder, rank: int, error: OSError) -> None:
-    """It only hastens the news, which `Collector.settle` brings in any case."""
+def write_failure(checkpoint: Folder, rank: int, error: OSError) -> None:
+    """Reports a failure early. If it cannot, `ReceiptCollector.settle` reports it later."""
     with contextlib.suppress(OSError):
         (checkpoint / _FOLDER).write(str(rank), json.dumps({"error": str(error)}).encode())
 
@@ -37,7 +37,7 @@ class ReceiptCollector:
         self._failure = "its parts do not show on the host of rank 0"
 
     def collect(self, checkpoint: Folder) -> Checksums:
-        """Raises OSError if a host failed."""
+        """Returns the other hosts' checksums, or raises OSError if one of those hosts failed."""
         folder = checkpoint / _FOLDER
         checksums: Checksums = {}
         missing = {str(rank) for rank in self._ranks}
@@ -59,7 +59,7 @@ class ReceiptCollector:
         return checksums
 
     def settle(self, failure: str | None) -> None:
-        """Every host has finished writing, or never will. From now on `collect` is sure to end."""
+        """Gives `collect` a deadline. Call it once every host has finished writing, or failed."""
         self._failure = failure or self._failure
         self._deadline = time.monotonic() + (0 if failure else VISIBLE_WITHIN_SECONDS)
         self._woken.set()

@@ -1,4 +1,4 @@
-"""How a gang agrees on the checkpoint to go on from."""
+"""Lets the hosts of a gang agree on the checkpoint to resume from."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _SHARE_ADVICE = (
 )
 
 OnDamage = Callable[[int, str], None]
-"""Takes a step and a message."""
+"""Is told the step of a checkpoint that cannot be used, and why."""
 
 
 class Restored(NamedTuple):
@@ -40,7 +40,7 @@ def claim_together(
     if gang.is_leader:
         if not has_trained:
             check_mounted(root)
-            # A folder for all jobs that nobody has made, and so opened to others, is private.
+            # If the folder for all jobs is missing, nobody chose to share it, so it is private.
             root.create(parent_mode=0o777 if is_fit else 0o700)
         elif not root.names():
             raise StorageError(
@@ -61,7 +61,7 @@ def claim_together(
 def newest_sound(
     store: CheckpointStore, gang: Gang, reported: CheckpointId | None, on_damage: OnDamage
 ) -> Restored | None:
-    """The leader proposes the newest, and the one before it if any rank finds its share damaged.
+    """Finds the newest checkpoint in which no rank finds its share of the parts damaged.
 
     Returns None only for a job that never had a checkpoint.
     """
@@ -78,7 +78,7 @@ def newest_sound(
             store.found_damage(stored.id, damage)
         else:
             restored = Restored(stored, contents.state())
-    if not restored and (refusal := gang.first_text(_why_not_afresh(store))):
+    if not restored and (refusal := gang.first_text(_why_not_start_over(store))):
         raise TrainingError(refusal)
     if not restored and gang.gather(len(store.removed))[0][0]:
         raise StorageError(
@@ -86,7 +86,7 @@ def newest_sound(
             f"resume. {START_OVER_ADVICE}"
         )
     if gang.is_leader:
-        store.settle()
+        store.record_survey()
         for id_, damage in sorted(store.damage.items(), reverse=True):
             on_damage(id_.step, f"{damage} It is set aside.")
         for id_ in store.removed:
@@ -104,7 +104,7 @@ def _proposal(store: CheckpointStore, gang: Gang) -> StoredCheckpoint | None:
     return StoredCheckpoint(id_, folder, read_manifest(folder))
 
 
-def _why_not_afresh(store: CheckpointStore) -> str:
+def _why_not_start_over(store: CheckpointStore) -> str:
     if not store.damage and not store.set_aside:
         return ""
     newest = store.damage[max(store.damage)] if store.damage else "All are set aside as damaged."

@@ -1,4 +1,4 @@
-"""The copy to host memory that training pauses for."""
+"""Copies the state to host memory, which is all of a save that training pauses for."""
 
 from typing import Any, NamedTuple
 
@@ -22,9 +22,9 @@ _Address = tuple[str, str, str]
 
 class Snapshot(NamedTuple):
     tilings: Tilings
-    """Of the whole state."""
+    """The tilings of all arrays, whichever host writes them."""
     parts: dict[str, Tree]
-    """What this host writes."""
+    """The parts that this host writes."""
 
     @property
     def other_writers(self) -> set[int]:
@@ -41,7 +41,7 @@ class Copier:
         self._buffers: dict[_Address, np.ndarray] = {}
 
     def snapshot(self, state: PlacedState) -> Snapshot:
-        """Later steps, which reuse the state's memory, cannot change it."""
+        """Copies this host's blocks, since later steps reuse the state's memory."""
         tilings = {
             field: {name: tiling_of(placed) for name, placed in named.items()}
             for field, named in state.items()

@@ -14,11 +14,7 @@ from quadriga.train.checkpoints import parts, receipts
 from quadriga.train.checkpoints.claims import CLAIMS, Claim, StaleAttemptError, StorageAwayError
 from quadriga.train.checkpoints.format import MANIFEST, Manifest
 from quadriga.train.checkpoints.index import DAMAGE_NOTE, ids_among, read_index, write_index
-from quadriga.train.checkpoints.parts import (
-    Checksums,
-    DamagedCheckpointError,
-    UnreadableCheckpointError,
-)
+from quadriga.train.checkpoints.parts import DamagedCheckpointError, UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId, best_of, to_keep
 from quadriga.train.checkpoints.snapshot import Snapshot
 from quadriga.train.core.storage import Folder
@@ -36,7 +32,7 @@ class StoredCheckpoint(NamedTuple):
 
 
 class CheckpointStore:
-    """All but `contribute` is for the leader alone."""
+    """Finds, saves and prunes checkpoints. Hosts other than the leader call only `contribute`."""
 
     def __init__(self, root: Folder, attempt: int, spec: CheckpointSpec) -> None:
         self.root, self.attempt, self._spec = root, attempt, spec
@@ -44,17 +40,17 @@ class CheckpointStore:
         self.damage: dict[CheckpointId, str] = {}
         """What this attempt found wrong with a checkpoint."""
         self.set_aside: set[CheckpointId] = set()
-        """Those with a damage note."""
+        """The checkpoints that hold a damage note."""
         self.removed: set[CheckpointId] = set()
-        """Those that were whole, and whose folder somebody has taken away."""
+        """The committed checkpoints whose folder somebody has taken away."""
         self._whole: dict[CheckpointId, StoredCheckpoint] = {}
         self._committed: set[CheckpointId] = set()
-        """Those that once were whole, and that retention has not given up."""
+        """The checkpoints that once were whole, and that retention still keeps."""
         self._unreadable: set[CheckpointId] = set()
-        """Those of them whose folder is there, and whose manifest is not."""
+        """The committed checkpoints whose folder is there, and whose manifest is not."""
 
     def survey(self, reported: CheckpointId | None) -> None:
-        """Reads the manifests of earlier attempts. `reported` is known to have been whole."""
+        """Reads the manifests of earlier attempts. `reported` is known to have been committed."""
         names = self._names()
         listed, indexed = ids_among(names), read_index(self.root, names)
         presumed = {id_ for id_ in listed if reported and id_ <= reported}
@@ -64,11 +60,11 @@ class CheckpointStore:
         self.removed = self._committed - listed
         self._examine(listed)
         self.claim.check()
-        if self._unreadable and indexed and self._spec.best:  # It may be the best.
+        if self._unreadable and indexed and self._spec.best:  # The best may be among them.
             raise UnreadableCheckpointError(self.root / max(self._unreadable).name, MANIFEST)
 
     def candidate(self) -> StoredCheckpoint | None:
-        """The newest that is not known to be damaged. Raises if that one cannot be read."""
+        """Returns the newest checkpoint not known to be damaged. Raises if it cannot be read."""
         usable = self._whole.keys() | self._unreadable
         if usable and max(usable) not in self._whole:
             raise UnreadableCheckpointError(self.root / max(usable).name, MANIFEST)
@@ -78,25 +74,30 @@ class CheckpointStore:
         self._whole.pop(id_, None)
         self.damage[id_] = damage
 
-    def settle(self) -> None:
-        """Records what the survey found, once the attempt has something to go on from."""
+    def record_survey(self) -> None:
+        """Records what the survey found, once the attempt has chosen where to start."""
         self._committed = self._whole.keys() | self._unreadable
-        with contextlib.suppress(OSError):  # The next attempt would find the same.
+        with contextlib.suppress(OSError):  # If this fails, the next attempt finds the same.
             for id_, damage in self.damage.items():
                 (self.root / id_.name).write(DAMAGE_NOTE, f"{damage}\n".encode())
             self.claim.check()
             write_index(self.root, self._committed)
 
     def save(
-        self, snapshot: Snapshot, manifest: Manifest, await_others: Callable[[Folder], Checksums]
+        self,
+        snapshot: Snapshot,
+        manifest: Manifest,
+        await_others: Callable[[Folder], parts.Checksums],
     ) -> StoredCheckpoint:
         """Writes the leader's parts, and commits once the other hosts have contributed theirs."""
         id_ = CheckpointId(self.attempt, manifest.step)
         folder = self.root / id_.name
         try:
-            checksums = self._write_parts(folder, snapshot) | await_others(folder)
+            checksums = self._write_parts(folder, snapshot)
+            if others := await_others(folder):  # The claim may have been lost during the wait.
+                checksums |= others
+                self.claim.check()
             manifest = dataclasses.replace(manifest, tilings=snapshot.tilings, checksums=checksums)
-            self.claim.check()
             checkpoint_format.commit(folder, manifest)
             if not self.claim.is_visible() or MANIFEST not in folder.names():
                 raise StorageAwayError(self.root)
@@ -110,9 +111,9 @@ class CheckpointStore:
         """Writes the parts of a host other than the leader."""
         folder = self.root / CheckpointId(self.attempt, step).name
         try:
-            receipts.leave(folder, rank, self._write_parts(folder, snapshot))
+            receipts.write(folder, rank, self._write_parts(folder, snapshot))
         except OSError as error:
-            receipts.leave_failure(folder, rank, error)
+            receipts.write_failure(folder, rank, error)
             raise
 
     def discard(self, step: int) -> None:
@@ -129,13 +130,13 @@ class CheckpointStore:
         # A newer attempt that claims after this check will find the checkpoint just saved.
         self.claim.check()
         names, newest = self._names(), max(self._whole)
-        # Other hosts may be writing the next one already.
+        # Newer folders stay, since other hosts may be writing the next checkpoint already.
         older = {name: id_ for name in names if (id_ := CheckpointId.parse(name)) and id_ < newest}
         self._examine(ids_among(older) - self._whole.keys() - self.set_aside - self.damage.keys())
         kept = to_keep(self._evaluations(), self._spec)
         self._whole = {id_: stored for id_, stored in self._whole.items() if id_ in kept}
         self._committed = kept | self._unreadable
-        write_index(self.root, self._committed)  # First, so that it lists none that is half gone.
+        write_index(self.root, self._committed)  # First, so that none it lists is half removed.
         spared = self._committed | self.set_aside | self.damage.keys()
         self._remove(name for name, id_ in older.items() if id_ not in spared)
 
@@ -151,7 +152,7 @@ class CheckpointStore:
         return names
 
     def _examine(self, ids: Iterable[CheckpointId]) -> None:
-        """Takes note of what the folders hold."""
+        """Sorts these checkpoints into whole, damaged, set aside and unreadable ones."""
         self._unreadable = set()
         for id_ in ids:
             folder = self.root / id_.name
@@ -169,10 +170,10 @@ class CheckpointStore:
             elif id_ in self._committed:
                 self._unreadable.add(id_)
 
-    def _write_parts(self, folder: Folder, snapshot: Snapshot) -> Checksums:
+    def _write_parts(self, folder: Folder, snapshot: Snapshot) -> parts.Checksums:
         self.claim.check()
         checksums = parts.write_parts(folder, snapshot.parts)
-        # A mount that was away during the whole write, and is back, has none of it.
+        # If the mount was away during the whole write and is back, the files are not on it.
         self.claim.check()
         if not {name.partition("/")[0] for name in checksums} <= set(folder.names()):
             raise StorageAwayError(self.root)
@@ -183,10 +184,10 @@ class CheckpointStore:
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:
-            (self.root / name).remove(MANIFEST)  # First, so that half of it never looks whole.
+            (self.root / name).remove(MANIFEST)  # First, so that a remnant never looks whole.
             self.root.remove(name)
 
 
 def checkpoint_ids(root: Folder) -> list[CheckpointId]:
-    """Whole or not."""
+    """Lists the checkpoints in a job's folder, whether they are whole or not."""
     return sorted(ids_among(root.names()))

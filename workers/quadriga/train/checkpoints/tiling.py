@@ -1,4 +1,4 @@
-"""How an array is cut into blocks, and where in a checkpoint each block lies."""
+"""Describes how an array is cut into blocks, and where in a checkpoint each block lies."""
 
 import functools
 import itertools
@@ -14,10 +14,10 @@ class Block(NamedTuple):
     start: tuple[int, ...]
     shape: tuple[int, ...]
     writer: int
-    """A rank."""
+    """The rank that writes this block."""
 
     def overlap(self, wanted: Index) -> tuple[Index, Index] | None:
-        """What this block has of `wanted`: as an index into the block, and into `wanted`."""
+        """Returns the intersection with `wanted`, as an index into each of the two."""
         in_block, in_wanted = [], []
         for start, size, span in zip(self.start, self.shape, wanted, strict=True):
             low, high = max(start, span.start), min(start + size, span.stop)
@@ -48,23 +48,23 @@ class Tiling(NamedTuple):
 
 
 Tilings = dict[str, dict[str, Tiling]]
-"""By field of the state, and name."""
+"""Tilings by their array's field of the state, and then by its name."""
 
 
 def tiling_of(placed: Placed) -> Tiling:
-    """Every host comes to the same result. Of a block's holders, the first rank writes it."""
+    """Gives each block to the lowest rank that holds it. Every host gets the same result."""
     array = placed.array
     return _tiling(array.sharding, array.shape, tuple(placed.shape), str(array.dtype))
 
 
 def whole_part(tilings: Tilings) -> str:
-    """The part with the arrays that are not split. If that is all, it is the checkpoint itself."""
+    """Names the part for unsplit arrays. If none is split, that part is the checkpoint itself."""
     is_split = any(tiling.is_split for named in tilings.values() for tiling in named.values())
     return "whole" if is_split else ""
 
 
 def block_part(field: str, writer: int) -> str:
-    """A part for each field, so that reading the weights fetches no optimizer state."""
+    """Each field has its own part, so that reading the weights fetches no optimizer state."""
     return f"{field}-rank-{writer:05d}"
 
 

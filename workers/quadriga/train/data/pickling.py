@@ -1,5 +1,6 @@
 """Pickles a user's data code for a fresh process, with its open files and memory maps."""
 
+import _thread
 import contextlib
 import io
 import mmap
@@ -18,7 +19,7 @@ from quadriga.train.data.reachable import is_user_module
 MOST_BYTES = 2**28
 """The limit on the pickle, of which every loader process holds a copy."""
 
-_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_LOCK_MAKERS = {type(make()): make for make in (_thread.allocate_lock, threading.RLock)}
 
 
 def pickled(*values: Any) -> IO[bytes]:
@@ -44,8 +45,8 @@ class _Bounded:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in _LOCKS:
-            return _new_lock, (_LOCKS[type(value)] is threading.RLock,)
+        if type(value) in _LOCK_MAKERS:
+            return _LOCK_MAKERS[type(value)], ()
         if isinstance(value, io.FileIO | io.BufferedReader | io.TextIOWrapper) and (
             value.mode in ("r", "rb", "rt") and isinstance(value.name, str) and not value.closed
         ):
@@ -82,10 +83,6 @@ def _user_modules_by_value() -> Iterator[None]:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
-
-
-def _new_lock(is_reentrant: bool) -> Any:
-    return threading.RLock() if is_reentrant else threading.Lock()
 
 
 def _open_at(path: Path, mode: str, text: dict[str, Any], position: int) -> IO[Any]:

@@ -199,9 +199,7 @@ class _Prefetcher:
         pool.trial_ends = time.monotonic() + _TRIAL_SECONDS + 2 * longest
         for process in pool.started:
             arguments = pool, process, next(known), timeout
-            threading.Thread(
-                target=self._drive_process, args=arguments, name="read", daemon=True
-            ).start()
+            threading.Thread(target=self._drive, args=arguments, name="read", daemon=True).start()
 
     def close(self) -> None:
         with self._changed:
@@ -268,7 +266,7 @@ class _Prefetcher:
                 self._changed.wait(trial or None)
         return None
 
-    def _drive_process(
+    def _drive(
         self, pool: _Pool, process: LoaderProcess, known: tuple[Any, HostBatch], timeout: float
     ) -> None:
         with contextlib.closing(process):

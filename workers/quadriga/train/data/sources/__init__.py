@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 import pkgutil
 from typing import Literal
 
@@ -31,11 +32,8 @@ def open_source(task: Task, label: Literal["train_data", "eval_data"]) -> Source
 
 def _kinds() -> list[type[Source]]:
     """Finds every concrete `Source` in this package's modules, highest precedence first."""
-    modules = (
-        importlib.import_module(m.name) for m in pkgutil.iter_modules(__path__, __name__ + ".")
-    )
-    classes = (
-        kind for module in modules for _, kind in inspect.getmembers(module, inspect.isclass)
-    )
+    names = [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
+    members = (vars(importlib.import_module(name)).values() for name in names)
+    classes = filter(inspect.isclass, itertools.chain.from_iterable(members))
     kinds = [kind for kind in classes if Source in kind.__mro__ and not inspect.isabstract(kind)]
     return sorted(kinds, key=lambda kind: -kind.precedence)
