@@ -25,9 +25,7 @@ from tests.support.reading import Examples, batch_at, batches_ahead, loader_of
 from tests.support.small_tasks import column, offset_task, train
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux", reason="Only Linux forks loader processes."
-)
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks processes.")
 
 SLOW = 0.005
 

@@ -145,8 +145,8 @@ class _AnyHostHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
         for value, info in zip(values, infos, strict=True):
             chunk = {"elements": _MOST_CHUNK_BYTES // value.itemsize}
             schema = {"domain": {"shape": value.shape}, "chunk_layout": {"chunk": chunk}}
-            spec = {"driver": "zarr", "kvstore": store | {"path": info.name}, "schema": schema}
-            spec |= {"dtype": value.dtype.name, "create": True, **_ZARR_OPTIONS}
+            spec = _ZARR_OPTIONS | {"driver": "zarr", "kvstore": store | {"path": info.name}}
+            spec |= {"schema": schema, "dtype": value.dtype.name, "create": True}
             opening.append(tensorstore.open(spec, context=info.ts_context, transaction=transaction))
         for value, array in zip(values, opening, strict=True):
             array.result().write(value, can_reference_source_data_indefinitely=True).result()

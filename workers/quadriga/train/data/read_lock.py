@@ -17,6 +17,8 @@ class Lease(contextlib.ExitStack):
 
 
 class _ReadLock:
+    _lease: Lease | None
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -47,7 +49,7 @@ class _ReadLock:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._lease: Lease | None = None
+        self._lease = None
 
 
 READ_LOCK = _ReadLock()

@@ -35,5 +35,5 @@ def _kinds() -> list[type[Source]]:
     names = [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
     members = (vars(importlib.import_module(name)).values() for name in names)
     classes = filter(inspect.isclass, itertools.chain.from_iterable(members))
-    kinds = [kind for kind in classes if Source in kind.__mro__ and not inspect.isabstract(kind)]
+    kinds = [kind for kind in classes if issubclass(kind, Source) and not inspect.isabstract(kind)]
     return sorted(kinds, key=lambda kind: -kind.precedence)
