@@ -23,8 +23,7 @@ _log = logging.getLogger(__name__)
 class Datasets:
     train: PackedRows
     eval: PackedRows | None
-    corpus: Corpus
-    """What `train` is cut from."""
+    corpus: Corpus  # `train` is cut from it.
     has_eval_data: bool
 
 
@@ -63,7 +62,7 @@ def open_data(
     `eval_tokens`, `text_field`, `prompt_field` and `completion_field`.
     """
     name = None if isinstance(tokenizer, Tokenizer) else tokenizer
-    args = _read(data=data, context=context, tokenizer=name, eval_data=eval_data, **options)
+    args = _read_args(data=data, context=context, tokenizer=name, eval_data=eval_data, **options)
     chosen = tokenizer if isinstance(tokenizer, Tokenizer) else args.tokenizer
     corpus = open_corpus(
         args.data, chosen, args.fields, hold_out=not args.eval_data, companion=args.eval_data
@@ -76,13 +75,13 @@ def open_data(
     # The loss is traced once, so training and evaluation batches need the same fields.
     segments = corpus.layout != "text" or other.layout != "text"
     train = _rows(corpus, corpus.train, args.context, vocabulary_size, segments)
-    is_short = corpus.layout == "text" and _size(corpus.train) <= args.context
+    is_short = corpus.layout == "text" and _token_count(corpus.train) <= args.context
     if is_short or not train:
-        raise _too_few(corpus, f"train with a context of {args.context}")
+        raise _too_little_data(corpus, f"train with a context of {args.context}")
     spans = other.shards if args.eval_data else other.held_out
     held_out = _rows(other, spans, args.context, vocabulary_size, segments, args.eval_rows)
     if args.eval_data and not held_out:
-        raise _too_few(other, "evaluate")
+        raise _too_little_data(other, "evaluate")
     return Datasets(train, held_out or None, corpus, bool(args.eval_data))
 
 
@@ -100,7 +99,7 @@ def open_eval_data(
 
     `trained_on` is the fingerprint of the model's training data, if that is known.
     """
-    args = _read(data=data, context=context, **options)
+    args = _read_args(data=data, context=context, **options)
     corpus = open_corpus(args.data, tokenizer, args.fields, hold_out=held_out)
     if held_out and corpus.whole.fingerprint == trained_on:
         raise InputError(
@@ -110,11 +109,11 @@ def open_eval_data(
     spans = corpus.held_out if held_out else corpus.shards
     segments = corpus.layout != "text"
     if not (rows := _rows(corpus, spans, context, vocabulary_size, segments, args.eval_rows)):
-        raise _too_few(corpus, "evaluate")
+        raise _too_little_data(corpus, "evaluate")
     return rows
 
 
-def _read(**given: Any) -> _Args:
+def _read_args(**given: Any) -> _Args:
     def plain(value: object) -> object:
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
@@ -154,16 +153,16 @@ def _rows(
     return rows
 
 
-def _size(spans: Sequence[Span]) -> int:
+def _token_count(spans: Sequence[Span]) -> int:
     return sum(span.end - span.begin for span in spans)
 
 
-def _too_few(corpus: Corpus, purpose: str) -> InputError:
+def _too_little_data(corpus: Corpus, purpose: str) -> InputError:
     if corpus.layout == "answers":
         return InputError(
             f"{corpus.name} has no prompt short enough to {purpose}. Raise args.context."
         )
     return InputError(
-        f"{corpus.name} has {_size(corpus.shards)} tokens, too few to {purpose}. Use more text "
-        "or a shorter args.context."
+        f"{corpus.name} has {_token_count(corpus.shards)} tokens, too few to {purpose}. Use "
+        "more text or a shorter args.context."
     )

@@ -65,6 +65,5 @@ def _stacked(rows: Sequence[Sliceable]) -> LazyArray:
 
 
 def _row(stack: Sliceable, row: int) -> LazyArray:
-    return LazyArray(
-        stack.shape[1:], stack.dtype, lambda index: stack[slice(row, row + 1), *index][0]
-    )
+    only = slice(row, row + 1)
+    return LazyArray(stack.shape[1:], stack.dtype, lambda index: stack[only, *index][0])

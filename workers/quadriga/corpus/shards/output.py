@@ -32,21 +32,20 @@ class FileVersion:
             status = path.stat()
         except OSError as error:
             raise InputError(f"{path} cannot be read ({error.strerror}).") from None
-        return FileVersion(
-            ascii(str(path.resolve()))[1:-1], status.st_size, str(status.st_mtime_ns)
-        )
+        name = ascii(str(path.resolve()))[1:-1]  # A name need not be valid UTF-8.
+        return FileVersion(name, status.st_size, str(status.st_mtime_ns))
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """Everything that decides the tokens."""
+    """Records everything that decides the tokens, so that a later run can tell what it may keep."""
 
     options: dict[str, str]
     inputs: tuple[FileVersion, ...]
 
 
 @dataclass(frozen=True)
-class Progress:
+class SavedProgress:
     files: int = 0
     pieces: int = 0  # Chunks of the next file. The name is part of the stored format.
     blank_records: int = 0
@@ -89,13 +88,15 @@ def clear(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def saved_progress(folder: Path, provenance: Provenance, tokenizer: Tokenizer) -> Progress:
+def saved_progress(folder: Path, provenance: Provenance, tokenizer: Tokenizer) -> SavedProgress:
     """Refuses a folder with work that was done from other inputs or by another tokenizer."""
     is_finished = (folder / INDEX_FILE).exists()
     if not is_finished and not (folder / PROGRESS).exists():
-        return Progress()
+        return SavedProgress()
     try:
-        progress = Progress() if is_finished else schema.read(Progress, _read(folder / PROGRESS))
+        progress = (
+            SavedProgress() if is_finished else schema.read(SavedProgress, _read(folder / PROGRESS))
+        )
         old = schema.read(Provenance, _read(folder / PROVENANCE_FILE))
         cause = difference(old, provenance, None if is_finished else progress.files + 1)
         if not cause and not recorded_tokenizer(folder).encodes_like(tokenizer):

@@ -17,11 +17,11 @@ from quadriga.corpus.shards.format import (
     as_corpus,
     read_index,
 )
-from quadriga.corpus.shards.output import FileVersion, Progress, Provenance
+from quadriga.corpus.shards.output import FileVersion, Provenance, SavedProgress
 from quadriga.corpus.shards.writer import ShardWriter
 from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, load_tokenizer
 from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
-from quadriga.corpus.tokens.chunks import ChunkReader, Position
+from quadriga.corpus.tokens.chunks import ChunkReader, ReadPosition
 from quadriga.corpus.tokens.corpus import Corpus, default_eval_share, token_type
 from quadriga.corpus.tokens.encoding import TOKENIZING_VERSION, encode
 from quadriga.wire.errors import InputError
@@ -87,7 +87,7 @@ def tokenize(
         else:
             output.write_json(folder / TOKENIZER_FILE, loaded.to_metadata())
             output.write_json(folder / output.PROVENANCE_FILE, provenance)
-            start = Position(progress.files, progress.pieces, progress.repeated_headers)
+            start = ReadPosition(progress.files, progress.pieces, progress.repeated_headers)
             reader = ChunkReader(inputs.files, fields, layout, loaded, start)
             index = _write_shards(folder, reader, progress, on_progress)
             if not index.shards[0].tokens:
@@ -117,7 +117,7 @@ def tokenize(
 
 
 def _write_shards(
-    folder: Path, reader: ChunkReader, progress: Progress, on_progress: OnProgress
+    folder: Path, reader: ChunkReader, progress: SavedProgress, on_progress: OnProgress
 ) -> ShardIndex:
     type_ = token_type(reader.tokenizer.vocabulary_size)
     writer = ShardWriter(folder, type_, progress.shards)
@@ -129,7 +129,7 @@ def _write_shards(
         if time.monotonic() - saved_at >= SAVE_INTERVAL_SECONDS:
             writer.sync()
             files, chunks, headers = encoded.position
-            progress = Progress(files, chunks, blanks, tuple(writer.entries), headers)
+            progress = SavedProgress(files, chunks, blanks, tuple(writer.entries), headers)
             output.write_json(folder / output.PROGRESS, progress)
             saved_at = time.monotonic()
         on_progress(encoded.bytes_read, reader.total_bytes, tokens)

@@ -26,7 +26,7 @@ class TextChunk(NamedTuple):
     prompt: str | None = None
 
 
-class Position(NamedTuple):
+class ReadPosition(NamedTuple):
     """How many files are done, and how many chunks of the next."""
 
     files: int = 0
@@ -43,7 +43,7 @@ class ChunkReader:
         fields: FieldNames,
         layout: Layout,
         tokenizer: Tokenizer,
-        start: Position,
+        start: ReadPosition,
     ) -> None:
         self.layout, self.tokenizer = layout, tokenizer
         self._paths, self._fields = paths, fields
@@ -52,9 +52,9 @@ class ChunkReader:
         self.bytes_read, self.total_bytes = sum(self._sizes[: start.files]), sum(self._sizes)
 
     @property
-    def position(self) -> Position:
+    def position(self) -> ReadPosition:
         """The position just after the chunk that was yielded last."""
-        return Position(self._files, self._chunks, self._headers)
+        return ReadPosition(self._files, self._chunks, self._headers)
 
     def __iter__(self) -> Iterator[TextChunk]:
         for path in self._paths[self._files :]:

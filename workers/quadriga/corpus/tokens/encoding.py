@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from quadriga.corpus.readers.documents import place_of
 from quadriga.corpus.tokenizers.base import Tokenizer, Tokens
-from quadriga.corpus.tokens.chunks import ChunkReader, Position, TextChunk
+from quadriga.corpus.tokens.chunks import ChunkReader, ReadPosition, TextChunk
 from quadriga.wire.errors import InputError
 
 Offsets = NDArray[np.int64]
@@ -34,7 +34,7 @@ class EncodedChunks(NamedTuple):
     answers: Offsets
     ends: Offsets  # A shard may end only where a chunk does.
     blanks: int
-    position: Position  # Reading resumes here after these chunks.
+    position: ReadPosition  # Reading resumes here after these chunks.
     bytes_read: int
 
 
@@ -62,7 +62,7 @@ def _batches(reader: ChunkReader) -> Iterator[list[TextChunk]]:
 
 
 def _encode(
-    chunks: list[TextChunk], reader: ChunkReader, after: Position, bytes_read: int
+    chunks: list[TextChunk], reader: ChunkReader, after: ReadPosition, bytes_read: int
 ) -> EncodedChunks:
     tokenizer = reader.tokenizer
     filled = [chunk for chunk in chunks if chunk.text]

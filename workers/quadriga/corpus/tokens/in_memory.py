@@ -10,7 +10,7 @@ import numpy as np
 from quadriga.corpus.readers.documents import layout_of, texts_of
 from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.tokenizers.base import Tokenizer
-from quadriga.corpus.tokens.chunks import ChunkReader, Position
+from quadriga.corpus.tokens.chunks import ChunkReader, ReadPosition
 from quadriga.corpus.tokens.corpus import Corpus, Shard, Span, digest_of, token_type
 from quadriga.corpus.tokens.encoding import encode
 from quadriga.wire.errors import InputError
@@ -39,7 +39,7 @@ def tokenize_in_memory(
     dtype = token_type(tokenizer.vocabulary_size)
     tokens, starts, answers = [], [], []
     size = blanks = 0
-    reader = ChunkReader(paths, fields, layout, tokenizer, Position())
+    reader = ChunkReader(paths, fields, layout, tokenizer, ReadPosition())
     for encoded in encode(reader):
         tokens.append(encoded.tokens.astype(dtype))
         starts.append(encoded.starts + size)

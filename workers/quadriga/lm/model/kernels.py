@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-NORM_EPSILON = 1e-5
 _GELU_LINEAR, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 Arrays = tuple[jax.Array, ...]
@@ -52,7 +51,7 @@ gelu.defvjp(lambda x: (gelu(x), x), _gelu_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def normalize(x: jax.Array, centre: bool, epsilon: float = NORM_EPSILON) -> jax.Array:
+def normalize(x: jax.Array, centre: bool, epsilon: float = 1e-5) -> jax.Array:
     """Scales the last axis to a mean square of 1; with `centre`, about a mean of 0."""
     return _normalize_forward(x, centre, epsilon)[0]
 
