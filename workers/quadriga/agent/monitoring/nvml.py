@@ -1,4 +1,4 @@
-"""Reads NVIDIA's GPUs through NVML. This has run against a stand-in library, not on hardware."""
+"""Reads NVIDIA's GPUs through NVML."""
 
 import subprocess
 import sys
