@@ -72,8 +72,9 @@ def check_jax_primitives() -> None:
 
 def is_pallas_kernel(equation: Any) -> bool:
     # Pallas is slow to import, and a loss that calls a kernel has imported it already.
-    pallas = sys.modules.get("jax.experimental.pallas")
-    return pallas is not None and equation.primitive is pallas.pallas_call_p
+    if "jax.experimental.pallas" not in sys.modules:
+        return False
+    return equation.primitive is sys.modules["jax._src.pallas.pallas_call"].pallas_call_p
 
 
 def hidden_jaxprs(params: dict[str, Any]) -> Iterator[Any]:
