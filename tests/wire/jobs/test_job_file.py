@@ -145,7 +145,7 @@ def test_a_bad_file_gets_one_line_with_the_place(refusal, source, message):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (b'{"steps": 1,\n}', "line 2: this is not JSON"),
+        (b'{"steps": 1\n"seed": 2}', "line 2: this is not JSON"),
         (b'{"steps": 1, "steps": 2}', "'steps' appears 2 times"),
         (b"[" * 100_000, "nested"),
         (

@@ -23,6 +23,7 @@ CountOrZero = Annotated[int, Bounds(at_least=0, below=2**31)]
 Positive = Annotated[float, Bounds(above=0)]
 NonNegative = Annotated[float, Bounds(at_least=0)]
 Decay = Annotated[float, Bounds(at_least=0, below=1)]
+Axis = Annotated[int, Bounds(at_least=-32, below=32)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +47,7 @@ class ParallelismSpec:
     strategy: Literal["shard_map", "pmap", "fsdp"] = "shard_map"
     within_host: bool = False
     tensor: Count = 1
-    tensor_rules: dict[str, Annotated[int, Bounds(at_least=-32, below=32)]] = field(
-        default_factory=dict
-    )
+    tensor_rules: dict[str, Axis] = field(default_factory=dict)
 
     @property
     def is_sharded(self) -> bool:

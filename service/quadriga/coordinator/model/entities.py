@@ -1,11 +1,10 @@
 """Jobs, their attempts, and workers. All times are Unix seconds."""
 
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import field
 
-from quadriga.coordinator.model.demand import Demand, Trait, demand_of, traits_of
+from quadriga.coordinator.model.demand import Demand, demand_of, traits_of
 from quadriga.coordinator.model.record import Record
 from quadriga.coordinator.model.training import Checkpoint, TrainingProgress
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
@@ -224,6 +223,12 @@ class Worker(Record):
     unhealthy_reason: str = ""
 
     def __post_init__(self) -> None:
+        # Copied out because reading a protobuf message is slow for the scheduler's inner loops.
+        info = self.info
+        self.id, self.device_count, self.traits = info.id, info.device_count, traits_of(info)
+        self.kind = WorkerKind(
+            info.platform, info.device_kind, info.jax_version, info.slice.id, info.slice.host_count
+        )
         # Whether it has called this coordinator, as opposed to an earlier one.
         self.has_called = False
         self.deadline = 0.0
@@ -232,26 +237,6 @@ class Worker(Record):
         # The rank that it runs of each job, by the job's id.
         self.ranks: dict[str, int] = {}
         self.device_jobs: dict[int, str] = {}
-
-    # `info` never changes, and reading a message is slow for the scheduler's inner loops.
-    @cached_property
-    def id(self) -> str:
-        return self.info.id
-
-    @cached_property
-    def device_count(self) -> int:
-        return self.info.device_count
-
-    @cached_property
-    def traits(self) -> frozenset[Trait]:
-        return traits_of(self.info)
-
-    @cached_property
-    def kind(self) -> WorkerKind:
-        info = self.info
-        return WorkerKind(
-            info.platform, info.device_kind, info.jax_version, info.slice.id, info.slice.host_count
-        )
 
     @property
     def state(self) -> worker_pb2.WorkerState.ValueType:

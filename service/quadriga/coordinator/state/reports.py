@@ -143,11 +143,9 @@ def _apply_from_rank_0(
         case "saved":
             _saved(job, event.saved, time)
         case "job_event":
-            reported = event.job_event
-            message = reported.message[:MAX_EVENT_LENGTH]
-            job.training.add_event(
-                Event(reported.kind, reported.step, _seconds(reported.time, time), message)
-            )
+            note = event.job_event
+            message = note.message[:MAX_EVENT_LENGTH]
+            job.training.add_event(Event(note.kind, note.step, _seconds(note.time, time), message))
 
 
 def _started(

@@ -84,17 +84,11 @@ class StoreReader:
         found: list[job_pb2.StepMetrics] = []
         size_bytes = 0
         for start in range(0, len(wanted), _ROWS_PER_FETCH):
-            some = wanted[start : start + _ROWS_PER_FETCH]
-            query = (
-                select(steps.c.message)
-                .where(steps.c.job_number == job_number, steps.c.step.in_(list(some)))
-                .order_by(steps.c.step)
-            )
-            for message in self._column(query):
-                size_bytes += len(message)
+            for row in self.history_at(job_number, wanted[start : start + _ROWS_PER_FETCH]):
+                size_bytes += row.ByteSize()
                 if found and size_bytes > PAGE_BYTES:
                     return found, wanted.index(found[-1].step) + 1
-                found.append(job_pb2.StepMetrics.FromString(message))
+                found.append(row)
         return found, len(wanted)
 
     def history_at(self, job_number: int, wanted: Sequence[int]) -> list[job_pb2.StepMetrics]:

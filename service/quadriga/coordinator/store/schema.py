@@ -1,18 +1,7 @@
 """The tables. A change here needs a migration, and a test checks that they agree."""
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Double,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    Table,
-    Text,
-    text,
-)
+from sqlalchemy import Column, Index, MetaData, Table, text
+from sqlalchemy.types import BigInteger, Boolean, Double, Integer, LargeBinary, Text
 
 metadata = MetaData()
 
