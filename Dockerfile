@@ -1,4 +1,4 @@
-# Quadriga's images; see docs/operator/images.md.
+# Quadriga's images; see docs/operator/deploy.md.
 #   docker build --target coordinator -t quadriga-coordinator .
 #   docker build --target worker -t quadriga-worker-cpu .
 #   docker build --target worker --build-arg EXTRAS=cuda13 -t quadriga-worker-cuda .

@@ -9,7 +9,7 @@ x-confined: &confined
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
-# Docker would make a missing folder, and root would own it.
+# Fail if the folder is missing: Docker would otherwise create it, owned by root.
 x-credentials: &credentials
   type: bind
   target: /etc/quadriga
@@ -64,19 +64,19 @@ services:
       target: worker
       args: {EXTRAS: cuda13}
     command: [--coordinator, "coordinator:7460", --grace-seconds, "120"]
-    # After the trainers' time, the agent needs its own to kill them and deliver their events.
+    # Longer than --grace-seconds, so that the agent can then kill trainers and send their events.
     stop_grace_period: 150s
     env_file: [*bucket-keys]
     environment:
       QUADRIGA_CREDENTIALS: /etc/quadriga
-      # With this, a worker that finds no GPU fails instead of offering its cores.
+      # With this, a worker that finds no GPU fails instead of offering its CPUs.
       JAX_PLATFORMS: cuda,cpu
     deploy:
       resources:
         reservations:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
-    # NCCL shares and pins memory.
+    # NCCL needs shared and pinned memory.
     shm_size: 8gb
     ulimits: {memlock: -1}
     volumes:
@@ -84,10 +84,10 @@ services:
       - worker:/var/lib/quadriga
       - *checkpoints
     networks: [training]
-    # So that the coordinator stops later, and hears of the last checkpoint.
+    # The coordinator must stop after the worker, to record the last checkpoint.
     depends_on: [coordinator]
 
-  # It asks for no password, so it is not published: Grafana shows its data and its alerts.
+  # Prometheus has no password, so its port is not published. Grafana shows its data and alerts.
   prometheus:
     <<: *confined
     image: prom/prometheus:v3.5.0
@@ -106,7 +106,7 @@ services:
     environment:
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/cluster.json
-    # It has no TLS, so it stays on loopback whatever QUADRIGA_BIND says.
+    # Grafana has no TLS, so it stays on loopback whatever QUADRIGA_BIND says.
     ports:
       - 127.0.0.1:3000:3000
     volumes:

@@ -1,4 +1,4 @@
-"""The cluster."""
+"""The dashboard of the cluster's jobs, queue, workers and devices."""
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
@@ -126,7 +126,7 @@ def _devices() -> list[Line]:
         return curves(title, {ON_DEVICE: query}, "percentunit", about).min(0).max(1)
 
     def of_boards(name: str) -> str:
-        """MIG instances share a board, which counts once."""
+        """Sums over each worker's boards, counting a board once for all its MIG instances."""
         return f"sum by (worker) ({of_devices(name, 'worker, uuid')})"
 
     arrays = " / ".join(of_devices(f"device_memory_{part}_bytes") for part in ("in_use", "limit"))

@@ -1,4 +1,4 @@
-"""Jobs compared."""
+"""The dashboard that compares several jobs."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def of_jobs(name: str, merge: str = "max") -> str:
 
 
 def last(query: str) -> str:
-    """Also for the jobs that have ended within the time range."""
+    """Queries the last value in the time range, which includes jobs that have ended."""
     return f"last_over_time(({query})[$__range:])"
 
 

@@ -10,7 +10,7 @@ FOLDER = Path(__file__).with_name("dashboards")
 
 
 def dashboard_files() -> dict[str, str]:
-    """Each file's text, by its name."""
+    """Maps each dashboard's file name to its JSON."""
     boards = {"cluster": cluster, "comparison": comparison, "training": training}
     encoder = JSONEncoder(indent=2, sort_keys=True)
     return {

@@ -75,7 +75,7 @@ def variable(name: str, label: str, query: str) -> dashboard.QueryVariable:
 
 
 def job_variable(name: str, label: str) -> dashboard.QueryVariable:
-    """It shows a job's name, but its value is the id, so no user's text ever enters a query."""
+    """Makes a job menu. Its values are ids, not names, so no user's text ever enters a query."""
     jobs = "last_over_time(quadriga_job_devices[$__range])"
     titles = f'max by (title) (label_join({jobs}, "title", " ", "job_name", "job_id"))'
     return variable(name, label, f"query_result({titles})").regex(
@@ -89,7 +89,7 @@ def any_of(choice: dashboard.QueryVariable) -> dashboard.QueryVariable:
 
 
 def number(title: str, query: str, unit: str = "locale") -> stat.Panel:
-    """The last value in the time range, so that a job that has ended keeps its figures."""
+    """Shows the last value in the time range, so that a job that has ended keeps its figures."""
     return (
         stat.Panel()
         .title(title)
@@ -103,7 +103,7 @@ def number(title: str, query: str, unit: str = "locale") -> stat.Panel:
 
 
 def number_now(title: str, query: str, unit: str = "locale") -> stat.Panel:
-    """Empty when nothing answers, where `number` would go on showing an old value."""
+    """Shows the current value or nothing, where `number` would keep showing an old one."""
     instant = prometheus.Dataquery().ref_id("A").expr(query).instant()
     return number(title, query, unit).targets([instant])
 
@@ -111,7 +111,7 @@ def number_now(title: str, query: str, unit: str = "locale") -> stat.Panel:
 def curves(
     title: str, queries: Mapping[str, str], unit: str = "none", about: str = ""
 ) -> timeseries.Panel:
-    """`queries` are keyed by their legend."""
+    """Plots `queries`, which are keyed by their legend."""
     legend = (
         common.VizLegendOptions()
         .show_legend(True)
@@ -142,13 +142,13 @@ def stacked(panel: timeseries.Panel) -> timeseries.Panel:
 
 
 def coloured_by_name(panel: timeseries.Panel) -> timeseries.Panel:
-    """So that a curve has one colour in all panels, whichever others are beside it."""
+    """Colours each curve by its name, so that it has the same colour in every panel."""
     by_name = model.FieldColorModeId.PALETTE_CLASSIC_BY_NAME
     return panel.color_scheme(dashboard.FieldColor().mode(by_name))
 
 
 def job_table(title: str, columns: Sequence[Column]) -> table.Panel:
-    """A row for each job, which leads to its dashboard. Each query is by job_id and job_name."""
+    """Lists jobs, linked to their dashboards. Each query must group by job_id and job_name."""
     panel = table.Panel().title(title).height(8)
     names = {"job_id": "Id", "job_name": "Job"}
     for ref_id, column in zip(ascii_uppercase, columns, strict=False):
@@ -165,7 +165,7 @@ def job_table(title: str, columns: Sequence[Column]) -> table.Panel:
 
 
 def label_table(title: str, query: str, headings: Mapping[str, str]) -> table.Panel:
-    """A row for each series that the query gives now. `headings` are keyed by label."""
+    """Lists the series that the query currently gives. `headings` are keyed by label."""
     return (
         table.Panel()
         .title(title)

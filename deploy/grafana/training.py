@@ -1,4 +1,4 @@
-"""One job."""
+"""The dashboard of one job's training."""
 
 from grafana_foundation_sdk.builders.dashboard import AnnotationQuery, Dashboard
 
@@ -16,7 +16,7 @@ from deploy.grafana.panels import (
 
 
 def of_job(name: str, by: str = "job_id") -> str:
-    """Without `instance`, so that a curve goes on when a standby takes over."""
+    """Queries the job's series without `instance`, so that a curve continues after a failover."""
     return f'max by ({by}) (quadriga_{name}{{job_id="$job_id"}})'
 
 

@@ -13,7 +13,7 @@ def status_of_healthz(connection: HTTPConnection) -> int:
 
 
 def main(address: str) -> str | None:
-    """What is wrong, if anything. It cannot see the server's options, so it tries TLS first."""
+    """Says what is wrong, if anything. The server's options are unknown, so TLS is tried first."""
     # The server is in this container and is sent no secret, so any certificate will do.
     trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE

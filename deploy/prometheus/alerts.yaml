@@ -4,7 +4,7 @@ groups:
   - name: quadriga-training
     rules:
       - alert: QuadrigaNonFiniteLoss
-        # A timestamp, because the job may skip the step, or fail, between two scrapes.
+        # It tests a timestamp, because the job may skip the step, or fail, between two scrapes.
         expr: time() - max by (job_id, job_name) (quadriga_train_non_finite_timestamp_seconds) < 600
         labels:
           severity: warning
@@ -98,7 +98,7 @@ groups:
             checkpoint storage answers.
 
       - alert: QuadrigaLowGoodput
-        # The last hour alone, and without the queue, where a job wastes no device.
+        # Only the last hour counts, without time in the queue, where a job wastes no device.
         expr: |
           sum by (job_id, job_name) (quadriga_job_spent_seconds{use!~"steps|waiting"})
             - sum by (job_id, job_name) (quadriga_job_spent_seconds{use!~"steps|waiting"} offset 1h)

@@ -44,7 +44,7 @@ def test_a_rule_has_a_case_that_fires_and_one_that_stays_quiet(alert):
 @pytest.mark.parametrize("alert", RULES)
 def test_a_rule_reads_only_series_that_the_coordinator_exports(alert):
     """The exporter's tests hold the manual to exactly what is served."""
-    exported = set(re.findall(r"`(quadriga_\w+)", (DOCS / "metrics.md").read_text()))
+    exported = set(re.findall(r"`(quadriga_\w+)", (DOCS / "researcher/metrics.md").read_text()))
     bare = re.sub(r"\{.*?}|\[.*?]|\b(by|on) \(.*?\)", "", RULES[alert]["expr"])
     names = set(re.findall(r"\b[a-z_]\w*\b(?! *\()", bare)) - {"and", "or", "unless", "offset"}
     assert names
@@ -53,4 +53,6 @@ def test_a_rule_reads_only_series_that_the_coordinator_exports(alert):
 
 def test_every_rule_says_what_to_do_and_is_in_the_manual():
     assert all(rule["annotations"]["description"] for rule in RULES.values())
-    assert set(re.findall(r"`(Quadriga\w+)`", (DOCS / "monitoring.md").read_text())) == set(RULES)
+    assert set(
+        re.findall(r"`(Quadriga\w+)`", (DOCS / "operator/monitoring.md").read_text())
+    ) == set(RULES)

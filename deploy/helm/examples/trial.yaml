@@ -1,4 +1,4 @@
-# The least that trains: one coordinator with SQLite, and two workers on CPUs.
+# The smallest cluster that trains: one coordinator with SQLite, and two workers on CPUs.
 database: {secret: ""}
 coordinator: {replicas: 1}
 

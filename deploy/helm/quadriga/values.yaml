@@ -1,7 +1,7 @@
 # See docs/operator/kubernetes.md. No value is a secret: secrets are named, and made outside the chart.
 
 images:
-  # Stands before the name of every image that the chart derives, as in registry.example.com/ml.
+  # The prefix of the default image names, as in registry.example.com/ml.
   registry: ""
   # Default: the chart's appVersion.
   tag: ""
@@ -39,7 +39,7 @@ coordinator:
   service: {type: ClusterIP, annotations: {}}
   resources:
     requests: {cpu: "1", memory: 1Gi}
-  # And any key from the list below.
+  # It also takes the shared keys that are listed below.
 
 # Each pool has a name and one of:
 #   gpus: 8                           nvidia.com/gpu in each pod
@@ -49,7 +49,7 @@ coordinator:
 #   replicas: 1                       pods, or for TPUs, slices
 #   labels: {}                        for jobs' resources.labels, beside pool=NAME
 #   jobSecrets: {}                    as in {HF_TOKEN: {name: huggingface, key: token}}
-#   graceSeconds: 120                 how long trainers get to save when the pod must go
+#   graceSeconds: 120                 how long trainers get to save when the pod is terminated
 #   sharedMemory: 8Gi                 the limit of /dev/shm
 #   updateStrategy: OnDelete          or RollingUpdate, which restarts a gang once for each pod
 # Pools and the coordinator may have:

@@ -1,4 +1,4 @@
-{{/* What a pool's kind of device asks of its pods. Takes the pool. */}}
+{{/* The pod settings that a pool's kind of device needs. Takes the pool. */}}
 {{- define "quadriga.devices" -}}
 {{- if .gpus }}
 image: worker-cuda
@@ -27,7 +27,7 @@ tolerations: []
 {{- end }}
 {{- end }}
 
-{{/* On GKE a multi-host slice is a node pool, and a set must have one to itself. Takes its name. */}}
+{{/* On GKE a multi-host slice is a node pool, which a StatefulSet must not share. Takes the set's name. */}}
 {{- define "quadriga.sliceAffinity" -}}
 podAffinity:
   requiredDuringSchedulingIgnoredDuringExecution:

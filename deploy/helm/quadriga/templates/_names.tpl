@@ -1,4 +1,4 @@
-{{/* Certificates name the coordinators' Services, so names depend on the release's alone. */}}
+{{/* Certificates name the coordinators' Services, so names depend only on the release's name. */}}
 {{- define "quadriga.coordinatorAddresses" -}}
 {{- range $index := until (int .Values.coordinator.replicas) -}}
 {{ if $index }},{{ end }}{{ $.Release.Name }}-coordinator-{{ $index }}:7460

@@ -14,7 +14,7 @@ securityContext:
   runAsUser: 10001
   runAsGroup: 10001
   fsGroup: 10001
-  # Or every start would walk all the checkpoints.
+  # The default policy would change the group of every checkpoint file at each start.
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
 {{- with .root.Values.images.pullSecrets }}

@@ -33,7 +33,7 @@ spec:
       annotations: {{ $pool.podAnnotations | default dict | toJson }}
     spec:
       {{- include "quadriga.pod" $pod | nindent 6 }}
-      # After the trainers' time, the agent needs its own to kill them and deliver their events.
+      # Longer than --grace-seconds, so that the agent can then kill trainers and send their events.
       terminationGracePeriodSeconds: {{ add $graceSeconds 30 }}
       nodeSelector: {{ merge dict $devices.nodeSelector ($pool.nodeSelector | default dict) | toJson }}
       tolerations: {{ concat $devices.tolerations ($pool.tolerations | default list) | toJson }}
@@ -43,7 +43,7 @@ spec:
       containers:
         - {{- include "quadriga.container" $pod | nindent 10 }}
           image: {{ $pool.image | default (include "quadriga.image" (list $root $devices.image)) | quote }}
-          # After those of the image's entry point.
+          # These follow the arguments of the image's entry point.
           args:
             - --coordinator={{ include "quadriga.coordinatorAddresses" $root }}
             - --id=$(POD_NAME)
@@ -62,7 +62,7 @@ spec:
             - {name: QUADRIGA_CREDENTIALS, value: /etc/quadriga}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            # With this, a pod that finds no accelerator fails instead of offering its cores.
+            # With this, a pod that finds no accelerator fails instead of offering its CPUs.
             - {name: JAX_PLATFORMS, value: {{ quote $devices.platforms }}}
             {{- if .isSlice }}
             {{- include "quadriga.sliceVariables" (list $root $name .pods) | nindent 12 }}

@@ -30,7 +30,7 @@ spec:
       containers:
         - {{- include "quadriga.container" $pod | nindent 10 }}
           image: {{ $own.image | default (include "quadriga.image" (list . "coordinator")) | quote }}
-          # After those of the image's entry point.
+          # These follow the arguments of the image's entry point.
           args:
             - --checkpoints
             - {{ .Values.checkpoints.bucket | default "/checkpoints" | quote }}
@@ -67,7 +67,7 @@ spec:
           requests: {storage: {{ quote .Values.database.sqlite.size }}}
   {{- end }}
 ---
-# The StatefulSet's own, through which Prometheus finds the pods.
+# The StatefulSet's headless Service, through which Prometheus finds the pods.
 apiVersion: v1
 kind: Service
 metadata:
@@ -79,8 +79,8 @@ spec:
     - {name: metrics, port: 7461, targetPort: https}
 {{- range $index := until (int $own.replicas) }}
 ---
-# One address for each, since agents and clients look for the leader themselves. One Service for
-# all would pin half of the connections to the standby.
+# One Service per coordinator, since agents and clients look for the leader themselves. A shared
+# Service would pin half of the connections to the standby.
 apiVersion: v1
 kind: Service
 metadata:
@@ -88,7 +88,7 @@ metadata:
   annotations: {{ toJson $own.service.annotations }}
 spec:
   type: {{ $own.service.type }}
-  # A pod can take the lead before its first probe.
+  # A pod can become the leader before its first probe.
   publishNotReadyAddresses: true
   selector:
     statefulset.kubernetes.io/pod-name: {{ $.Release.Name }}-coordinator-{{ $index }}

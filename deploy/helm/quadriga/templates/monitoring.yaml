@@ -41,7 +41,7 @@ kind: ConfigMap
 metadata:
   {{- include "quadriga.metadata" (list . "monitoring" "dashboards") | nindent 2 }}
     {{- with .Values.monitoring.grafana.labels }}{{ toYaml . | nindent 4 }}{{ end }}
-# The names say whose they are, since the sidecar puts all dashboards into one folder.
+# The file names are prefixed, since the sidecar puts all dashboards into one folder.
 data:
   {{- range $path, $_ := .Files.Glob "files/dashboards/*.json" }}
   quadriga-{{ base $path }}: {{ $.Files.Get $path | fromJson | toJson | quote }}

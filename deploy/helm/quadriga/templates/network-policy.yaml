@@ -10,7 +10,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     # Every port, since jax.distributed, gloo and NCCL listen wherever the kernel lets them.
-    # The collectives ask nobody who they are, so this rule is all that guards them.
+    # The collectives have no authentication, so this rule is all that protects them.
     - from: [{{ toJson $workers }}]
     - from: {{ toJson .scrapers }}
       ports: [{port: 7462}]
