@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from quadriga.train.analysis.loss_growth import UNKNOWN, LossGrowth, loss_growth
@@ -10,6 +10,7 @@ from quadriga.train.core.errors import TaskError, definition_of, last_line_of
 from quadriga.train.core.norms import is_inexact
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import group_by_layer, matching, natural_order
+from quadriga.train.data.sources import Source
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.planning.init import InitialModel
 from quadriga.train.planning.objective import Batch, Objective, is_plain
@@ -45,7 +46,7 @@ def plan_model(
     task: Task,
     spec: JobSpec,
     initial: InitialModel,
-    fields: Collection[str],
+    source: Source,
     sample_of: Callable[[int, ModelLayout], Batch],
     microbatch_size: int,
     data_parallel: int,
@@ -61,8 +62,8 @@ def plan_model(
     _check_parameters(task, layout, leaves, candidates)
 
     def trace_with(size: int, layout: ModelLayout) -> tuple[Batch, Objective, LossTrace]:
-        sample = sample_of(size, layout)
-        objective = Objective(task.loss, layout, fields, spec.precision)
+        sample = sample_of(size, layout)  # First, since some sources learn their fields by reading.
+        objective = Objective(task.loss, layout, source.fields, spec.precision)
         trace = trace_loss(
             task, objective, leaves, sample, data_parallel, train=True, differentiate=candidates
         )
@@ -90,7 +91,9 @@ def plan_model(
         loss = objective.as_returned
         growth = loss_growth(loss, leaves, sample, axis_env, spec.batch_size, train=True)
         if not (growth.is_mean or growth.is_sum):
-            weighted = Objective(task.loss, layout, fields, spec.precision, seeks_denominator=True)
+            weighted = Objective(
+                task.loss, layout, source.fields, spec.precision, seeks_denominator=True
+            )
             retrace = functools.partial(
                 trace_loss, task, weighted, leaves, sample, data_parallel, train=True
             )

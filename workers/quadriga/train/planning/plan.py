@@ -116,7 +116,7 @@ def _plan(
     size = spec.microbatch_size or microbatch_size
     size = size or default_microbatch_size(spec, dims.data_parallel)
     model, size, sample = plan_model(
-        task, spec, initial, source.fields, sample_of, size, dims.data_parallel
+        task, spec, initial, source, sample_of, size, dims.data_parallel
     )
     rules, leaves = spec.parallelism.tensor_rules, initial.leaves
     axes = tensor_axes(rules, model.layout.annotated_axes, leaves) if dims.tensor > 1 else {}
