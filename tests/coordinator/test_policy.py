@@ -1,7 +1,7 @@
 import pytest
 
-from quadriga.coordinator.policy import Policy, parse_policy
-from quadriga.coordinator.scheduler.quotas import Quotas
+from quadriga.coordinator.scheduler.plan import Quotas
+from quadriga.coordinator.settings import Policy, parse_policy
 from quadriga.wire.errors import InputError
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from quadriga.client import Client, StateError
 from quadriga.coordinator import relocation
-from quadriga.coordinator.api import checkpoint_copy, validation
+from quadriga.coordinator.api import checkpoints, validation
 from quadriga.coordinator.model.training import Checkpoint
 from quadriga.coordinator.store.engine import create_engine, database_url
 from quadriga.coordinator.store.reader import StoreReader
@@ -166,7 +166,7 @@ def test_shared_checkpoints_are_copied_out_of_a_bucket(story, tmp_path):
         job.checkpoint_location = f"{s3.url}/{job.id}"
         for name in (f"{NEWEST}/quadriga.json", "attempts/2"):
             s3.files.pipe(f"{job.checkpoint_location}/{name}", b"1")
-        own = Path(asyncio.run(checkpoint_copy.make(job, f"{tmp_path}/checkpoints")))
+        own = Path(asyncio.run(checkpoints.copy(job, f"{tmp_path}/checkpoints")))
     assert contents(own) == {own / NEWEST / "quadriga.json": b"1"}
 
 

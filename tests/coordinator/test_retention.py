@@ -8,10 +8,10 @@ from sqlalchemy import func, select
 from quadriga.coordinator.api import bundles, validation
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.monitoring.timings import Timings
-from quadriga.coordinator.retention import UNUSED_BUNDLE_SECONDS, RetentionCleaner
+from quadriga.coordinator.retention import UNUSED_BUNDLE_SECONDS, clean
 from quadriga.coordinator.settings import parse_settings
-from quadriga.coordinator.state import jobs, removal
-from quadriga.coordinator.store import deletions, schema
+from quadriga.coordinator.state import jobs
+from quadriga.coordinator.store import schema, write_batch
 from quadriga.coordinator.store.engine import create_engine
 from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.store.write_batch import bundle_batches
@@ -50,7 +50,7 @@ class Term:
 
     async def clean(self, now, retention_days=None):
         await self.leader.durable()
-        await RetentionCleaner(self.leader, retention_days and retention_days * DAY).clean(now)
+        await clean(self.leader, retention_days and retention_days * DAY, now)
 
     def count(self, *tables):
         with self._engine.connect() as connection:
@@ -61,7 +61,7 @@ class Term:
 @pytest.fixture(params=["sqlite", "postgres"])
 def term(request, tmp_path, monkeypatch):
     """Runs a coroutine function that takes the Term."""
-    monkeypatch.setattr(RetentionCleaner, "run", nothing)
+    monkeypatch.setattr("quadriga.coordinator.retention.run", nothing)
     is_sqlite = request.param == "sqlite"
     settings = parse_settings(
         listen="127.0.0.1:0",
@@ -112,11 +112,11 @@ def test_only_jobs_that_ended_long_ago_expire_and_a_shared_bundle_goes_with_the_
 def test_a_deleted_job_goes_in_batches_and_its_number_is_not_reused_meanwhile(term):
     @term
     async def story(term):
-        job = await term.ended_job("long", day=1, rows=2 * deletions.ROWS_PER_BATCH + 1)
-        removal.delete(term.cluster, job, now=2 * DAY)
+        job = await term.ended_job("long", day=1, rows=2 * write_batch.ROWS_PER_PURGE + 1)
+        jobs.delete(term.cluster, job, now=2 * DAY)
         await term.leader.durable()
-        await term.leader.write(deletions.purge_batch(job.number))
-        assert term.count("jobs", "steps", "remains") == [0, deletions.ROWS_PER_BATCH + 1, 1]
+        await term.leader.write(write_batch.purge_batch(job.number))
+        assert term.count("jobs", "steps", "remains") == [0, write_batch.ROWS_PER_PURGE + 1, 1]
         assert term.reader.snapshot(ended_since=0).last_turn == job.number
         await term.clean(now=2 * DAY)
         assert term.count("steps", "log_lines", "remains") == [0, 0, 0]
@@ -130,7 +130,7 @@ def test_a_query_that_was_under_way_does_not_bring_a_deleted_job_back(term):
             term.cluster.forget(job)
         finding = asyncio.create_task(term.leader.find_jobs(["old"]))
         await asyncio.sleep(0)
-        removal.delete(term.cluster, job, now=float("inf"))
+        jobs.delete(term.cluster, job, now=float("inf"))
         assert await finding == []
 
 

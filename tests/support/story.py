@@ -100,7 +100,7 @@ class Story:
         worker = self.cluster.workers[worker_id]
         agent.accept(
             workers.assignments_version(self.cluster, worker),
-            messages.assignments(self.cluster, worker),
+            [messages.assignment(job, worker) for job in workers.assigned(self.cluster, worker)],
             {(r.job_id, r.attempt): r.first_sequence + len(r.events) - 1 for r in request.trainers},
         )
         agent.kill_unlisted()

@@ -8,19 +8,17 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from quadriga.coordinator import relocation
+from quadriga.coordinator import relocation, retention
 from quadriga.coordinator.access.authorizer import Authorizer
 from quadriga.coordinator.leader import PING_SECONDS, Leader, UnavailableError
 from quadriga.coordinator.model.entities import Worker
 from quadriga.coordinator.monitoring.timings import Timings
-from quadriga.coordinator.retention import RetentionCleaner
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.state import clocks
 from quadriga.coordinator.state.cluster import LINGER_SECONDS, Cluster
 from quadriga.coordinator.store.engine import READER_COUNT, create_engine, describe_error, is_sqlite
 from quadriga.coordinator.store.reader import Snapshot, StoreReader
-from quadriga.coordinator.store.tokens import import_first_tokens, read_tokens
-from quadriga.coordinator.store.write_batch import WriteBatch
+from quadriga.coordinator.store.write_batch import WriteBatch, token_batch
 from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.wire.errors import InputError
 
@@ -65,7 +63,7 @@ class Election:
         try:
             taken = await asyncio.wrap_future(self._writer_thread.submit(self._take_over))
             if not self.authorizer.is_open:  # A standby needs the tokens too, to guard /metrics.
-                reading = self._writer_thread.submit(read_tokens, self._engine)
+                reading = self._writer_thread.submit(self._reader.tokens)
                 self.authorizer.load(await asyncio.wrap_future(reading))
         except SQLAlchemyError as error:
             if is_sqlite(url) and not self._has_led:
@@ -93,9 +91,9 @@ class Election:
     async def run(self, call_self: Callable[[], Awaitable[None]]) -> None:
         while True:
             if self.leader:
-                cleaner = RetentionCleaner(self.leader, self._settings.policy.retention_seconds)
+                cleaning = retention.run(self.leader, self._settings.policy.retention_seconds)
                 try:
-                    await self.leader.run(call_self, cleaner.run)
+                    await self.leader.run(call_self, cleaning)
                 except* UnavailableError as group:
                     await self._stand_by(str(group.exceptions[0]))
                 finally:
@@ -118,7 +116,10 @@ class Election:
         self._writer.migrate(must_exist=self._has_led)
         relocation.adopt_home(self._settings, self._reader, self._writer)
         if security := self._settings.security:
-            import_first_tokens(self._engine, self._writer, security.first_tokens)
+            known = {token.sha256 for token in self._reader.tokens()}
+            self._writer.commit(
+                token_batch(t for t in security.first_tokens if t.sha256 not in known)
+            )
         # Loading a large cluster may take longer than the lock's session may be idle.
         loading = self._reader_threads.submit(self._reader.snapshot, time.time() - LINGER_SECONDS)
         while wait([loading], PING_SECONDS).not_done:

@@ -4,6 +4,7 @@ The database holds absolute paths, since workers need them, and each job records
 they lie in. Before it leads, a coordinator rewrites the paths of jobs from any other home.
 """
 
+import copy
 import ctypes
 import logging
 import os
@@ -12,19 +13,16 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from sqlalchemy import URL
-
 from quadriga.coordinator.model import goodput
 from quadriga.coordinator.model.entities import Cause, Job
 from quadriga.coordinator.model.training import Event
 from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.state.cluster import Changes
 from quadriga.coordinator.store import upgrades
-from quadriga.coordinator.store.engine import is_sqlite
 from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.store.write_batch import batch_of
 from quadriga.coordinator.store.writer import StoreWriter
-from quadriga.v1 import job_pb2, spec_pb2
+from quadriga.v1 import job_pb2
 
 # From <fcntl.h> and <linux/stat.h>.
 _AT_FDCWD, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET = -100, 0x800, 256, 80
@@ -32,15 +30,9 @@ _AT_FDCWD, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET = -100, 0x800, 256, 80
 log = logging.getLogger(__name__)
 
 
-def home_of(database: URL) -> Path | None:
-    """Returns the home that holds the database, or None if it is not part of one."""
-    file = Path(str(database.database))
-    return file.parent if is_sqlite(database) and file.name == "quadriga.db" else None
-
-
 def adopt_home(settings: Settings, reader: StoreReader, writer: StoreWriter) -> None:
     """Rewrites the jobs of other homes in one commit, so that a crash leaves none half done."""
-    home = home_of(settings.database)
+    home = settings.home
     if not home or not (jobs := reader.jobs_of_other_homes(str(home))):
         return
     # A rename keeps a file's time of birth, and every way of copying gives it a new one.
@@ -143,8 +135,7 @@ def _follow_init_from(job: Job, former_homes: Iterable[Path], home: Path) -> Non
     if job.training.setup:
         job.training.setup.init_from = moved(job.training.setup.init_from)
     if (source := moved(job.spec.init_from)) != job.spec.init_from:
-        spec = spec_pb2.JobSpec()
-        spec.CopyFrom(job.spec)
+        spec = copy.deepcopy(job.spec)
         spec.init_from = source
         job.redefine(spec, job.turn)
 

@@ -9,10 +9,9 @@ import logging
 import time
 
 from quadriga.coordinator.leader import Leader, UnavailableError
-from quadriga.coordinator.state import removal
-from quadriga.coordinator.store import deletions
+from quadriga.coordinator.state import jobs
 from quadriga.coordinator.store.reader import StoreReader
-from quadriga.coordinator.store.write_batch import WriteBatch
+from quadriga.coordinator.store.write_batch import WriteBatch, bundle_deletions, purge_batch
 
 ROUND_SECONDS = 60.0
 # After a batch, other writes get this many times its duration before the next.
@@ -24,59 +23,55 @@ UNUSED_BUNDLE_SECONDS = 3600.0
 log = logging.getLogger(__name__)
 
 
-class RetentionCleaner:
-    def __init__(self, leader: Leader, retention_seconds: float | None) -> None:
-        self._leader, self._retention_seconds = leader, retention_seconds
+async def run(leader: Leader, retention_seconds: float | None) -> None:
+    while True:
+        try:
+            await clean(leader, retention_seconds, time.time())
+        except UnavailableError as error:
+            # If the database is really down, the leader's own commits will end the term.
+            log.warning("Old data stays for now. %s", error)
+        await asyncio.sleep(min(ROUND_SECONDS, retention_seconds or ROUND_SECONDS))
 
-    async def run(self) -> None:
-        while True:
-            try:
-                await self.clean(time.time())
-            except UnavailableError as error:
-                # If the database is really down, the leader's own commits will end the term.
-                log.warning("Old data stays for now. %s", error)
-            await asyncio.sleep(min(ROUND_SECONDS, self._retention_seconds or ROUND_SECONDS))
 
-    async def clean(self, now: float) -> None:
-        if self._retention_seconds is not None:
-            await self._expire_jobs(now - self._retention_seconds, now)
-        while (job_number := await self._leader.read(StoreReader.next_job_to_purge)) is not None:
-            await self._write(deletions.purge_batch(job_number))
-        stored_before = now - UNUSED_BUNDLE_SECONDS
-        for digest in await self._leader.read(StoreReader.unused_bundles, stored_before):
-            await self._delete_bundle(digest, stored_before)
+async def clean(leader: Leader, retention_seconds: float | None, now: float) -> None:
+    if retention_seconds is not None:
+        await _expire_jobs(leader, now - retention_seconds, now)
+    while (job_number := await leader.read(StoreReader.next_job_to_purge)) is not None:
+        await _write(leader, purge_batch(job_number))
+    stored_before = now - UNUSED_BUNDLE_SECONDS
+    for digest in await leader.read(StoreReader.unused_bundles, stored_before):
+        await _delete_bundle(leader, digest, stored_before)
 
-    async def _expire_jobs(self, ended_before: float, now: float) -> None:
-        leader = self._leader
-        while job_ids := await leader.read(
-            StoreReader.job_ids_to_expire, ended_before, JOBS_PER_BATCH
-        ):
-            started = time.perf_counter()
-            for job in await leader.find_jobs(job_ids):
-                # It may have been resumed since the query.
-                if job.end_time is not None and job.end_time < ended_before:
-                    removal.expire(leader.cluster, job, now)
-                    log.info("Job %s has expired, with its log and history", job.id)
-            await leader.durable()
-            await _rest(since=started)
 
-    async def _delete_bundle(self, digest: str, stored_before: float) -> None:
-        leader = self._leader
-        async with leader.bundle_lock(digest):
-            # A job submitted since the query may use the bundle, and not be stored yet.
-            await leader.durable()
-            # Only a job's record names its trial bundle, and every such job is in memory.
-            if any(job.trial_bundle_digest == digest for job in leader.cluster.jobs.values()):
-                return
-            if await leader.read(StoreReader.unused_bundles, stored_before, digest):
-                positions = await leader.read(StoreReader.bundle_positions, digest)
-                for batch in deletions.bundle(digest, positions):
-                    await self._write(batch)
-
-    async def _write(self, batch: WriteBatch) -> None:
+async def _expire_jobs(leader: Leader, ended_before: float, now: float) -> None:
+    while job_ids := await leader.read(StoreReader.job_ids_to_expire, ended_before, JOBS_PER_BATCH):
         started = time.perf_counter()
-        await self._leader.write(batch)
+        for job in await leader.find_jobs(job_ids):
+            # It may have been resumed since the query.
+            if job.end_time is not None and job.end_time < ended_before:
+                jobs.expire(leader.cluster, job, now)
+                log.info("Job %s has expired, with its log and history", job.id)
+        await leader.durable()
         await _rest(since=started)
+
+
+async def _delete_bundle(leader: Leader, digest: str, stored_before: float) -> None:
+    async with leader.bundle_lock(digest):
+        # A job submitted since the query may use the bundle, and not be stored yet.
+        await leader.durable()
+        # Only a job's record names its trial bundle, and every such job is in memory.
+        if any(job.trial_bundle_digest == digest for job in leader.cluster.jobs.values()):
+            return
+        if await leader.read(StoreReader.unused_bundles, stored_before, digest):
+            positions = await leader.read(StoreReader.bundle_positions, digest)
+            for batch in bundle_deletions(digest, positions):
+                await _write(leader, batch)
+
+
+async def _write(leader: Leader, batch: WriteBatch) -> None:
+    started = time.perf_counter()
+    await leader.write(batch)
+    await _rest(since=started)
 
 
 async def _rest(since: float) -> None:

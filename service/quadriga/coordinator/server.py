@@ -6,12 +6,10 @@ import logging
 import os
 import resource
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import grpc
@@ -26,9 +24,9 @@ from quadriga.coordinator.api.authorization import AuthorizationInterceptor
 from quadriga.coordinator.api.job_service import JobService
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.monitoring.timings import Timings
-from quadriga.coordinator.page_address import clients_reach, page_url
 from quadriga.coordinator.python_gc import start_periodic_gc
-from quadriga.coordinator.settings import Security, Settings
+from quadriga.coordinator.settings import Security, Settings, clients_reach
+from quadriga.coordinator.store.engine import explaining_storage_errors
 from quadriga.v1.access_service_pb2_grpc import add_AccessServiceServicer_to_server
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub, add_AgentServiceServicer_to_server
 from quadriga.v1.job_service_pb2_grpc import add_JobServiceServicer_to_server
@@ -64,14 +62,14 @@ def run(settings: Settings, on_serving: Callable[[dict[str, str]], None]) -> Non
     logging.getLogger("quadriga").setLevel(logging.INFO)
     _tune_process()
     if database := settings.sqlite_file:
-        with _explaining_storage_errors(database):
+        with explaining_storage_errors(database):
             owner.make_database_private(database)
     asyncio.run(_serve(settings, on_serving))
 
 
 async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None]) -> None:
     start_periodic_gc()
-    timings = Timings()
+    loop, timings = asyncio.get_running_loop(), Timings()
     health_service = health.aio.HealthServicer()
 
     async def announce(is_leading: bool) -> None:
@@ -81,6 +79,11 @@ async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None
 
     def check_peer(peer: str) -> None:
         owner.check_peer_is_owner(peer, settings.listen[0], grpc_port)
+
+    def load_app() -> AsgiApp:
+        from quadriga.coordinator.web import context, routes  # They load Starlette.
+
+        return routes.coordinator_app(context.PageContext(election, timings, settings, loop))
 
     election = Election(settings, timings, announce)
     peer_check = check_peer if settings.is_private else None
@@ -100,8 +103,8 @@ async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None
     call_self = functools.partial(_call_self, own_address, own)
     with _explaining_bind_errors("--http", *settings.http):
         listener = listen(*settings.http)
-    http_port = listener.getsockname()[1]
-    url = page_url(settings.http[0], http_port, has_tls=bool(security))
+    http_address = join_address(settings.http[0], listener.getsockname()[1])
+    url = f"{'https' if security else 'http'}://{http_address}/"
     url_for_clients = url if clients_reach(settings.http[0], settings.listen[0]) else ""
     add_JobServiceServicer_to_server(JobService(election, settings, url_for_clients), server)
     # Lead before serving, so that whoever has seen the addresses finds a ready coordinator.
@@ -111,13 +114,10 @@ async def _serve(settings: Settings, on_serving: Callable[[dict[str, str]], None
     add_AccessServiceServicer_to_server(access_service, server)
     leading = asyncio.create_task(election.run(call_self))
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
+        loop.add_signal_handler(number, leading.cancel)
     await server.start()
-    _serve_http(listener, election, timings, settings)
-    addresses = {
-        "grpc": join_address(settings.listen[0], grpc_port),
-        "http": join_address(settings.http[0], http_port),
-    }
+    serve_in_background(listener, load_app, security.certificate.for_http if security else None)
+    addresses = {"grpc": join_address(settings.listen[0], grpc_port), "http": http_address}
     log.info("Serving gRPC on %s, the web page on %s and %smetrics", addresses["grpc"], url, url)
     on_serving(addresses)
     try:
@@ -135,19 +135,9 @@ def _record_privacy(settings: Settings) -> float | None:
     if settings.is_private:
         return owner.private_since(database)
     if database and not settings.security:
-        with _explaining_storage_errors(database):
+        with explaining_storage_errors(database):
             owner.record_as_open(database)
     return None
-
-
-@contextmanager
-def _explaining_storage_errors(database: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot keep a database in {database.parent}: {error.strerror}. Give another --home."
-        ) from None
 
 
 async def _call_self(address: str, credentials: Credentials) -> None:
@@ -156,19 +146,6 @@ async def _call_self(address: str, credentials: Credentials) -> None:
         with suppress(grpc.RpcError):
             stub = cast("AgentServiceAsyncStub", AgentServiceStub(channel))
             await stub.Reconcile(PROBE, timeout=SELF_CALL_SECONDS)
-
-
-def _serve_http(
-    listener: socket.socket, election: Election, timings: Timings, settings: Settings
-) -> None:
-    grpc_loop, security = asyncio.get_running_loop(), settings.security
-
-    def load_app() -> AsgiApp:
-        from quadriga.coordinator.web import context, routes  # They load Starlette.
-
-        return routes.coordinator_app(context.PageContext(election, timings, settings, grpc_loop))
-
-    serve_in_background(listener, load_app, security.certificate.for_http if security else None)
 
 
 def _bind_grpc(server: grpc.aio.Server, host: str, port: int, security: Security | None) -> int:

@@ -1,20 +1,35 @@
 """Checks a coordinator's command-line options, and holds the result."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sqlalchemy import URL
 
 from quadriga.coordinator.access.tokens import FIRST_TOKENS_FILE, Token, read_first_tokens
-from quadriga.coordinator.policy import Policy
-from quadriga.coordinator.store.engine import database_url, is_sqlite
+from quadriga.coordinator.scheduler.plan import Quotas
+from quadriga.coordinator.store.engine import database_url, sqlite_file
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import CA_FILE, credentials_folder, read_ca
 from quadriga.wire.security.server_certificate import ServerCertificate, load_server_certificate
 from quadriga.wire.transport.channels import is_loopback, split_address
 
 MIN_WORKER_TIMEOUT_SECONDS = 0.5
+DAY_SECONDS = 24 * 3600
+DEFAULT_MAX_QUEUED_JOBS = 20_000
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What an operator allows each user, and how long ended jobs keep their data."""
+
+    quotas: Quotas = field(default_factory=Quotas)
+    # The limit applies to each user separately.
+    max_queued_jobs: int = DEFAULT_MAX_QUEUED_JOBS
+    # None keeps everything.
+    retention_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,13 @@ class Settings:
 
     @property
     def sqlite_file(self) -> Path | None:
-        return Path(str(self.database.database)) if is_sqlite(self.database) else None
+        return sqlite_file(self.database)
+
+    @property
+    def home(self) -> Path | None:
+        """The home that holds the database, or None if that is not part of one."""
+        file = self.sqlite_file
+        return file.parent if file and file.name == "quadriga.db" else None
 
 
 def parse_settings(
@@ -55,7 +76,7 @@ def parse_settings(
     policy: Policy | None = None,
 ) -> Settings:
     """Checks the options, and loads the credentials that they name. Raises InputError."""
-    if not MIN_WORKER_TIMEOUT_SECONDS <= worker_timeout_seconds < float("inf"):
+    if not MIN_WORKER_TIMEOUT_SECONDS <= worker_timeout_seconds < math.inf:
         raise InputError(
             f"--worker-timeout is {worker_timeout_seconds}. "
             f"Give {MIN_WORKER_TIMEOUT_SECONDS} seconds or more."
@@ -76,6 +97,46 @@ def parse_settings(
         worker_timeout_seconds=worker_timeout_seconds,
         policy=policy or Policy(),
     )
+
+
+def parse_policy(
+    *, quotas: Sequence[str], max_queued_jobs: int | None, retention_days: float | None
+) -> Policy:
+    """Checks --quota, --max-queued and --retention-days. Raises InputError."""
+    if max_queued_jobs is None:
+        max_queued_jobs = DEFAULT_MAX_QUEUED_JOBS
+    if max_queued_jobs < 1:
+        raise InputError(f"--max-queued is {max_queued_jobs}. Give 1 or more.")
+    if retention_days is not None and not 0 < retention_days < math.inf:
+        raise InputError(
+            f"--retention-days is {retention_days:g}. Give more than 0, or leave it out to keep "
+            "everything."
+        )
+    retention_seconds = None if retention_days is None else retention_days * DAY_SECONDS
+    return Policy(_parse_quotas(quotas), max_queued_jobs, retention_seconds)
+
+
+def clients_reach(http_host: str, grpc_host: str) -> bool:
+    """Tells whether `http_host` names this machine for everyone who can call `grpc_host`."""
+    if is_loopback(http_host):
+        return is_loopback(grpc_host)
+    return http_host not in ("0.0.0.0", "::")
+
+
+def _parse_quotas(texts: Sequence[str]) -> Quotas:
+    by_user: dict[str, int] = {}
+    for text in filter(str.strip, ",".join(texts).split(",")):
+        user, equals, devices = (part.strip() for part in text.rpartition("="))
+        if not devices.isdecimal() or len(devices) > 9 or (equals and not user):
+            raise InputError(
+                f"--quota is {text!r}. Use USER=DEVICES, as in ada=16, or a number for everyone "
+                "who is not named."
+            )
+        if user in by_user:
+            raise InputError(f"--quota is given twice for {user or 'everyone'}. Keep one.")
+        by_user[user] = int(devices)
+    default = by_user.pop("", None)
+    return Quotas(by_user, default)
 
 
 def _security(folder: Path) -> Security:

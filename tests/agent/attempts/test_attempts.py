@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from quadriga.wire.bundles import files
+from quadriga.wire.bundles import archive, files
 from tests.support.agent_process import is_running
 from tests.support.waiting import wait_until
 
@@ -15,7 +15,7 @@ from tests.support.waiting import wait_until
 def pack(tmp_path, text):
     (tmp_path / "job").mkdir(exist_ok=True)
     (tmp_path / "job/input.txt").write_text(text)
-    return files.pack(tmp_path / "job")
+    return archive.archive(files.select(tmp_path / "job"))
 
 
 def test_a_job_runs_once_in_a_fresh_copy_of_its_bundle(coordinator, agent, tmp_path):

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from quadriga.agent.monitoring import routes as worker_routes
 from quadriga.coordinator.api import permissions
-from quadriga.coordinator.web import files, routes
+from quadriga.coordinator.web import routes
 from quadriga.wire.security.tokens import new_token
 from tests.support.agent_process import AgentProcess
 from tests.support.secured import JOB, https_get
@@ -64,7 +64,7 @@ COORDINATOR_ROUTES = {
     "/api/layers": VIEWERS,
     "/api/workers": VIEWERS,
     # The page's own files, which are the same for every cluster. It then asks for a token.
-    **dict.fromkeys(files.PATHS, ANYONE),
+    **dict.fromkeys(routes.FILES, ANYONE),
 }
 WORKER_ROUTES = {"/healthz": ANYONE, "/metrics": VIEWERS}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from quadriga.coordinator.scheduler.quotas import Quotas
+from quadriga.coordinator.scheduler.plan import Quotas
 
 
 @pytest.fixture(autouse=True)

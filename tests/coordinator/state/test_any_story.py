@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from quadriga.coordinator.model.entities import Attempt, Job, Worker
+from quadriga.coordinator.scheduler.plan import Quotas
 from quadriga.coordinator.scheduler.planner import plan_scheduling_pass
-from quadriga.coordinator.scheduler.quotas import Quotas
 from quadriga.coordinator.state import jobs, workers
 from quadriga.coordinator.state.cluster import Changes, Cluster
 from quadriga.coordinator.store.records import decode, encode

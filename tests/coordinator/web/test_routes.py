@@ -10,8 +10,8 @@ import urllib.parse
 
 import pytest
 
-from quadriga.coordinator.page_address import clients_reach
-from quadriga.coordinator.web import files
+from quadriga.coordinator.settings import clients_reach
+from quadriga.coordinator.web.routes import FILES
 from quadriga.v1.job_service_pb2 import GetJobRequest
 from tests.support.coordinator_process import PlayedAgent
 from tests.support.trainer_events import exited, log, saved, started, steps
@@ -172,13 +172,13 @@ def test_the_page_allows_only_its_own_files_and_they_are_all_served(coordinator)
     _, headers, page = get(coordinator, "/")
     assert "default-src 'none'; script-src 'self';" in headers["Content-Security-Policy"]
     wanted = {f"/{path}" for path in re.findall(r'"(static/[^"]+)"', page.decode())}
-    for path, file in files.PATHS.items():
+    for path, file in FILES.items():
         imports = re.findall(r'from "([^"]+)";', file.read_text())
         wanted |= {urllib.parse.urljoin(path, name) for name in imports}
-    assert wanted == files.PATHS.keys() - {"/"}
+    assert wanted == FILES.keys() - {"/"}
     _, headers, body = get(coordinator, "/static/main.js", **{"Accept-Encoding": "gzip"})
     assert headers.get_content_type() == "text/javascript"
-    assert gzip.decompress(body) == files.PATHS["/static/main.js"].read_bytes()
+    assert gzip.decompress(body) == FILES["/static/main.js"].read_bytes()
 
 
 def test_a_job_comes_with_its_page_unless_the_address_could_mislead(coordinator, job):

@@ -24,7 +24,7 @@ def archive_of(*entries):
 def test_files_arrive_with_their_contents_and_executable_bits(tmp_path):
     folder = write_files(tmp_path / "job", {"données/a b.txt": "é", "prepare.sh": "true"})
     (folder / "prepare.sh").chmod(0o700)
-    archive.unpack(files.pack(folder), tmp_path / "copy")
+    archive.unpack(archive.archive(files.select(folder)), tmp_path / "copy")
     assert (tmp_path / "copy/données/a b.txt").read_text() == "é"
     assert os.access(tmp_path / "copy/prepare.sh", os.X_OK)
     assert not os.access(tmp_path / "copy/données/a b.txt", os.X_OK)
@@ -35,16 +35,18 @@ def test_equal_folders_give_equal_bytes_whenever_and_wherever_they_were_written(
     second = write_files(tmp_path / "second", {"b.py": "2", "a.py": "1"})
     os.utime(second / "a.py", (0, 0))
     (second / "b.py").chmod(0o600)
-    assert files.pack(first) == files.pack(second)
+    assert archive.archive(files.select(first)) == archive.archive(files.select(second))
     (second / "a.py").write_text("3")
-    assert archive.digest(files.pack(first)) != archive.digest(files.pack(second))
+    assert archive.digest(archive.archive(files.select(first))) != archive.digest(
+        archive.archive(files.select(second))
+    )
 
 
 def test_too_much_is_refused_unread_naming_the_largest_files_and_the_fix(tmp_path):
     write_files(tmp_path, {"task.py": "", "weights.bin": ""})
     os.truncate(tmp_path / "weights.bin", 2**40)
     with pytest.raises(InputError, match=r"limit of 64 MiB.*largest: weights\.bin.*files:"):
-        files.pack(tmp_path)
+        archive.archive(files.select(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_an_archive_that_could_leave_its_folder_writes_nothing(tmp_path, entry):
 )
 def test_an_archive_that_no_file_system_could_hold_is_the_jobs_fault(names, words):
     with pytest.raises(InputError, match=words):
-        archive.check(archive_of(*({"name": name} for name in names)))
+        archive.read(archive_of(*({"name": name} for name in names)))
 
 
 def test_an_archive_as_tar_makes_it_is_accepted(tmp_path):
@@ -92,6 +94,6 @@ def test_an_archive_that_unpacks_past_the_limit_is_refused(tmp_path):
 
 
 def test_a_cut_archive_is_refused(tmp_path):
-    whole = files.pack(write_files(tmp_path / "job", {"a.py": "print(1)"}))
+    whole = archive.archive(files.select(write_files(tmp_path / "job", {"a.py": "print(1)"})))
     with pytest.raises(InputError, match="not a whole"):
         archive.unpack(whole[:-8], tmp_path / "copy")

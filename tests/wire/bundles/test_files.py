@@ -52,7 +52,7 @@ def test_links_are_packed_as_what_they_point_to_and_loops_end(tmp_path):
     (tmp_path / "job/dangling").symlink_to("nowhere")
     (tmp_path / "job/itself").symlink_to("itself")
     assert names(tmp_path / "job") == ["input.txt", "library/text.txt", "task.py"]
-    archive.unpack(bundle_files.pack(tmp_path / "job"), tmp_path / "copy")
+    archive.unpack(archive.archive(bundle_files.select(tmp_path / "job")), tmp_path / "copy")
     assert not (tmp_path / "copy/input.txt").is_symlink()
     assert (tmp_path / "copy/input.txt").read_text() == "real"
 
@@ -75,7 +75,7 @@ def test_files_narrows_the_bundle(tmp_path, files, expected):
 def test_a_pattern_that_matches_nothing_in_the_folder_is_refused(tmp_path, pattern):
     write_files(tmp_path, {"job/a.py": "", "outside.txt": ""})
     with pytest.raises(InputError, match="matches nothing"):
-        bundle_files.pack(tmp_path / "job", files=[pattern])
+        archive.archive(bundle_files.select(tmp_path / "job", files=[pattern]))
 
 
 def test_what_the_task_and_args_name_travels_even_when_git_ignores_it(tmp_path):
@@ -119,4 +119,4 @@ def test_too_many_files_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(bundle_files, "MAX_BUNDLE_FILES", 3)
     write_files(tmp_path, dict.fromkeys("abcd", ""))
     with pytest.raises(InputError, match="more than 3 files"):
-        bundle_files.pack(tmp_path)
+        archive.archive(bundle_files.select(tmp_path))

@@ -27,7 +27,7 @@ HOW_TO_SHRINK = (
 )
 
 
-def digest(data: bytes) -> str:
+def digest(data: bytes | bytearray) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
@@ -51,34 +51,8 @@ def archive(chosen: Mapping[str, Path]) -> bytes:
     return packed.getvalue()
 
 
-def check(data: bytes | bytearray) -> None:
-    """Raises InputError for whatever `unpack` would refuse."""
-    _read(data)
-
-
-def file_digests(data: bytes) -> dict[str, str]:
-    """Maps each file's name to a text that changes with its contents or its executable bit."""
-    plain, entries = _read(data)
-    return {
-        entry.name: f"{digest(_contents(plain, entry))} {_plain_mode(entry.mode)}"
-        for entry in entries
-        if not entry.isdir()
-    }
-
-
-def unpack(data: bytes, destination: Path | str) -> None:
-    """Raises InputError, before writing anything, if the archive is unsafe or over a limit."""
-    plain, entries = _read(data)
-    Path(destination).mkdir(parents=True, exist_ok=True)
-    for entry in entries:
-        path = Path(destination, entry.name)
-        (path if entry.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
-        if not entry.isdir():
-            path.write_bytes(_contents(plain, entry))
-            path.chmod(_plain_mode(entry.mode))
-
-
-def _read(data: bytes | bytearray) -> tuple[bytes, list[tarfile.TarInfo]]:
+def read(data: bytes | bytearray) -> tuple[bytes, list[tarfile.TarInfo]]:
+    """Returns the tar and its entries. Raises InputError if it is unsafe or over a limit."""
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as zipped:
             plain = zipped.read(_MAX_TAR_BYTES + 1)
@@ -92,6 +66,28 @@ def _read(data: bytes | bytearray) -> tuple[bytes, list[tarfile.TarInfo]]:
         raise InputError(f"The bundle is not a whole .tar.gz file: {error}.") from None
     _check_no_file_is_a_folder(entries)
     return plain, entries
+
+
+def file_digests(data: bytes) -> dict[str, str]:
+    """Maps each file's name to a text that changes with its contents or its executable bit."""
+    plain, entries = read(data)
+    return {
+        entry.name: f"{digest(_contents(plain, entry))} {_plain_mode(entry.mode)}"
+        for entry in entries
+        if not entry.isdir()
+    }
+
+
+def unpack(data: bytes, destination: Path | str) -> None:
+    """Raises InputError, before writing anything, if the archive is unsafe or over a limit."""
+    plain, entries = read(data)
+    Path(destination).mkdir(parents=True, exist_ok=True)
+    for entry in entries:
+        path = Path(destination, entry.name)
+        (path if entry.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if not entry.isdir():
+            path.write_bytes(_contents(plain, entry))
+            path.chmod(_plain_mode(entry.mode))
 
 
 def _contents(plain: bytes, entry: tarfile.TarInfo) -> bytes:

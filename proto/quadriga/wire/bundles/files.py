@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
-from quadriga.wire.bundles.archive import HOW_TO_SHRINK, MAX_BUNDLE_FILES, archive, unreadable
+from quadriga.wire.bundles.archive import HOW_TO_SHRINK, MAX_BUNDLE_FILES, unreadable
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec
 
@@ -19,10 +19,6 @@ _LM_READS_BESIDE = {
 
 # The .gitignore files that apply, outermost first, each with its folder.
 _Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
-
-
-def pack(folder: Path | str, files: Sequence[str] = (), exclude: Iterable[Path] = ()) -> bytes:
-    return archive(select(folder, files, exclude))
 
 
 def select(

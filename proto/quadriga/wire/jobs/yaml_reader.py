@@ -13,6 +13,7 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.scanner import Scanner
 from ruamel.yaml.tag import Tag
 
 from quadriga.wire.errors import InputError
@@ -25,6 +26,7 @@ KeyPath = tuple[str, ...]
 # Gives an unquoted scalar its value, knowing the keys that lead to it.
 ScalarReader = Callable[[str, KeyPath], object]
 
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep."
 _UNQUOTED = "unquoted"
 _CORE_TAG = "tag:yaml.org,2002:"
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
@@ -47,12 +49,12 @@ def core_scalar(text: str) -> object:
 def read_yaml(source: bytes | str, read_scalar: ScalarReader, path: KeyPath = ()) -> object:
     """Reads one document, as if it stood under the keys `path`. Raises InputError."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver, yaml.max_depth = _Resolver, MAX_DEPTH
+    yaml.Scanner, yaml.Resolver, yaml.max_depth = _Scanner, _Resolver, MAX_DEPTH
     yaml.composer.warn_double_anchors = False
     try:
         root = yaml.compose(source)
     except MaxDepthExceededError as error:
-        raise _too_deep(error.problem_mark.line) from None
+        raise InputError(f"line {error.problem_mark.line + 1}: {_TOO_DEEP}") from None
     except ReaderError as error:
         raise InputError(
             f"This is not UTF-8 text: see position {error.position}. Save it as UTF-8."
@@ -63,6 +65,20 @@ def read_yaml(source: bytes | str, read_scalar: ScalarReader, path: KeyPath = ()
         # The parser raises these for `%YAML 1.3`, and for an escape beyond Unicode.
         raise InputError(f"This is not YAML 1.2: {error}.") from None
     return None if root is None else _Builder(read_scalar).build(root, path)
+
+
+class _Scanner(Scanner):
+    """Ends a key at the colon in {a:}, [a:] and {a:[1]}, as YAML 1.2 does and ruamel.yaml not."""
+
+    def check_value(self) -> Any:
+        return self.flow_level or super().check_value()
+
+    def scan_plain(self) -> Any:
+        token, reader = super().scan_plain(), self.reader
+        if self.flow_level and token.value.endswith(":") and reader.peek() in ",[]{}":
+            token.value = token.value.removesuffix(":").rstrip(" ")
+            reader.pointer -= 1
+        return token
 
 
 class _Resolver(VersionedResolver):
@@ -83,7 +99,7 @@ class _Builder:
     def build(self, node: Node, path: KeyPath, depth: int = 0) -> object:
         self._count(node)
         if depth > MAX_DEPTH:
-            raise _too_deep(node.start_mark.line)
+            raise _error_at(node, _TOO_DEEP)
         tag = str(node.tag).removeprefix(_CORE_TAG)
         if tag == "map" and isinstance(node, MappingNode):
             return self._mapping(node, path, depth + 1)
@@ -116,8 +132,6 @@ class _Builder:
         for key_node, value_node in node.value:
             if not isinstance(key_node, ScalarNode):
                 raise _error_at(key_node, "a key must be text. Quote a value that starts with {.")
-            if node.flow_style and key_node.tag == _UNQUOTED and value_node.value == "":
-                key_node.value = key_node.value.removesuffix(":")  # The parser leaves it in {a:}.
             key = key_node.value
             if key in first_lines:
                 raise _error_at(
@@ -136,7 +150,9 @@ class _Builder:
 
 
 def _syntax_error(error: MarkedYAMLError) -> InputError:
-    problem, mark, opened = error.problem or "", error.problem_mark, error.context_mark
+    # The error for a blank line with too few spaces at the top of a block has only a context.
+    problem, mark = error.problem or error.context, error.problem_mark or error.context_mark
+    opened = error.problem_mark and error.context_mark
     line = mark.line + 1
     if mark.buffer[mark.pointer] == "\t":
         return InputError(f"line {line}: YAML does not allow a tab here. Use spaces.")
@@ -148,10 +164,6 @@ def _syntax_error(error: MarkedYAMLError) -> InputError:
         )
     context = f" ({error.context}, from line {opened.line + 1})" if opened else ""
     return InputError(f"line {line}: {problem}{context}. Check the indentation and the quotes.")
-
-
-def _too_deep(line_index: int) -> InputError:
-    return InputError(f"line {line_index + 1}: values are nested more than {MAX_DEPTH} deep.")
 
 
 def _error_at(node: Node, message: str) -> InputError:

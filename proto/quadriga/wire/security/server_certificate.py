@@ -40,7 +40,11 @@ def load_server_certificate(folder: Path) -> ServerCertificate:
         )
     chain, key = read_text(file).encode(), read_text(key_file).encode()
     certificate = read_certificate(file)
-    _check_dates(file, certificate, datetime.now(UTC))
+    now, end = datetime.now(UTC), certificate.not_valid_after_utc
+    if now > end:
+        raise InputError(f"{file} expired on {end:%Y-%m-%d}. {_RENEW}")
+    if now > end - WARN_BEFORE_EXPIRY:
+        log.warning("%s expires on %s. %s", file, f"{end:%Y-%m-%d}", _RENEW)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         # Without a password, OpenSSL would wait at a prompt for that of an encrypted key.
@@ -70,11 +74,3 @@ def names_in(certificate: x509.Certificate) -> tuple[str, ...]:
         if isinstance(extension.value, x509.SubjectAlternativeName)
         for name in extension.value
     )
-
-
-def _check_dates(file: Path, certificate: x509.Certificate, now: datetime) -> None:
-    end = certificate.not_valid_after_utc
-    if now > end:
-        raise InputError(f"{file} expired on {end:%Y-%m-%d}. {_RENEW}")
-    if now > end - WARN_BEFORE_EXPIRY:
-        log.warning("%s expires on %s. %s", file, f"{end:%Y-%m-%d}", _RENEW)

@@ -85,9 +85,8 @@ def coordinator(
 ) -> None:
     """Run the coordinator, which queues jobs and places them on workers."""
     # Imported here so that client commands do not pay for SQLAlchemy.
-    from quadriga.coordinator.policy import parse_policy
     from quadriga.coordinator.server import run
-    from quadriga.coordinator.settings import parse_settings
+    from quadriga.coordinator.settings import parse_policy, parse_settings
 
     def on_serving(addresses: dict[str, str]) -> None:
         parent.send(result=addresses)

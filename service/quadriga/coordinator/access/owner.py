@@ -12,6 +12,8 @@ from quadriga.wire.security.homes import PRIVATE_FILE, PRIVATE_FOLDER, restrict
 from quadriga.wire.security.local_users import is_trusted_caller, numeric_hosts, user_name
 from quadriga.wire.transport.channels import split_address
 
+_RECORD_SUFFIX = ".private"
+
 
 def check_is_owner(caller: tuple[str, int], server: tuple[str, int]) -> None:
     """Raises ForbiddenError unless the connection between these ends comes from the owner."""
@@ -35,7 +37,7 @@ def make_database_private(database: Path) -> None:
     for suffix in ("", ".lock"):
         with suppress(FileExistsError):
             Path(f"{database}{suffix}").touch(PRIVATE_FILE, exist_ok=False)
-    for suffix in ("", ".lock", ".private", "-wal", "-shm"):
+    for suffix in ("", ".lock", _RECORD_SUFFIX, "-wal", "-shm"):
         restrict(Path(f"{database}{suffix}"))
 
 
@@ -47,7 +49,7 @@ def private_since(database: Path | None) -> float:
     now = time.time()
     if not database:
         return now
-    record = _record(database)
+    record = Path(f"{database}{_RECORD_SUFFIX}")
     with suppress(OSError, ValueError):
         return float(record.read_text())
     # In a home of `quadriga run`, every job's code has already run as the owner, whoever sent it.
@@ -60,8 +62,4 @@ def private_since(database: Path | None) -> float:
 
 def record_as_open(database: Path) -> None:
     """Records that any user can submit jobs from here on. Raises OSError."""
-    write_private(_record(database), "")
-
-
-def _record(database: Path) -> Path:
-    return Path(f"{database}.private")
+    write_private(Path(f"{database}{_RECORD_SUFFIX}"), "")

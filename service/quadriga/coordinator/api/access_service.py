@@ -11,10 +11,10 @@ from quadriga.coordinator.access.tokens import Token, parse_token
 from quadriga.coordinator.api import paging
 from quadriga.coordinator.api.authorization import current_caller
 from quadriga.coordinator.api.messages import token_message
-from quadriga.coordinator.api.statuses import Context, StatusError
+from quadriga.coordinator.api.statuses import Context, PreconditionError, StatusError
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
-from quadriga.coordinator.store.tokens import token_batch
+from quadriga.coordinator.store.write_batch import token_batch
 from quadriga.v1 import access_service_pb2 as pb
 from quadriga.v1 import access_service_pb2_grpc
 from quadriga.wire.security.tokens import Role
@@ -85,7 +85,7 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
             valid = [other for other in self._authorizer.tokens.values() if not other.is_revoked]
             if [other for other in valid if other.role is Role.ADMIN] == [token]:
                 message = f"Token {token.id} is the last admin's token. Create another first."
-                raise StatusError(grpc.StatusCode.FAILED_PRECONDITION, "LAST_ADMIN", message)
+                raise PreconditionError("LAST_ADMIN", message)
             return await self._save(leader, dataclasses.replace(token, revoke_time=time.time()))
 
     async def _save(self, leader: Leader, token: Token) -> Token:
@@ -102,8 +102,7 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
 
     def _require_leader(self) -> Leader:
         if self._authorizer.is_open:
-            raise StatusError(
-                grpc.StatusCode.FAILED_PRECONDITION,
+            raise PreconditionError(
                 "NOT_SECURED",
                 "This coordinator checks no tokens. Run `quadriga secure`, and start it with "
                 "--credentials.",

@@ -41,14 +41,16 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
         workers.reconcile(cluster, request, earlier_steps, leader.now())
         leader.publish()
         worker, with_its_events = cluster.workers[request.worker.id], leader.covering_commit()
-        if _reports_an_exit(request):
+        if any(r.events and r.events[-1].HasField("exited") for r in request.trainers):
             # Wait for the scheduler, so that this response can carry the next attempt.
             await leader.scheduled()
         elif request.assignments_version == workers.assignments_version(cluster, worker):
             await _hold(leader, request, context.time_remaining())
         _refuse_superseded(leader, request.worker)
         response = ReconcileResponse(
-            assignments=messages.assignments(cluster, worker),
+            assignments=[
+                messages.assignment(job, worker) for job in workers.assigned(cluster, worker)
+            ],
             assignments_version=workers.assignments_version(cluster, worker),
             acknowledgements=acknowledgements,
         )
@@ -59,10 +61,6 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
             # Stale assignments from a deposed leader could make the agent kill a newer attempt.
             await leader.durable(confirm_lead=True)
         return response
-
-
-def _reports_an_exit(request: ReconcileRequest) -> bool:
-    return any(r.events and r.events[-1].HasField("exited") for r in request.trainers)
 
 
 def _acknowledgements(request: ReconcileRequest) -> list[Acknowledgement]:

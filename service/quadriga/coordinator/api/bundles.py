@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import time
 from collections.abc import AsyncIterator
 
@@ -20,7 +19,7 @@ from quadriga.wire.errors import InputError
 
 async def receive(leader: Leader, pieces: AsyncIterator[UploadBundleRequest]) -> str:
     """Stores the bundle if a worker would unpack it, and returns its digest."""
-    data, hasher = bytearray(), hashlib.sha256()
+    data = bytearray()
     async for piece in pieces:
         if len(data) + len(piece.chunk) > archive.MAX_BUNDLE_BYTES:
             raise InputError(
@@ -28,11 +27,10 @@ async def receive(leader: Leader, pieces: AsyncIterator[UploadBundleRequest]) ->
                 "large data by a path or URL that the workers can reach."
             )
         data += piece.chunk
-        hasher.update(piece.chunk)
     if not data:
         raise InputError("The bundle is empty. Send a .tar.gz, or submit without a bundle.")
-    await asyncio.to_thread(archive.check, data)
-    digest = hasher.hexdigest()
+    await asyncio.to_thread(archive.read, data)
+    digest = await asyncio.to_thread(archive.digest, data)
     async with leader.bundle_lock(digest):
         for batch in bundle_batches(digest, data, time.time()):
             await leader.write(batch)

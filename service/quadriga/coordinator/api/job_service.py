@@ -9,24 +9,15 @@ from collections.abc import AsyncIterator
 import grpc
 
 from quadriga.coordinator.access.authorizer import ForbiddenError
-from quadriga.coordinator.api import (
-    bundles,
-    checkpoint_copy,
-    checkpoint_removal,
-    messages,
-    paging,
-    validation,
-)
+from quadriga.coordinator.api import bundles, checkpoints, messages, paging, validation
 from quadriga.coordinator.api.authorization import current_caller
 from quadriga.coordinator.api.lookup import find_by_request, find_job, find_own_job, newest_jobs
 from quadriga.coordinator.api.statuses import Context, StatusError
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job
-from quadriga.coordinator.page_address import job_url
-from quadriga.coordinator.relocation import home_of
 from quadriga.coordinator.settings import Settings
-from quadriga.coordinator.state import bundle_changes, jobs, profiles, removal, workers
+from quadriga.coordinator.state import bundle_changes, jobs, profiles, workers
 from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.wakeups import wait_at_most
 from quadriga.v1 import job_pb2, job_service_pb2_grpc
@@ -45,7 +36,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         self._page_url = page_url
         self._election = election
         self._checkpoint_root = settings.checkpoint_root
-        self._home = str(home_of(settings.database) or "")
+        self._home = str(settings.home or "")
         self._max_queued_jobs = settings.policy.max_queued_jobs
 
     async def UploadBundle(
@@ -101,7 +92,8 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         leader = self._election.require_leader()
         message = await _durable_message(leader, await find_job(leader, request.id))
-        return pb.GetJobResponse(job=message, page_url=job_url(self._page_url, message.id))
+        page_url = self._page_url and f"{self._page_url}#/jobs/{message.id}"
+        return pb.GetJobResponse(job=message, page_url=page_url)
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         leader = self._election.require_leader()
@@ -158,10 +150,10 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
             job.resume_requests = dict(requests[-REMEMBERED_RESUMES:])
 
     async def _with_own_checkpoints(self, leader: Leader, job: Job) -> Job:
-        location = await checkpoint_copy.make(job, self._checkpoint_root)
+        location = await checkpoints.copy(job, self._checkpoint_root)
         job = await find_job(leader, job.id)
         if not job.shares_checkpoints:  # Another request was quicker.
-            await checkpoint_copy.discard(location)
+            await checkpoints.discard(location)
             return await find_job(leader, job.id)
         job.move_checkpoints(location)
         job.home, job.shares_checkpoints = self._home, False
@@ -191,14 +183,14 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         leader = self._election.require_leader()
         job = await find_own_job(leader, request.id)
         if request.checkpoints and job.has_ended:
-            await checkpoint_removal.check_removable(job)
+            await checkpoints.check_removable(job)
             job = await find_job(leader, job.id)  # It may have been resumed or deleted meanwhile.
             validation.check_nobody_starts_from(leader.cluster, job)
         validation.check_deletable(job)
-        removal.delete(leader.cluster, job, time.time())
+        jobs.delete(leader.cluster, job, time.time())
         response = pb.DeleteJobResponse(job=await _durable_message(leader, job))
         if request.checkpoints:
-            await checkpoint_removal.remove(job)
+            await checkpoints.remove(job)
         return response
 
     async def WatchJob(

@@ -21,14 +21,8 @@ def hold_seconds(request: ReconcileRequest, worker_count: int, timeout_seconds: 
         return 0.0
     if not any(report.events for report in request.trainers):
         return max(heartbeat_seconds, fair_seconds)
-    if fair_seconds < MIN_HOLD_SECONDS or _is_urgent(request):
+    if fair_seconds < MIN_HOLD_SECONDS or request.draining:
         return 0.0
-    return fair_seconds
-
-
-def _is_urgent(request: ReconcileRequest) -> bool:
-    return (
-        request.draining
-        or request.ByteSize() > REQUEST_BUDGET_BYTES / 2
-        or any(is_urgent(event) for report in request.trainers for event in report.events)
-    )
+    has_backlog = request.ByteSize() > REQUEST_BUDGET_BYTES / 2
+    events = (event for report in request.trainers for event in report.events)
+    return 0.0 if has_backlog or any(map(is_urgent, events)) else fair_seconds

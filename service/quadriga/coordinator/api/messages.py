@@ -10,7 +10,7 @@ from quadriga.coordinator.model import goodput, lost_steps
 from quadriga.coordinator.model.entities import Attempt, Job, Worker
 from quadriga.coordinator.model.training import Checkpoint
 from quadriga.coordinator.scheduler.reasons import wait_reason
-from quadriga.coordinator.state import profiles, workers
+from quadriga.coordinator.state import profiles
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import access_service_pb2, job_pb2, spec_pb2, trainer_pb2, worker_pb2
 from quadriga.wire.jobs.spec_message import set_fields
@@ -81,16 +81,9 @@ def token_message(token: Token) -> access_service_pb2.Token:
     )
 
 
-def assignments(cluster: Cluster, worker: Worker) -> list[trainer_pb2.Assignment]:
-    return [
-        _assignment(cluster.jobs[job_id], worker.ranks[job_id])
-        for job_id in workers.assigned_job_ids(cluster, worker)
-    ]
-
-
-def _assignment(job: Job, rank: int) -> trainer_pb2.Assignment:
-    attempt = job.attempt
-    assignment = trainer_pb2.Assignment(
+def assignment(job: Job, worker: Worker) -> trainer_pb2.Assignment:
+    attempt, rank = job.attempt, worker.ranks[job.id]
+    message = trainer_pb2.Assignment(
         job_id=job.id,
         attempt=attempt.number,
         spec=job.spec,
@@ -103,18 +96,13 @@ def _assignment(job: Job, rank: int) -> trainer_pb2.Assignment:
         checkpoint=_checkpoint(attempt.checkpoint),
         history_step=attempt.history_step,
         stop=attempt.stop is not None,
-        profile=_profile_request(job),
     )
+    if profile := profiles.newest(job):
+        message.profile.number, message.profile.steps = profile.number, profile.steps
+        message.profile.path = profiles.path(job, profile)
     if job.allows_changed_data:
-        assignment.spec.checkpoint.allow_changed_data = True
-    return assignment
-
-
-def _profile_request(job: Job) -> trainer_pb2.ProfileRequest | None:
-    if not (profile := profiles.newest(job)):
-        return None
-    path = profiles.path(job, profile)
-    return trainer_pb2.ProfileRequest(number=profile.number, steps=profile.steps, path=path)
+        message.spec.checkpoint.allow_changed_data = True
+    return message
 
 
 def _attempt(attempt: Attempt, newest_number: int) -> job_pb2.Attempt:

@@ -4,7 +4,8 @@ import base64
 import json
 import zlib
 from collections.abc import Iterable
-from typing import TypeVar
+from contextlib import suppress
+from typing import TypeVar, cast
 
 from google.protobuf.message import Message
 
@@ -31,13 +32,10 @@ def read_token(token: str, query: object, first: T) -> T:
     """Returns the position that `make_token` was given, or `first` if there is no token."""
     if not token:
         return first
-    try:
+    with suppress(ValueError):
         checksum, _, text = base64.urlsafe_b64decode(token).decode().partition(" ")
         if checksum == _checksum(query, text):
-            position: T = json.loads(text)
-            return position
-    except ValueError:
-        pass
+            return cast(T, json.loads(text))
     raise InputError(
         "page_token is not from this request. Repeat the request that gave it, with its "
         "next_page_token and no other change, or leave it out for the first page."

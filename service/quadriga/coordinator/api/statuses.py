@@ -31,6 +31,13 @@ class StatusError(Exception):
         self.code, self.reason = code, reason
 
 
+class PreconditionError(StatusError):
+    """The request is well formed, and the present state does not allow it."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(grpc.StatusCode.FAILED_PRECONDITION, reason, message)
+
+
 _STATUSES: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
     InputError: (grpc.StatusCode.INVALID_ARGUMENT, "BAD_INPUT"),
     UnauthenticatedError: (grpc.StatusCode.UNAUTHENTICATED, "BAD_TOKEN"),

@@ -1,5 +1,6 @@
 """Validates requests, and completes their specs. A bad one is an InputError or a StatusError."""
 
+import copy
 import hashlib
 import re
 import reprlib
@@ -8,7 +9,7 @@ from typing import Final
 import grpc
 from google.protobuf.message import Message
 
-from quadriga.coordinator.api.statuses import StatusError
+from quadriga.coordinator.api.statuses import PreconditionError, StatusError
 from quadriga.coordinator.model.entities import Job, job_state_name
 from quadriga.coordinator.state import profiles
 from quadriga.coordinator.state.cluster import Cluster
@@ -32,21 +33,15 @@ def completed_spec(spec: spec_pb2.JobSpec) -> spec_pb2.JobSpec:
             f"The spec has {spec.ByteSize():,} bytes, and the limit is {MAX_SPEC_BYTES:,}. "
             "Put large args in a file beside the job file."
         )
-    try:
-        return spec_to_message(spec_from_message(spec))
-    except RecursionError:
-        raise InputError(
-            "args is nested too deeply. Put it in a file beside the job file."
-        ) from None
+    return spec_to_message(spec_from_message(spec))
 
 
 def resumed_spec(job: Job, request: ResumeJobRequest) -> spec_pb2.JobSpec:
     if not job.has_ended:
         message = f"Job {job.id} is {job_state_name(job.state)}. Only a job that has ended resumes."
-        raise _failed_precondition("JOB_NOT_ENDED", message)
+        raise PreconditionError("JOB_NOT_ENDED", message)
     check_not_expired(job)
-    spec = spec_pb2.JobSpec()
-    spec.CopyFrom(job.spec)
+    spec = copy.deepcopy(job.spec)
     if request.HasField("steps"):
         spec.steps = request.steps
     if request.HasField("step_settings"):
@@ -58,9 +53,9 @@ def resumed_spec(job: Job, request: ResumeJobRequest) -> spec_pb2.JobSpec:
     spec = completed_spec(spec)
     if job.state == job_pb2.JOB_STATE_SUCCEEDED and spec.steps <= job.spec.steps:
         message = f"Job {job.id} has done all its {job.spec.steps} steps. Ask for more steps."
-        raise _failed_precondition("NO_STEPS_LEFT", message)
+        raise PreconditionError("NO_STEPS_LEFT", message)
     if (checkpoint := job.training.checkpoint) and spec.steps < checkpoint.step:
-        raise _failed_precondition(
+        raise PreconditionError(
             "STEPS_BEHIND_CHECKPOINT",
             f"steps is {spec.steps}, but job {job.id} has a checkpoint at step {checkpoint.step}. "
             f"Ask for {checkpoint.step} or more.",
@@ -77,16 +72,16 @@ def check_can_profile(job: Job, request: ProfileJobRequest) -> None:
     if job.state != job_pb2.JOB_STATE_RUNNING:
         state = job_state_name(job.state).upper()
         message = f"Job {job.id} is {state}. Only a running job can be profiled."
-        raise _failed_precondition("JOB_NOT_RUNNING", message)
+        raise PreconditionError("JOB_NOT_RUNNING", message)
     if (other := profiles.newest(job)) and not profiles.is_over(job, other):
         message = f"Job {job.id} is being profiled already, into {profiles.path(job, other)}."
-        raise _failed_precondition("PROFILE_UNDER_WAY", message)
+        raise PreconditionError("PROFILE_UNDER_WAY", message)
 
 
 def check_deletable(job: Job) -> None:
     if not job.has_ended:
         message = f"Job {job.id} is {job_state_name(job.state)}. Cancel it before deleting it."
-        raise _failed_precondition("JOB_NOT_ENDED", message)
+        raise PreconditionError("JOB_NOT_ENDED", message)
 
 
 def check_nobody_starts_from(cluster: Cluster, job: Job) -> None:
@@ -94,7 +89,7 @@ def check_nobody_starts_from(cluster: Cluster, job: Job) -> None:
     for other in (*cluster.running.values(), *cluster.queue):
         is_inside = f"{other.spec.init_from}/".startswith(f"{job.checkpoint_location}/")
         if is_inside and not other.training.checkpoint:
-            raise _failed_precondition(
+            raise PreconditionError(
                 "CHECKPOINTS_IN_USE",
                 f"Nothing was deleted: job {other.id} starts from the checkpoints of job {job.id}. "
                 "Wait until it has saved one of its own, or have it cancelled.",
@@ -103,7 +98,7 @@ def check_nobody_starts_from(cluster: Cluster, job: Job) -> None:
 
 def check_not_expired(job: Job) -> None:
     if job.expired:
-        raise _failed_precondition(
+        raise PreconditionError(
             "JOB_EXPIRED",
             f"Job {job.id} ended longer ago than the coordinator's --retention-days, so its log, "
             f"history and bundle are gone. Its checkpoints stay in {job.checkpoint_location}.",
@@ -191,7 +186,3 @@ def _pin_microbatch_size(spec: spec_pb2.JobSpec, job: Job) -> None:
                 "job's loss calls a collective over the whole batch. Use a number that does."
             )
         spec.microbatch_size = setup.microbatch_size
-
-
-def _failed_precondition(reason: str, message: str) -> StatusError:
-    return StatusError(grpc.StatusCode.FAILED_PRECONDITION, reason, message)

@@ -36,6 +36,10 @@ class Demand(NamedTuple):
         return self._replace(microbatches=1)
 
 
+# Returns one object for equal demands, so that a pass compares them by identity.
+_interned = functools.lru_cache(maxsize=1024)(Demand)
+
+
 def demand_of(spec: spec_pb2.JobSpec) -> Demand:
     resources = spec.resources
     tensor = spec.parallelism.tensor or 1
@@ -44,13 +48,7 @@ def demand_of(spec: spec_pb2.JobSpec) -> Demand:
     matters = spec.microbatch_size and fewest < most
     microbatches = spec.batch_size // spec.microbatch_size if matters else most // tensor
     traits = _traits(resources.platform, dict(resources.labels), list(spec.secrets))
-    return _interned(Demand(fewest, most, microbatches, traits, spec.deterministic, tensor))
-
-
-@functools.lru_cache(maxsize=1024)
-def _interned(demand: Demand) -> Demand:
-    """Returns one object for equal demands, so that a pass compares them by identity."""
-    return demand
+    return _interned(fewest, most, microbatches, traits, spec.deterministic, tensor)
 
 
 def traits_of(info: worker_pb2.WorkerInfo) -> frozenset[Trait]:

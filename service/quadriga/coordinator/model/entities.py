@@ -117,14 +117,14 @@ class RetryCounts(Record):
     false_starts: int = 0
 
 
-class Job(Record):
+class Job(Record, kw_only=True):
     number: int
     id: str
     spec: spec_pb2.JobSpec
-    bundle_digest: str
+    bundle_digest: str = ""
     checkpoint_location: str
-    request_id: str
-    request_digest: str
+    request_id: str = ""
+    request_digest: str = ""
     create_time: float
     turn: int  # Orders the jobs of one priority. A resumed job gets a new one.
     queued_time: float
@@ -258,6 +258,9 @@ class Worker(Record):
     @property
     def takes_jobs(self) -> bool:
         return self.has_called and self.state == worker_pb2.WORKER_STATE_READY
+
+    def free_devices(self) -> list[int]:
+        return [index for index in range(self.device_count) if index not in self.device_jobs]
 
 
 def outcome_name(outcome: Outcome) -> str:

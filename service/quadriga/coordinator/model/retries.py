@@ -40,7 +40,14 @@ def charge(job: Job, cause: Cause) -> str | None:
     )
 
 
-def backoff_seconds(job: Job, cause: Cause) -> float:
+def restart(job: Job, cause: Cause, now: float) -> None:
+    """Counts a restart, and sets how long the job pauses in the queue."""
+    name, backoff = outcome_name(cause.outcome), _backoff_seconds(job, cause)
+    job.restarts[name] = job.restarts.get(name, 0) + 1
+    job.queued_time, job.not_before = now, now + backoff if backoff else 0.0
+
+
+def _backoff_seconds(job: Job, cause: Cause) -> float:
     """Returns the pause after a storage fault, or after repeated failures before the first step."""
     if cause.outcome == job_pb2.OUTCOME_STORAGE_FAULT:
         return min(MAX_STORAGE_BACKOFF_SECONDS, 2.0 ** (job.retries.storage_faults - 1))

@@ -2,17 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from typing import TypedDict
+from typing import Any
 
 from quadriga.coordinator.model.entities import Worker, worker_state_name
 
 
-class TargetGroup(TypedDict):
-    targets: list[str]
-    labels: dict[str, str]
-
-
-def target_groups(workers: Iterable[Worker]) -> list[TargetGroup]:
+def target_groups(workers: Iterable[Worker]) -> list[dict[str, Any]]:
     """Lists every worker's address, also of a lost one, whose metrics may say what went wrong.
 
     Where a new worker has taken an old one's address, the address is listed once.

@@ -19,23 +19,9 @@ _NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
 
 async def scrape(cluster: Cluster | None, now: float) -> bytes:
     """Returns Prometheus's text format. A standby has no cluster, so it exports no job."""
-    page = _Exposition()
-    page.add([(series.LEADER, cluster is not None, "")])
-    if cluster:
-        page.add(series.cluster_samples(cluster))
-        for count, job in enumerate([job for job in cluster.jobs.values() if job.attempts], 1):
-            labels = f"{_label('job_id', job.id)},{_label('job_name', job.spec.name)}"
-            page.add(series.job_samples(job, now), labels)
-            if count % _JOBS_PER_YIELD == 0:
-                await asyncio.sleep(0)
-    return page.text().encode()
+    lines: defaultdict[Series, list[str]] = defaultdict(list)
 
-
-class _Exposition:
-    def __init__(self) -> None:
-        self._lines: defaultdict[Series, list[str]] = defaultdict(list)
-
-    def add(self, samples: Iterable[Sample], shared_labels: str = "") -> None:
+    def add(samples: Iterable[Sample], shared_labels: str = "") -> None:
         for metric, value, label_value in samples:
             if value is None:
                 continue
@@ -44,10 +30,17 @@ class _Exposition:
                 labels = f"{labels},{_label(metric.label, label_value)}".removeprefix(",")
             selector, number = f"{{{labels}}}" if labels else "", repr(float(value))
             line = f"quadriga_{metric.name}{selector} {_NOT_FINITE.get(number, number)}\n"
-            self._lines[metric].append(line)
+            lines[metric].append(line)
 
-    def text(self) -> str:
-        return "".join(_heading(metric) + "".join(lines) for metric, lines in self._lines.items())
+    add([(series.LEADER, cluster is not None, "")])
+    if cluster:
+        add(series.cluster_samples(cluster))
+        for count, job in enumerate([job for job in cluster.jobs.values() if job.attempts], 1):
+            labels = f"{_label('job_id', job.id)},{_label('job_name', job.spec.name)}"
+            add(series.job_samples(job, now), labels)
+            if count % _JOBS_PER_YIELD == 0:
+                await asyncio.sleep(0)
+    return "".join(_heading(metric) + "".join(own) for metric, own in lines.items()).encode()
 
 
 def _heading(metric: Series) -> str:

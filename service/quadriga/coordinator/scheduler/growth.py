@@ -23,10 +23,9 @@ def should_grow(job: Job, now: float) -> bool:
 
 def _flaps(job: Job, now: float) -> int:
     """Counts how often the job has lately grown, only to lose devices again."""
+    triples = zip(job.attempts, job.attempts[1:], job.attempts[2:], strict=False)
     return sum(
         attempt.cause.outcome == job_pb2.OUTCOME_RESIZED and later.device_count < grown.device_count
-        for attempt, grown, later in zip(
-            job.attempts, job.attempts[1:], job.attempts[2:], strict=False
-        )
+        for attempt, grown, later in triples
         if attempt.cause and now < later.start_time + FLAP_MEMORY_SECONDS
     )

@@ -165,9 +165,8 @@ class DeviceOffers:
         if traits not in self._pools:
             pools = self._pools[traits] = {}
             for kind, worker_ids in self._index.matching(traits).items():
-                pool = pools[kind] = WorkerPool(
-                    kind, self._index.workers[worker_ids[0]].device_count
-                )
+                devices_per_host = self._index.workers[worker_ids[0]].device_count
+                pool = pools[kind] = WorkerPool(kind, devices_per_host)
                 for worker_id in worker_ids:
                     if (devices := self.by_worker[worker_id]) > 0:
                         pool.offering[devices][worker_id] = None

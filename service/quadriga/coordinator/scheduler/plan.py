@@ -1,13 +1,29 @@
-"""What one scheduling pass decides."""
+"""What one scheduling pass decides, and the quotas within which it does."""
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quadriga.coordinator.model.demand import Demand
 from quadriga.coordinator.model.entities import Cause, Job, QueueKey
-from quadriga.coordinator.scheduler.quotas import Quotas
+
+
+@dataclass(frozen=True)
+class Quotas:
+    """How many devices each user's jobs may hold at once."""
+
+    by_user: Mapping[str, int] = field(default_factory=dict)
+    # The quota of every user who is not in `by_user`.
+    default: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.by_user) or self.default is not None
+
+    def of(self, user: str) -> int | None:
+        """Returns the user's quota, or None if there is no limit."""
+        return self.by_user.get(user, self.default)
 
 
 class Allocation(NamedTuple):

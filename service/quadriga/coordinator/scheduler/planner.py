@@ -8,9 +8,8 @@ from quadriga.coordinator.model.demand import Demand
 from quadriga.coordinator.model.entities import Cause, Job, Worker
 from quadriga.coordinator.model.retries import workers_to_avoid
 from quadriga.coordinator.scheduler.offers import DeviceOffers, WorkerIndex
-from quadriga.coordinator.scheduler.plan import Allocation, JobStart, SchedulingPlan
+from quadriga.coordinator.scheduler.plan import Allocation, JobStart, Quotas, SchedulingPlan
 from quadriga.coordinator.scheduler.preemption import Preemptor, preemption_key
-from quadriga.coordinator.scheduler.quotas import Quotas
 from quadriga.v1 import job_pb2
 
 # A burst is spread over several passes, so that calls are answered in between.

@@ -45,7 +45,8 @@ class Preemptor:
         chosen = dict.fromkeys(islice(vacant, shape.host_count))
         victims: dict[str, Job] = {}
         leaving: defaultdict[str, list[Job]] = defaultdict(list)
-        for holder, worker_id in self._holdings():
+        holders = (holder for holder in self._holders if holder.id not in self._displaced)
+        for holder, worker_id in ((h, rank.worker_id) for h in holders for rank in h.attempt.ranks):
             if len(chosen) == shape.host_count:
                 break
             offer = self.offers.by_worker.get(worker_id, 0)
@@ -60,12 +61,6 @@ class Preemptor:
             self._displaced.add(victim.id)
             self._free_soon.release(victim)
         return Allocation(list(chosen), each), list(victims.values())
-
-    def _holdings(self) -> Iterable[tuple[Job, str]]:
-        for job in self._holders:
-            if job.id not in self._displaced:
-                for rank in job.attempt.ranks:
-                    yield job, rank.worker_id
 
 
 def _fewest_victims(candidates: list[Job], devices: int) -> list[Job]:

@@ -57,7 +57,8 @@ def _why_unmeetable(demand: Demand, workers: Collection[Worker]) -> str:
         return f"No worker has {' and '.join(sorted(absent or demand.traits))}."
     ready = [worker for worker in suitable if worker.takes_jobs]
     unready = _count_states([worker for worker in suitable if not worker.takes_jobs])
-    example = _first_unhealthy(suitable)
+    unhealthy = (w for w in suitable if w.state == worker_pb2.WORKER_STATE_UNHEALTHY)
+    example = next((f" Worker {worker.id}: {worker.unhealthy_reason}" for worker in unhealthy), "")
     if not ready:
         return f"No suitable worker is ready: {unready}.{example}"
     reason = f"It needs {_devices(demand.fewest)}, {_shortfall(demand, ready)}."
@@ -86,11 +87,6 @@ def _count_states(workers: list[Worker]) -> str:
         for worker in workers
     )
     return ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
-
-
-def _first_unhealthy(workers: list[Worker]) -> str:
-    unhealthy = (w for w in workers if w.state == worker_pb2.WORKER_STATE_UNHEALTHY)
-    return next((f" Worker {worker.id}: {worker.unhealthy_reason}" for worker in unhealthy), "")
 
 
 def _devices(count: int) -> str:

@@ -8,8 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
-from quadriga.coordinator.scheduler.plan import SchedulingPlan
-from quadriga.coordinator.scheduler.quotas import Quotas
+from quadriga.coordinator.scheduler.plan import Quotas, SchedulingPlan
 from quadriga.v1 import job_pb2
 
 # An ended job stays in memory, and so in /metrics, for this long.
@@ -28,12 +27,10 @@ class Changes:
     workers: dict[str, Worker | None] = field(default_factory=dict)
     # Stored steps after these are deleted before `steps` are added.
     void_after: dict[int, int] = field(default_factory=dict)
-    steps: defaultdict[int, list[job_pb2.StepMetrics]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
+    steps: dict[int, list[job_pb2.StepMetrics]] = field(default_factory=lambda: defaultdict(list))
     logs: list[tuple[int, job_pb2.LogLine]] = field(default_factory=list)
     deleted_jobs: set[int] = field(default_factory=set)
-    # The jobs whose steps and logs the RetentionCleaner is to delete.
+    # The jobs whose steps and logs retention.py is to delete.
     jobs_to_purge: set[int] = field(default_factory=set)
 
     def __bool__(self) -> bool:
@@ -157,6 +154,13 @@ class Cluster:
 
     def notify_gang(self, job: Job) -> None:
         self.notifications.worker_ids.update(rank.worker_id for rank in job.attempt.ranks)
+
+    def silent_workers(self, attempt: Attempt) -> list[Worker]:
+        """Returns the workers with a live rank that have not called since the first failure."""
+        if attempt.trouble_time is None:
+            return []
+        workers = (self.workers[rank.worker_id] for rank in attempt.ranks if not rank.exit)
+        return [worker for worker in workers if worker.last_seen_time < attempt.trouble_time]
 
     def queue_position(self, job: Job) -> int:
         return bisect.bisect_left(self.queue, job.queue_key, key=_queue_key) + 1

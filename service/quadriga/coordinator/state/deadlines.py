@@ -36,7 +36,7 @@ def is_awaiting_workers(cluster: Cluster, now: float) -> bool:
     """Whether some worker has been silent for long enough that it may soon be declared lost."""
     late = now + cluster.worker_timeout_seconds / 2
     return any(not w.lost and w.deadline < late for w in cluster.workers.values()) or any(
-        jobs.silent_workers(cluster, job.attempt) for job in cluster.ending.values()
+        cluster.silent_workers(job.attempt) for job in cluster.ending.values()
     )
 
 
@@ -62,7 +62,7 @@ def _tick_worker(cluster: Cluster, worker: Worker, now: float) -> None:
     if now < worker.deadline:
         return
     if not worker.lost:
-        _lose_silent(cluster, worker, now)
+        workers.lose(cluster, worker, "fell silent", now)
     elif now >= worker.deadline + FORGET_WORKER_SECONDS and not (worker.drained or worker.ranks):
         del cluster.workers[worker.id]
         cluster.changes.workers[worker.id] = None
@@ -70,14 +70,10 @@ def _tick_worker(cluster: Cluster, worker: Worker, now: float) -> None:
 
 def _tick_ending(cluster: Cluster, job: Job, now: float) -> None:
     attempt = job.attempt
-    for worker in jobs.silent_workers(cluster, attempt):
+    for worker in cluster.silent_workers(attempt):
         # Answering its long poll makes an agent that is alive call again.
         cluster.notifications.worker_ids.add(worker.id)
         if worker.has_called and now >= (attempt.trouble_time or now) + ANSWER_SECONDS:
-            _lose_silent(cluster, worker, now)
+            workers.lose(cluster, worker, "fell silent", now)
     if job.id in cluster.ending:
         jobs.review(cluster, job, now)
-
-
-def _lose_silent(cluster: Cluster, worker: Worker, now: float) -> None:
-    workers.lose(cluster, worker, f"The agent on {worker.id} fell silent.", now)

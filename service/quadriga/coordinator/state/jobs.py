@@ -1,51 +1,21 @@
-"""A job's life: queued, running, and perhaps queued again, until it ends."""
+"""A job's life: queued, running, and perhaps queued again, until it ends and is removed."""
+
+from typing import Any
 
 from quadriga.coordinator.model import goodput, retries
 from quadriga.coordinator.model.end_cause import decide_end_cause, primary_causes, success_of
-from quadriga.coordinator.model.entities import (
-    Attempt,
-    Cause,
-    Job,
-    JobState,
-    Rank,
-    RetryCounts,
-    Worker,
-    outcome_name,
-)
+from quadriga.coordinator.model.entities import Attempt, Cause, Job, JobState, Rank, RetryCounts
 from quadriga.coordinator.scheduler.plan import JobStart
 from quadriga.coordinator.state import quarantine
-from quadriga.coordinator.state.cluster import Cluster
+from quadriga.coordinator.state.cluster import Cluster, Removal
 from quadriga.v1 import job_pb2, spec_pb2
 
 
-def submit(
-    cluster: Cluster,
-    now: float,
-    *,
-    job_id: str,
-    spec: spec_pb2.JobSpec,
-    checkpoint_location: str,
-    bundle_digest: str = "",
-    request_id: str = "",
-    request_digest: str = "",
-    user: str = "",
-    home: str = "",
-) -> Job:
+def submit(cluster: Cluster, now: float, *, job_id: str, **fields: Any) -> Job:
+    """Queues a new job. `fields` are those of Job that its submitter decides, such as `spec`."""
     turn = cluster.next_turn()
     job = Job(
-        number=turn,
-        id=job_id,
-        spec=spec,
-        bundle_digest=bundle_digest,
-        checkpoint_location=checkpoint_location,
-        request_id=request_id,
-        request_digest=request_digest,
-        user=user,
-        create_time=now,
-        turn=turn,
-        queued_time=now,
-        home=home,
-        files_read=[],
+        number=turn, id=job_id, create_time=now, turn=turn, queued_time=now, files_read=[], **fields
     )
     cluster.remember(job)
     cluster.job_counts[job.state] += 1
@@ -79,7 +49,9 @@ def start(cluster: Cluster, decision: JobStart, now: float) -> None:
     job = decision.job
     goodput.record_wait(job, now)
     ranks = [
-        Rank(worker_id, _free_devices(cluster.workers[worker_id], decision.allocation.devices_each))
+        Rank(
+            worker_id, cluster.workers[worker_id].free_devices()[: decision.allocation.devices_each]
+        )
         for worker_id in decision.allocation.worker_ids
     ]
     attempt = Attempt(
@@ -132,19 +104,11 @@ def note_trouble(cluster: Cluster, job: Job, now: float) -> None:
         _mark_ending(cluster, job)
 
 
-def silent_workers(cluster: Cluster, attempt: Attempt) -> list[Worker]:
-    """Returns the workers with a live rank that have not called since the first failure."""
-    if attempt.trouble_time is None:
-        return []
-    workers = (cluster.workers[rank.worker_id] for rank in attempt.ranks if not rank.exit)
-    return [worker for worker in workers if worker.last_seen_time < attempt.trouble_time]
-
-
 def review(cluster: Cluster, job: Job, now: float) -> None:
     """Ends a running job's attempt once its cause is known."""
     attempt = job.attempt
     if not attempt.cause:
-        attempt.cause = decide_end_cause(job, not silent_workers(cluster, attempt), now)
+        attempt.cause = decide_end_cause(job, not cluster.silent_workers(attempt), now)
         if not attempt.cause:
             return
         _mark_ending(cluster, job)
@@ -152,6 +116,27 @@ def review(cluster: Cluster, job: Job, now: float) -> None:
     # not wait for that. CANCELLED, though, promises that nothing runs any more.
     if not job.cancel_requested or all(rank.exit for rank in attempt.ranks):
         _end_attempt(cluster, job, success_of(attempt) or attempt.cause, now)
+
+
+def delete(cluster: Cluster, job: Job, now: float) -> None:
+    if job.id in cluster.jobs:
+        cluster.forget(job)
+    cluster.job_counts[job.state] -= 1
+    cluster.changes.delete_job(job)
+    _note_removal(cluster, job, Removal(now, survivor=None))
+
+
+def expire(cluster: Cluster, job: Job, now: float) -> None:
+    """Drops the job's log, history and bundle. Its record stays, with its checkpoints' paths."""
+    job.expired = True
+    cluster.save(job)
+    _note_removal(cluster, job, Removal(now, survivor=job))
+
+
+def _note_removal(cluster: Cluster, job: Job, removal: Removal) -> None:
+    cluster.changes.jobs_to_purge.add(job.number)
+    cluster.removals.pop(job.id, None)
+    cluster.removals[job.id] = removal
 
 
 def _end_attempt(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
@@ -167,10 +152,7 @@ def _end_attempt(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
         job.error = error
         _finish(cluster, job, job_pb2.JOB_STATE_FAILED, now)
     else:
-        name = outcome_name(cause.outcome)
-        job.restarts[name] = job.restarts.get(name, 0) + 1
-        backoff = retries.backoff_seconds(job, cause)
-        job.queued_time, job.not_before = now, now + backoff if backoff else 0.0
+        retries.restart(job, cause, now)
         cluster.move(job, job_pb2.JOB_STATE_QUEUED)
 
 
@@ -186,8 +168,3 @@ def _mark_ending(cluster: Cluster, job: Job) -> None:
     cluster.ending[job.id] = job
     cluster.save(job, job.attempt)
     cluster.notify_gang(job)
-
-
-def _free_devices(worker: Worker, count: int) -> list[int]:
-    free = [index for index in range(worker.device_count) if index not in worker.device_jobs]
-    return free[:count]

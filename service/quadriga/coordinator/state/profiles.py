@@ -1,6 +1,6 @@
 """Requests to trace a running job, and what its trainers answer."""
 
-from quadriga.coordinator.model.entities import Attempt, Job, Profile
+from quadriga.coordinator.model.entities import Job, Profile
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import trainer_pb2
 
@@ -36,18 +36,15 @@ def note_answer(job: Job, worker_id: str, reported: trainer_pb2.Profiled) -> Non
 
 
 def is_over(job: Job, profile: Profile) -> bool:
-    attempt = _attempt(job, profile)
+    attempt = job.attempts[profile.attempt - 1]
     return profile.answers >= len(attempt.ranks) or attempt.end_time is not None
 
 
 def error(job: Job, profile: Profile) -> str:
-    is_cut_off = is_over(job, profile) and profile.answers < len(_attempt(job, profile).ranks)
+    attempt = job.attempts[profile.attempt - 1]
+    is_cut_off = attempt.end_time is not None and profile.answers < len(attempt.ranks)
     return profile.error or ("The attempt ended before the trace was stored." if is_cut_off else "")
 
 
 def path(job: Job, profile: Profile) -> str:
     return f"{job.checkpoint_location}/profiles/{profile.number}"
-
-
-def _attempt(job: Job, profile: Profile) -> Attempt:
-    return job.attempts[profile.attempt - 1]

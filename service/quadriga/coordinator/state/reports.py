@@ -9,16 +9,18 @@ from quadriga.coordinator.model.entities import Attempt, Cause, Job, Rank, Worke
 from quadriga.coordinator.model.training import Checkpoint, Event, TrainerSetup
 from quadriga.coordinator.state import bundle_changes, jobs, profiles, quarantine, report_limits
 from quadriga.coordinator.state.cluster import Cluster
-from quadriga.v1 import job_pb2, trainer_pb2
+from quadriga.v1 import job_pb2
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, TrainerReport
+from quadriga.v1.trainer_pb2 import PHASE_SAVING, Progress, Saved, Started, TrainerEvent
 from quadriga.wire.jobs.spec_message import set_fields
 
 MAX_DETAIL_LENGTH = 16_000
 MAX_EVENT_LENGTH = 2_000
 
+Steps = Sequence[job_pb2.StepMetrics]
 # For each job that rolls back, by its id: the end of the history that remains, oldest first, and
 # the skipped steps among those that go.
-EarlierSteps = Mapping[str, Sequence[job_pb2.StepMetrics]]
+EarlierSteps = Mapping[str, Steps]
 
 # The outcomes that a trainer or its agent may report. Any other is taken for a crash.
 _EXITS = (
@@ -53,7 +55,8 @@ def apply_report(
         return
     attempt = job.attempts[report.attempt - 1]
     is_live = attempt.end_time is None
-    index = worker.ranks.get(job.id) if is_live else _former_rank(attempt, worker)
+    indices = (i for i, rank in enumerate(attempt.ranks) if rank.worker_id == worker.id)
+    index = worker.ranks.get(job.id) if is_live else next(indices, None)
     if index is None:
         return
     rank = attempt.ranks[index]
@@ -77,10 +80,6 @@ def apply_report(
         jobs.review(cluster, job, now)
 
 
-def _former_rank(attempt: Attempt, worker: Worker) -> int | None:
-    return next((i for i, rank in enumerate(attempt.ranks) if rank.worker_id == worker.id), None)
-
-
 def _log(
     cluster: Cluster, job: Job, attempt: Attempt, rank: int, time: Timestamp, text: str
 ) -> None:
@@ -92,7 +91,7 @@ def _log(
 
 
 def _apply_from_any_rank(
-    cluster: Cluster, job: Job, rank: Rank, event: trainer_pb2.TrainerEvent, now: float
+    cluster: Cluster, job: Job, rank: Rank, event: TrainerEvent, now: float
 ) -> None:
     match event.WhichOneof("kind"):
         case "progress":
@@ -125,11 +124,7 @@ def _apply_from_any_rank(
 
 
 def _apply_from_rank_0(
-    cluster: Cluster,
-    job: Job,
-    event: trainer_pb2.TrainerEvent,
-    earlier: Sequence[job_pb2.StepMetrics],
-    now: float,
+    cluster: Cluster, job: Job, event: TrainerEvent, earlier: Steps, now: float
 ) -> None:
     time = _seconds(event.time, now)
     match event.WhichOneof("kind"):
@@ -141,20 +136,16 @@ def _apply_from_rank_0(
         case "progress":
             _progress(cluster, job, event.progress, time, now)
         case "saved":
-            _saved(job, event.saved, time)
+            _note_checkpoints(job, event.saved, time)
+            job.training.checkpoint_count += 1
+            job.training.checkpoint_seconds = event.saved.duration_seconds
         case "job_event":
             note = event.job_event
             message = note.message[:MAX_EVENT_LENGTH]
             job.training.add_event(Event(note.kind, note.step, _seconds(note.time, time), message))
 
 
-def _started(
-    cluster: Cluster,
-    job: Job,
-    started: trainer_pb2.Started,
-    earlier: Sequence[job_pb2.StepMetrics],
-    time: float,
-) -> None:
+def _started(cluster: Cluster, job: Job, started: Started, earlier: Steps, time: float) -> None:
     attempt, step = job.attempt, max(0, started.restored_step)
     attempt.started = True
     attempt.restored_step = attempt.last_step = step
@@ -171,9 +162,7 @@ def _started(
     cluster.notifications.job_ids.add(job.id)
 
 
-def _progress(
-    cluster: Cluster, job: Job, progress: trainer_pb2.Progress, time: float, now: float
-) -> None:
+def _progress(cluster: Cluster, job: Job, progress: Progress, time: float, now: float) -> None:
     attempt, training = job.attempt, job.training
     had_stepped = attempt.has_stepped
     for metrics in progress.steps:
@@ -190,7 +179,7 @@ def _progress(
         cluster.changes.steps[job.number].append(metrics)
         attempt.last_step = max(attempt.last_step, metrics.step)
     attempt.last_step = max(attempt.last_step, progress.step)
-    attempt.saving = progress.phase == trainer_pb2.PHASE_SAVING
+    attempt.saving = progress.phase == PHASE_SAVING
     goodput.record_progress(job, goodput.reported_seconds(progress.seconds_spent), min(time, now))
     if attempt.has_stepped and not had_stepped:
         quarantine.note_first_step(cluster, job, now)
@@ -213,15 +202,7 @@ def _drop_excess_metrics(
     return values
 
 
-def _saved(job: Job, reported: trainer_pb2.Saved, time: float) -> None:
-    _note_checkpoints(job, reported, time)
-    job.training.checkpoint_count += 1
-    job.training.checkpoint_seconds = reported.duration_seconds
-
-
-def _note_checkpoints(
-    job: Job, reported: trainer_pb2.Started | trainer_pb2.Saved, time: float
-) -> None:
+def _note_checkpoints(job: Job, reported: Started | Saved, time: float) -> None:
     training = job.training
     if reported.checkpoint.step > training.furthest_saved_step:
         training.furthest_saved_step = reported.checkpoint.step

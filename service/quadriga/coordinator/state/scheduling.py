@@ -6,16 +6,13 @@ from quadriga.coordinator.state.cluster import Cluster
 
 
 def schedule(cluster: Cluster, now: float) -> None:
-    previous = cluster.plan
-    running = cluster.running.values()
-    plan = plan_scheduling_pass(
-        cluster.workers.values(), cluster.queue, running, now, cluster.quotas
-    )
+    workers, running = cluster.workers.values(), cluster.running.values()
+    plan = plan_scheduling_pass(workers, cluster.queue, running, now, cluster.quotas)
     for start in plan.starts:
         jobs.start(cluster, start, now)
     for job, cause in plan.stops:
         jobs.stop(cluster, job, cause, now)
-    for job in previous.growable.values():
+    for job in cluster.plan.growable.values():
         if job.id not in plan.growable:
             job.attempt.growable_since = None
     for job in plan.growable.values():

@@ -1,6 +1,6 @@
 """A worker's life: it joins, calls, drains, and falls silent or leaves."""
 
-from quadriga.coordinator.model.entities import Cause, Worker
+from quadriga.coordinator.model.entities import Cause, Job, Worker
 from quadriga.coordinator.state import clocks, jobs, profiles, quarantine
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.coordinator.state.reports import EarlierSteps, apply_report
@@ -44,29 +44,26 @@ def reconcile(
     _find_missing(cluster, worker, request, is_current, now)
     if request.leaving:
         worker.has_left = True
-        lose(cluster, worker, f"The agent on {worker.id} left.", now)
+        lose(cluster, worker, "left", now)
     for job_id in [job_id for job_id in worker.ranks if job_id in cluster.ending]:
         jobs.review(cluster, cluster.jobs[job_id], now)
 
 
-def assigned_job_ids(cluster: Cluster, worker: Worker) -> list[str]:
+def assigned(cluster: Cluster, worker: Worker) -> list[Job]:
     """Returns the jobs for which the worker should be running a trainer."""
-    return [
-        job_id
-        for job_id, index in sorted(worker.ranks.items())
-        if not (attempt := cluster.jobs[job_id].attempt).cause and not attempt.ranks[index].exit
-    ]
+    held = ((cluster.jobs[job_id], index) for job_id, index in sorted(worker.ranks.items()))
+    return [job for job, index in held if not (job.attempt.cause or job.attempt.ranks[index].exit)]
 
 
 def assignments_version(cluster: Cluster, worker: Worker) -> str:
     """Encodes all that can change in the assignments, so that every coordinator agrees on it."""
     parts = []
-    for job_id in assigned_job_ids(cluster, worker):
-        attempt = cluster.jobs[job_id].attempt
+    for job in assigned(cluster, worker):
+        attempt = job.attempt
         flags = "r" * bool(attempt.rendezvous_address) + "s" * bool(attempt.stop)
-        if profile := profiles.newest(cluster.jobs[job_id]):
+        if profile := profiles.newest(job):
             flags += f"p{profile.number}"
-        parts.append(f"{job_id}.{attempt.number}{flags}")
+        parts.append(f"{job.id}.{attempt.number}{flags}")
     return ",".join(parts) or "idle"
 
 
@@ -80,7 +77,8 @@ def undrain(cluster: Cluster, worker: Worker) -> None:
     quarantine.release(cluster, worker)
 
 
-def lose(cluster: Cluster, worker: Worker, detail: str, now: float) -> None:
+def lose(cluster: Cluster, worker: Worker, what_happened: str, now: float) -> None:
+    detail = f"The agent on {worker.id} {what_happened}."
     worker.lost = True
     cluster.save_worker(worker)
     for job_id, index in list(worker.ranks.items()):
@@ -99,7 +97,7 @@ def _register(cluster: Cluster, info: worker_pb2.WorkerInfo, now: float) -> Work
     # Copy `info`, since a part of a message keeps the whole request in memory.
     worker = Worker(worker_pb2.WorkerInfo.FromString(info.SerializeToString()), now)
     if old:
-        lose(cluster, old, f"The agent on {info.id} was restarted.", now)
+        lose(cluster, old, "was restarted", now)
         worker.drained, worker.strikes = old.drained, old.strikes
         worker.quarantined_until = old.quarantined_until
         # A cancelled job holds these devices until its ranks on other workers have exited.

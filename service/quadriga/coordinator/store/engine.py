@@ -2,10 +2,12 @@
 
 import importlib.util
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy
-from sqlalchemy import URL, Connection, Engine, event
+from sqlalchemy import URL, Engine, event
 from sqlalchemy.exc import ArgumentError
 
 from quadriga.wire.errors import InputError
@@ -57,6 +59,20 @@ def is_sqlite(url: URL) -> bool:
     return url.drivername == "sqlite"
 
 
+def sqlite_file(url: URL) -> Path | None:
+    return Path(str(url.database)) if is_sqlite(url) else None
+
+
+@contextmanager
+def explaining_storage_errors(database: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep a database in {database.parent}: {error.strerror}. Give another --home."
+        ) from None
+
+
 def create_engine(url: URL) -> Engine:
     if not is_sqlite(url):
         defaults = {key: value for key, value in _POSTGRES_DEFAULTS.items() if key not in url.query}
@@ -64,7 +80,7 @@ def create_engine(url: URL) -> Engine:
     engine = sqlalchemy.create_engine(url, pool_size=READER_COUNT + 1, hide_parameters=True)
     if is_sqlite(url):
         event.listen(engine, "connect", _configure_sqlite)
-        event.listen(engine, "begin", _begin_sqlite)
+        event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
     return engine
 
 
@@ -77,11 +93,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
-    # The driver would leave CREATE TABLE outside transactions, so _begin_sqlite opens them.
+    # The driver would leave CREATE TABLE outside transactions, so the engine opens them.
     connection.isolation_level = None
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")
-
-
-def _begin_sqlite(connection: Connection) -> None:
-    connection.exec_driver_sql("BEGIN")

@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Engine, Executable, exists, func, or_, select
+from sqlalchemy import ColumnElement, Engine, Executable, exists, func, inspect, or_, select
 
+from quadriga.coordinator.access.tokens import Token
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
 from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.records import decode
 from quadriga.coordinator.store.schema import attempts, jobs, log_lines, steps
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
 from quadriga.wire import metric_names
+from quadriga.wire.security.tokens import Role
 
 # Well below gRPC's default limit of 4 MiB for a message, which tools such as grpcurl keep.
 PAGE_BYTES = 2 * 2**20
@@ -45,6 +47,15 @@ class StoreReader:
         return [
             decode(Worker, row.record, info=worker_pb2.WorkerInfo.FromString(row.info))
             for row in self._rows(select(schema.workers))
+        ]
+
+    def tokens(self) -> list[Token]:
+        # A standby may be here before the leader has made the table.
+        if not inspect(self._engine).has_table(schema.tokens.name):
+            return []
+        return [
+            Token(row.sha256, row.name, Role(row.role), row.create_time, row.revoke_time)
+            for row in self._rows(select(schema.tokens))
         ]
 
     def jobs_with_ids(self, job_ids: Collection[str]) -> list[Job]:
@@ -148,8 +159,7 @@ class StoreReader:
     def bundle_chunk(self, digest: str, position: int) -> bytes:
         chunks = schema.bundle_chunks.c
         query = select(chunks.data).where(chunks.digest == digest, chunks.position == position)
-        data: bytes = self._column(query)[0]
-        return data
+        return bytes(self._column(query)[0])
 
     def bundle_positions(self, digest: str) -> Sequence[int]:
         chunks = schema.bundle_chunks.c

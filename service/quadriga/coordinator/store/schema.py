@@ -76,6 +76,7 @@ log_lines = Table(
     Column("message", LargeBinary, nullable=False),
 )
 
+# A revoked token keeps its row, so that nothing can bring it back.
 tokens = Table(
     "tokens",
     metadata,

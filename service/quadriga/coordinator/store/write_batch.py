@@ -1,18 +1,25 @@
-"""Copies changes into the rows of one commit, so the state may change while they are written."""
+"""Builds the work of each commit. Rows are copies, so the state may change while they are written.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+Large writes and deletions come as several batches, so that none holds up the commits behind it.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sqlalchemy import Delete, Table, delete
+from sqlalchemy import Column, Delete, Table, delete, exists, select
 
+from quadriga.coordinator.access.tokens import Token
 from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.state.cluster import Changes
 from quadriga.coordinator.store import schema
 from quadriga.coordinator.store.records import encode
+from quadriga.coordinator.store.schema import bundle_chunks, bundles, log_lines, remains, steps
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names
 from quadriga.wire.bundles.archive import CHUNK_BYTES
+
+ROWS_PER_PURGE = 1_000
 
 Row = dict[str, Any]
 
@@ -37,33 +44,60 @@ def batch_of(changes: Changes) -> WriteBatch:
             for worker in changes.workers.values()
             if worker
         ],
-        schema.steps: [
+        steps: [
             _step_row(job_number, metrics)
-            for job_number, steps in changes.steps.items()
-            for metrics in steps
+            for job_number, added in changes.steps.items()
+            for metrics in added
         ],
-        schema.log_lines: [
+        log_lines: [
             {"job_number": number, "sequence": line.sequence, "message": line.SerializeToString()}
             for number, line in changes.logs
         ],
-        schema.remains: [{"job_number": number} for number in changes.jobs_to_purge],
+        remains: [{"job_number": number} for number in changes.jobs_to_purge],
     }
     return WriteBatch(list(_deletions(changes)), rows)
 
 
 def bundle_batches(digest: str, data: bytes | bytearray, now: float) -> Iterator[WriteBatch]:
-    """Yields a commit for each chunk, so that a large bundle does not hold up other writes."""
     starts = range(0, len(data), CHUNK_BYTES)
     for position, start in enumerate(starts):
         chunk = bytes(data[start : start + CHUNK_BYTES])
         row = {"digest": digest, "position": position, "data": chunk}
-        yield WriteBatch(rows={schema.bundle_chunks: [row]})
+        yield WriteBatch(rows={bundle_chunks: [row]})
     whole = {"digest": digest, "chunk_count": len(starts), "store_time": now}
-    yield WriteBatch(rows={schema.bundles: [whole]})
+    yield WriteBatch(rows={bundles: [whole]})
+
+
+def token_batch(tokens: Iterable[Token]) -> WriteBatch:
+    rows = [asdict(token) | {"role": token.role.value} for token in tokens]
+    return WriteBatch(rows={schema.tokens: rows})
+
+
+def purge_batch(job_number: int) -> WriteBatch:
+    """Deletes some of a job's steps and log lines, and with the last ones its row in `remains`."""
+    finished = delete(remains).where(
+        remains.c.job_number == job_number,
+        *(~exists().where(table.c.job_number == job_number) for table in (steps, log_lines)),
+    )
+    first_rows = (_first_rows(key, job_number) for key in (steps.c.step, log_lines.c.sequence))
+    return WriteBatch(deletions=[*first_rows, finished])
+
+
+def bundle_deletions(digest: str, positions: Iterable[int]) -> Iterator[WriteBatch]:
+    """Deletes the bundle's own row first, so that it is never taken for whole with chunks gone."""
+    yield WriteBatch(deletions=[delete(bundles).where(bundles.c.digest == digest)])
+    of_bundle = delete(bundle_chunks).where(bundle_chunks.c.digest == digest)
+    for position in positions:
+        yield WriteBatch(deletions=[of_bundle.where(bundle_chunks.c.position == position)])
+
+
+def _first_rows(key: Column[int], job_number: int) -> Delete:
+    of_job = key.table.c.job_number == job_number
+    first = select(key).where(of_job).order_by(key).limit(ROWS_PER_PURGE).correlate(None)
+    return delete(key.table).where(of_job, key.in_(first))
 
 
 def _deletions(changes: Changes) -> Iterator[Delete]:
-    steps = schema.steps
     for number, step in changes.void_after.items():
         yield delete(steps).where(steps.c.job_number == number, steps.c.step > step)
     for worker_id, worker in changes.workers.items():

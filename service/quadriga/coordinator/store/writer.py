@@ -14,7 +14,7 @@ from sqlalchemy import Connection, Engine, Table, func, select, text
 from sqlalchemy.exc import InvalidRequestError, SQLAlchemyError
 
 from quadriga.coordinator.store import schema
-from quadriga.coordinator.store.engine import is_sqlite
+from quadriga.coordinator.store.engine import explaining_storage_errors, is_sqlite, sqlite_file
 from quadriga.coordinator.store.write_batch import Row, WriteBatch
 from quadriga.wire.errors import InputError
 
@@ -46,15 +46,14 @@ class StoreWriter:
     def acquire(cls, engine: Engine, *, must_exist: bool = False) -> "StoreWriter | None":
         """Takes the lock. Returns None if another coordinator leads, which needs PostgreSQL."""
         with ExitStack() as resources:
-            if is_sqlite(engine.url):
-                file = Path(str(engine.url.database))
+            if file := sqlite_file(engine.url):
                 if must_exist and not os.access(file, os.F_OK):
                     raise VanishedError
                 _lock_file(file, resources)
             connection = resources.enter_context(engine.connect())
             # Detach it so that closing ends the session. In the pool it would keep the lock.
             connection.detach()
-            if not is_sqlite(engine.url) and not _lock_session(connection):
+            if not file and not _lock_session(connection):
                 return None
             return cls(connection, resources.pop_all())
 
@@ -95,19 +94,16 @@ class StoreWriter:
 
 
 def _lock_file(database: Path, resources: ExitStack) -> None:
-    try:
+    with explaining_storage_errors(database):
         database.parent.mkdir(parents=True, exist_ok=True)
         file = resources.enter_context(Path(f"{database}.lock").open("a"))  # noqa: SIM115
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(
-            f"Another coordinator is using {database}. Stop it, or give another --home. "
-            "A standby needs PostgreSQL."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot keep a database in {database.parent}: {error.strerror}. Give another --home."
-        ) from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another coordinator is using {database}. Stop it, or give another --home. "
+                "A standby needs PostgreSQL."
+            ) from None
 
 
 def _lock_session(connection: Connection) -> bool:

@@ -42,10 +42,10 @@ def layers(context: PageContext, request: Request) -> Response:
     overall = result.curves.get(_OVERALL[measure], Curve())
     rows = history.read(overall.worst_steps(result.stride))
     names = {name for row in rows for name in row.values if name.startswith(prefix)}
-    table = [
-        {"name": name.removeprefix(prefix), "values": _values(rows, name)}
-        for name in sorted(names, key=_numbers_in_order)
-    ]
+    table = []
+    for name in sorted(names, key=_numbers_in_order):
+        values = [number(row.values[name]) if name in row.values else None for row in rows]
+        table.append({"name": name.removeprefix(prefix), "values": values})
     return history.response(result, steps=[row.step for row in rows], layers=table)
 
 
@@ -90,10 +90,6 @@ def _columns(curve: Curve, stride: int) -> dict[str, list[Any]]:
         "peak": list(map(int, spans.peak)),
         "non_finite": curve.non_finite_runs(stride),
     }
-
-
-def _values(rows: Sequence[StepMetrics], name: str) -> list[float | str | None]:
-    return [number(row.values[name]) if name in row.values else None for row in rows]
 
 
 def _numbers_in_order(name: str) -> str:

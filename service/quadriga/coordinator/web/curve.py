@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import operator
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -74,13 +75,8 @@ class Curve:
 
     def means(self) -> list[float]:
         """Clamps each span's mean to its range, which also repairs a total that overflowed."""
-        spans = self.spans
-        return [
-            max(low, min(high, total / size))
-            for size, total, low, high in zip(
-                spans.size, spans.total, spans.low, spans.high, strict=True
-            )
-        ]
+        _, _, sizes, totals, lows, highs, _ = self.spans
+        return list(map(max, lows, map(min, highs, map(operator.truediv, totals, sizes))))
 
     def non_finite_runs(self, stride: int) -> list[tuple[int, int]]:
         """Returns the first step and the count of non-finite values in each `stride` steps."""

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from quadriga.coordinator.api import messages
 from quadriga.coordinator.api.lookup import find_job
 from quadriga.coordinator.leader import Leader
-from quadriga.coordinator.model.entities import Job, job_state_name
+from quadriga.coordinator.model.entities import job_state_name
 from quadriga.coordinator.store.reader import LOG_PAGE_LINES, StoreReader
 from quadriga.coordinator.web import query
 from quadriga.coordinator.web.context import PageContext
@@ -40,9 +40,8 @@ def listing(context: PageContext, request: Request) -> Response:
         job_ids = _matching(context.on_loop(leader.read(StoreReader.newest_specs, states)), words)
         total = len(job_ids)
     else:
-        job_ids = context.on_loop(
-            leader.read(StoreReader.newest_job_ids, None, states, start + PAGE_SIZE)
-        )
+        newest = leader.read(StoreReader.newest_job_ids, None, states, start + PAGE_SIZE)
+        job_ids = context.on_loop(newest)
         total = counts[state] if state else sum(counts.values())
     page = context.on_loop(_messages(leader, job_ids[start : start + PAGE_SIZE]))
     rows = [_row(message) for message in page]
@@ -53,7 +52,11 @@ def one(context: PageContext, request: Request) -> Response:
     async def look(leader: Leader) -> tuple[job_pb2.Job, dict[str, Any]]:
         job = await find_job(leader, request.query_params.get("id", ""))
         message = messages.job_message(leader.cluster, job, time.time())
-        more = _page_only_fields(job)
+        more = {
+            "checkpoint_count": job.training.checkpoint_count,
+            "checkpoint_seconds": number(job.training.checkpoint_seconds or 0.0),
+            "expired": job.expired,
+        }
         await leader.durable()
         return message, more
 
@@ -106,11 +109,3 @@ def _row(message: job_pb2.Job) -> dict[str, Any]:
     for field in _LEFT_OUT_OF_LISTS:
         message.ClearField(field)
     return plain(message) | summary
-
-
-def _page_only_fields(job: Job) -> dict[str, Any]:
-    return {
-        "checkpoint_count": job.training.checkpoint_count,
-        "checkpoint_seconds": number(job.training.checkpoint_seconds or 0.0),
-        "expired": job.expired,
-    }

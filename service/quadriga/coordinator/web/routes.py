@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
+from pathlib import Path
 from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
@@ -16,7 +17,7 @@ from quadriga.coordinator.access.authorizer import ForbiddenError, Unauthenticat
 from quadriga.coordinator.access.owner import check_is_owner
 from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.leader import UnavailableError
-from quadriga.coordinator.web import charts, files, jobs, probes, workers
+from quadriga.coordinator.web import charts, jobs, probes, workers
 from quadriga.coordinator.web.context import PageContext
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.tokens import Role
@@ -44,6 +45,24 @@ _ERROR_STATUSES: dict[type[Exception], HTTPStatus] = {
     StatusError: HTTPStatus.NOT_FOUND,  # A read is refused only for what does not exist.
     UnavailableError: HTTPStatus.SERVICE_UNAVAILABLE,
 }
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+
+# These say nothing about the cluster, so they need no token.
+FILES = {"/": _STATIC / "index.html"} | {
+    f"/static/{file.relative_to(_STATIC).as_posix()}": file
+    for file in sorted(_STATIC.rglob("*"))
+    if file.suffix in _TYPES and file.name != "index.html"
+}
+
+
+def _static_file(file: Path, _context: PageContext, _request: Request) -> Response:
+    return Response(file.read_bytes(), media_type=_TYPES[file.suffix])
 
 
 class Endpoint(NamedTuple):
@@ -65,18 +84,16 @@ ROUTES = {
     "/api/curves": Endpoint(charts.curves, Role.VIEWER),
     "/api/layers": Endpoint(charts.layers, Role.VIEWER),
     "/api/workers": Endpoint(workers.listing, Role.VIEWER),
-    **{path: Endpoint(partial(files.page, file), None) for path, file in files.PATHS.items()},
+    **{path: Endpoint(partial(_static_file, file), None) for path, file in FILES.items()},
 }
 
 
 def coordinator_app(context: PageContext) -> ASGIApp:
-    settings = context.settings
+    trusts_loopback = is_loopback(context.settings.http[0]) and not context.settings.security
     app = make_app(
         [Route(path, partial(_answer, context, endpoint)) for path, endpoint in ROUTES.items()],
         not_found="Try /, /metrics, /healthz or /readyz.",
-        not_loopback=_NOT_LOOPBACK
-        if is_loopback(settings.http[0]) and not settings.security
-        else None,
+        not_loopback=_NOT_LOOPBACK if trusts_loopback else None,
         headers=_HEADERS,
     )
     return GZipMiddleware(app, minimum_size=2_000, compresslevel=1)

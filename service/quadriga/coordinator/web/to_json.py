@@ -35,16 +35,11 @@ def _plain(field: FieldDescriptor, value: Any) -> Any:
     if isinstance(value, float):
         return number(value)
     if isinstance(value, int) and field.enum_type:
-        return _enum_name(field, value)
+        names = field.enum_type.values_by_number
+        prefix = names[0].name.removesuffix("UNSPECIFIED")
+        return names.get(value, names[0]).name.removeprefix(prefix).lower()
     if isinstance(value, str | int):
         return value
     if hasattr(value, "items"):
         return {key: _plain(field, item) for key, item in value.items()}
     return [_plain(field, item) for item in value]
-
-
-def _enum_name(field: FieldDescriptor, value: int) -> str:
-    assert field.enum_type
-    names = field.enum_type.values_by_number
-    prefix = names[0].name.removesuffix("UNSPECIFIED")
-    return str(names.get(value, names[0]).name.removeprefix(prefix).lower())

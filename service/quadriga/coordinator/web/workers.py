@@ -28,16 +28,9 @@ def listing(context: PageContext, request: Request) -> Response:
     # A worker's `info` never changes, so this thread may read it.
     found = [worker for worker in everyone if _matches(worker.info, words)]
     page, job_names = context.on_loop(_messages(leader, found[start : start + PAGE_SIZE]))
-    return json_response(
-        {
-            "workers": [plain(message) for message in page],
-            "job_names": job_names,
-            "total": len(found),
-            "page_size": PAGE_SIZE,
-            "now": time.time(),
-            **counts,
-        }
-    )
+    shown = {"workers": [plain(message) for message in page], "job_names": job_names}
+    paging = {"total": len(found), "page_size": PAGE_SIZE}
+    return json_response({**shown, **paging, "now": time.time(), **counts})
 
 
 async def _count_workers(leader: Leader) -> tuple[list[Worker], dict[str, Any]]:
