@@ -62,12 +62,16 @@ async def check_removable(job: Job) -> None:
 
 
 async def remove(job: Job) -> None:
+    location = job.checkpoint_location
     try:
-        await asyncio.to_thread(_remove, job.checkpoint_location, bool(job.training.checkpoint))
+        if await asyncio.to_thread(_exists, location):
+            await asyncio.to_thread(_file_system(location).rm, location, recursive=True)
+        elif job.training.checkpoint:
+            raise OSError("it no longer finds anything there")
     except Exception as error:
         raise PreconditionError(
             "CHECKPOINTS_LEFT",
-            f"Job {job.id} is deleted, but {job.checkpoint_location} is not. Remove it yourself. "
+            f"Job {job.id} is deleted, but {location} is not. Remove it yourself. "
             f"The coordinator cannot: {error}",
         ) from None
 
@@ -90,13 +94,6 @@ def _newest_claim(location: str) -> int:
     claims = f"{location}/attempts"
     paths = _file_system(claims).ls(claims, detail=False) if _exists(claims) else []
     return max((_attempt_number(f"attempts/{p.rpartition('/')[2]}") for p in paths), default=0)
-
-
-def _remove(location: str, must_exist: bool) -> None:
-    if _exists(location):
-        _file_system(location).rm(location, recursive=True)
-    elif must_exist:
-        raise OSError("it no longer finds anything there")
 
 
 def _copy(source: str, target: str, attempts: int, has_checkpoint: bool) -> None:

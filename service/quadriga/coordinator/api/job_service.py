@@ -241,9 +241,8 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         newest, done = paging.read_token(request.page_token, query, first=[job.training.step, 0])
         wanted = paging.evenly_spaced(max(0, request.after_step), newest, request.max_points)
         await leader.durable()
-        steps, count = await leader.read(
-            StoreReader.history, job.number, wanted[done : done + size]
-        )
+        page = wanted[done : done + size]
+        steps, count = await leader.read(StoreReader.history, job.number, page)
         response = pb.ListMetricsResponse(steps=steps)
         if done + count < len(wanted):
             response.next_page_token = paging.make_token(query, [newest, done + count])

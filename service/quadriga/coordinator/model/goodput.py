@@ -50,9 +50,8 @@ def record_end(job: Job, now: float) -> None:
     attempt = job.attempt
     succeeded = attempt.cause and attempt.cause.outcome == job_pb2.OUTCOME_SUCCEEDED
     use = SHUTDOWN if succeeded or attempt.stop else LOST
-    job.training.spend(
-        STARTUP if attempt.startup_seconds is None else use, _unaccounted(attempt, now)
-    )
+    seconds = _unaccounted(attempt, now)
+    job.training.spend(STARTUP if attempt.startup_seconds is None else use, seconds)
 
 
 def record_wait(job: Job, now: float) -> None:

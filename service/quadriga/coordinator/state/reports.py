@@ -196,9 +196,8 @@ def _drop_excess_metrics(
     metrics.values.update(values)
     if not job.attempt.has_too_many_metrics:
         job.attempt.has_too_many_metrics = True
-        _log(
-            cluster, job, job.attempt, 0, Timestamp(seconds=int(now)), report_limits.TOO_MANY_NAMES
-        )
+        time = Timestamp(seconds=int(now))
+        _log(cluster, job, job.attempt, 0, time, report_limits.TOO_MANY_NAMES)
     return values
 
 

@@ -75,8 +75,7 @@ def explaining_storage_errors(database: Path) -> Iterator[None]:
 
 def create_engine(url: URL) -> Engine:
     if not is_sqlite(url):
-        defaults = {key: value for key, value in _POSTGRES_DEFAULTS.items() if key not in url.query}
-        url = url.update_query_dict(defaults)
+        url = url.set(query={**_POSTGRES_DEFAULTS, **url.query})
     engine = sqlalchemy.create_engine(url, pool_size=READER_COUNT + 1, hide_parameters=True)
     if is_sqlite(url):
         event.listen(engine, "connect", _configure_sqlite)

@@ -168,11 +168,9 @@ class StoreReader:
     def unused_bundles(self, stored_before: float, only: str | None = None) -> Sequence[str]:
         """Lists the digests that no job needs, including those of interrupted uploads."""
         digest, whole = schema.bundle_chunks.c.digest, schema.bundles.c
-        query = select(digest).distinct()
-        query = query.where(
-            ~exists().where(jobs.c.bundle_digest == digest, ~jobs.c.expired),
-            ~exists().where(whole.digest == digest, whole.store_time >= stored_before),
-        )
+        is_used = exists().where(jobs.c.bundle_digest == digest, ~jobs.c.expired)
+        is_recent = exists().where(whole.digest == digest, whole.store_time >= stored_before)
+        query = select(digest).distinct().where(~is_used, ~is_recent)
         return self._column(query.where(digest == only) if only else query)
 
     def job_ids_to_expire(self, ended_before: float, limit: int) -> Sequence[str]:
@@ -204,12 +202,8 @@ class StoreReader:
                 .order_by(attempts.c.number)
             ):
                 attempts_of[row.job_number].append(decode(Attempt, row.record))
+        read_spec = spec_pb2.JobSpec.FromString
         return [
-            decode(
-                Job,
-                row.record,
-                spec=spec_pb2.JobSpec.FromString(row.spec),
-                attempts=attempts_of[row.number],
-            )
+            decode(Job, row.record, spec=read_spec(row.spec), attempts=attempts_of[row.number])
             for row in rows
         ]

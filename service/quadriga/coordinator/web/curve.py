@@ -36,7 +36,7 @@ class Curve:
             steps = [step for step, value in pairs if math.isfinite(value)]
             values = list(filter(math.isfinite, values))
         at, worth = array("d", steps), array("d", values)
-        curve._add(Spans(at, at, array("d", [1]) * len(at), worth, worth, worth, at))
+        curve.spans = Spans(at, at[:], array("d", [1]) * len(at), worth, worth[:], worth[:], at[:])
         return curve
 
     @property
@@ -44,14 +44,15 @@ class Curve:
         return sum(len(column) * column.itemsize for column in (*self.spans, self.non_finite_steps))
 
     def extend(self, later: "Curve") -> None:
-        self._add(later.spans)
+        for column, more in zip(self.spans, later.spans, strict=True):
+            column.extend(more)
         self.non_finite_steps.extend(later.non_finite_steps)
 
     def between(self, after: int, last: int) -> "Curve":
         """Copies the steps in (after, last]. No span may cross either end."""
         part = Curve()
         kept = _within(self.spans.first, after, last)
-        part._add(Spans(*(column[kept] for column in self.spans)))
+        part.spans = Spans(*(column[kept] for column in self.spans))
         part.non_finite_steps = self.non_finite_steps[_within(self.non_finite_steps, after, last)]
         return part
 
@@ -87,10 +88,6 @@ class Curve:
         """Picks from each `stride` steps the first that is not finite, or else the highest."""
         steps = [*map(int, self.spans.peak), *(step for step, _ in self.non_finite_runs(stride))]
         return sorted({round_up(step, stride): step for step in steps}.values())
-
-    def _add(self, spans: Spans) -> None:
-        for column, more in zip(self.spans, spans, strict=True):
-            column.extend(more)
 
 
 def stride_for(steps: int, max_spans: int) -> int:
