@@ -40,7 +40,7 @@ def opened(home):
 def jobs_in(home):
     """Oldest first, as a coordinator that starts there finds them."""
     settings = SimpleNamespace(
-        database=database_url(None, home), checkpoint_root=f"{home}/checkpoints"
+        home=home, database=database_url(None, home), checkpoint_root=f"{home}/checkpoints"
     )
     with opened(home) as (reader, writer):
         relocation.adopt_home(settings, reader, writer)
