@@ -8,12 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
+from quadriga.corpus import loading
 from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards import output
 from quadriga.corpus.shards.format import INDEX_FILE, ShardEntry, ShardIndex, column_paths
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, load_tokenizer
-from quadriga.corpus.tokens import in_memory
 from quadriga.lm import build
 from quadriga.lm.data import open_data, open_eval_data
 from quadriga.train import Task
@@ -92,7 +92,7 @@ def test_a_field_is_not_chosen_in_vain_without_a_word(tmp_path):
 
 def test_with_eval_data_all_of_the_shards_train_and_none_is_then_called_held_out(tmp_path):
     write_files(tmp_path, {"a.txt": "ab" * 50, "b.txt": "abba"})
-    assert tokenize(["a.txt"], tmp_path / "out", "char").eval_tokens == 10
+    assert tokenize(["a.txt"], tmp_path / "out", "char")["eval_tokens"] == 10
     data = open_data("out", 4, eval_data="b.txt")
     assert len(learned_pairs(data.train)) == 99
     assert data.corpus.fingerprint == open_data("a.txt", 4, eval_data="b.txt").corpus.fingerprint
@@ -174,7 +174,7 @@ def test_a_trillion_tokens_are_shuffled_and_read_in_little_memory_and_few_files(
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
 def test_too_much_raw_text_is_refused_with_advice(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(in_memory, "MAX_RAW_BYTES", 1000)
+    monkeypatch.setattr(loading, "MAX_RAW_BYTES", 1000)
     (tmp_path / name).write_bytes(gzip.compress(b"a" * 2000) if "gz" in name else b"a" * 2000)
     with pytest.raises(InputError, match="Run `quadriga tokenize`"):
         open_data(name, 4, "byte")

@@ -64,7 +64,7 @@ def test_a_long_text_gives_the_tokens_of_the_whole(tmp_path, small_sizes, style)
     library, text = train_tokenizer(style), prose(6000) + "horse" * 600 + prose(2000, 1)
     write_files(tmp_path, {"long.txt": text})
     summary = tokenize([str(tmp_path / "long.txt")], tmp_path / "out", saved(library, tmp_path))
-    assert summary.shards > 1
+    assert summary["shards"] > 1
     assert documents_in(tmp_path / "out") == [library.encode(text).ids]
 
 
@@ -90,7 +90,7 @@ def test_each_document_opens_as_its_tokenizer_says_and_has_an_end(tmp_path, smal
     data = write_texts(tmp_path / "a.jsonl", [None, *texts, ""])
     summary = tokenize([data], tmp_path / "out", saved(library, tmp_path))
     assert documents_in(tmp_path / "out") == [[*library.encode(text).ids, 0] for text in texts]
-    assert (summary.documents, summary.blank_records) == (40, 2)
+    assert (summary["documents"], summary["blank_records"]) == (40, 2)
 
 
 def test_ids_above_65535_survive(tmp_path):
@@ -119,7 +119,7 @@ def test_a_stopped_run_goes_on_to_the_same_files(
     with pytest.raises(InputError, match="is not finished"):
         open_shards(tmp_path / "out")
     monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 7000)  # As with more cores.
-    assert tokenize([str(inputs)], tmp_path / "out", "byte").reused_tokens > 0
+    assert tokenize([str(inputs)], tmp_path / "out", "byte")["reused_tokens"] > 0
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
@@ -129,8 +129,8 @@ def test_repeated_headers_are_counted_once_each_also_across_a_stop(tmp_path, sma
     inputs = write_files(tmp_path / "in", {"a.csv": part * 5, "b.csv": part * 8 + "id,text\n"})
     stopped(inputs, tmp_path / "out", batches)
     summary = tokenize([str(inputs)], tmp_path / "out", "byte")
-    assert summary.reused_tokens > 0
-    assert (summary.documents, summary.repeated_headers) == (39, 4 + 8)
+    assert summary["reused_tokens"] > 0
+    assert (summary["documents"], summary["repeated_headers"]) == (39, 4 + 8)
 
 
 def test_a_bad_file_can_be_mended_without_losing_the_work_before_it(tmp_path, inputs, small_sizes):
@@ -138,7 +138,7 @@ def test_a_bad_file_can_be_mended_without_losing_the_work_before_it(tmp_path, in
     with pytest.raises(InputError, match=r"d.jsonl, line 1"):
         tokenize([str(inputs)], tmp_path / "out", "byte")
     write_texts(inputs / "d.jsonl", ["mended"])
-    assert tokenize([str(inputs)], tmp_path / "out", "byte").reused_tokens > 0
+    assert tokenize([str(inputs)], tmp_path / "out", "byte")["reused_tokens"] > 0
     assert bytes(documents_in(tmp_path / "out")[-1]) == b"mended"
 
 
@@ -170,9 +170,9 @@ def test_a_file_that_changes_while_it_is_read_is_noticed(tmp_path, inputs):
 def test_another_share_is_held_out_without_tokenizing_again(inputs):
     first = tokenize([str(inputs)], inputs / "inside", "byte", eval_share=0)
     second = tokenize([str(inputs)], inputs / "inside", "byte", eval_share=0.2)
-    assert (first.eval_tokens, second.reused_tokens) == (0, first.tokens)
-    assert second.eval_tokens == pytest.approx(0.2 * second.tokens, rel=0.5)
-    assert second.fingerprint != first.fingerprint
+    assert (first["eval_tokens"], second["reused_tokens"]) == (0, first["tokens"])
+    assert second["eval_tokens"] == pytest.approx(0.2 * second["tokens"], rel=0.5)
+    assert second["fingerprint"] != first["fingerprint"]
 
 
 def test_a_folder_with_other_files_or_another_writer_is_left_alone(tmp_path, inputs):

@@ -98,7 +98,7 @@ def test_shards_do_not_pass_for_those_of_a_folder_that_splits_text_otherwise(tmp
         for name, settings in {"plain": {}, "spaced": {"add_prefix_space": True}}.items()
     )
     tokenize(texts, shards, plain)
-    assert tokenize(texts, shards, plain).reused_tokens
+    assert tokenize(texts, shards, plain)["reused_tokens"]
     with pytest.raises(InputError, match=r"splits text in another way\. Add --overwrite"):
         tokenize(texts, shards, spaced)
     with pytest.raises(InputError, match="the model's is another"):

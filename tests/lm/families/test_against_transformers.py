@@ -65,12 +65,15 @@ def save_random(family, folder, dtype="float32", **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sharded_bfloat16_files_give_the_same_logits_on_import_and_after_export(family, tmp_path):
+def test_sharded_bfloat16_files_give_the_same_logits_on_import_and_after_export(
+    family, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("quadriga.lm.tools.export.FILE_BYTES", 10_000)
     folder = save_random(family, tmp_path / "in", "bfloat16", max_shard_size="10KB")
     expected = their_logits(their_model(folder), TOKENS)
     np.testing.assert_allclose(our_logits(open_model(folder).load(), TOKENS), expected, atol=1e-4)
 
-    export(folder, str(tmp_path / "out"), dtype="bfloat16", file_bytes=10_000)
+    export(folder, str(tmp_path / "out"), dtype="bfloat16")
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
     np.testing.assert_array_equal(their_logits(their_model(tmp_path / "out"), TOKENS), expected)
     written, original = (json.loads(p.read_text()) for p in tmp_path.glob("*/config.json"))

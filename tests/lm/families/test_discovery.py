@@ -9,7 +9,7 @@ from quadriga.corpus.tokenizers.base import Bytes
 from quadriga.lm import build, families
 from quadriga.lm.hf.settings import read_settings, write_settings
 from quadriga.lm.model.config import TransformerConfig
-from quadriga.lm.model.weight_shapes import leaf_shapes
+from quadriga.lm.model.transformer import leaf_shapes
 from quadriga.lm.tools.export import export
 from quadriga.lm.tools.stored import open_model
 from tests.support.hugging_face import libraries, our_logits, their_logits, their_model

@@ -9,11 +9,11 @@ import safetensors.numpy
 from flax import nnx
 
 from quadriga.lm import build
-from quadriga.lm.model.weight_shapes import checked_weights, leaf_shapes
+from quadriga.lm.model.transformer import leaf_shapes
 from quadriga.lm.tools import sample
 from quadriga.lm.tools.evaluate import evaluate
 from quadriga.lm.tools.export import export
-from quadriga.lm.tools.stored import open_model
+from quadriga.lm.tools.stored import checked_weights, open_model
 from quadriga.train import load_params
 from quadriga.wire.errors import InputError
 from tests.support.corpora import write_texts

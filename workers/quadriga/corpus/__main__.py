@@ -1,6 +1,5 @@
 """The child process that does the work of `quadriga tokenize`."""
 
-import dataclasses
 from pathlib import Path
 
 from quadriga.corpus.readers.records import FieldNames
@@ -21,7 +20,7 @@ def main() -> None:
             on_progress=lambda *counts: parent.send(progress=counts),
             **request,
         )
-        parent.send(result=dataclasses.asdict(summary))
+        parent.send(result=summary)
     except InputError as error:
         parent.send(error=str(error))
     except OSError as error:

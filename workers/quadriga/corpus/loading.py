@@ -1,20 +1,27 @@
 """Opens whatever a job names as its data, with the tokenizer that fits it."""
 
+import hashlib
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from quadriga.corpus.readers.documents import check_fields_are_used
+import numpy as np
+
+from quadriga.corpus.readers.documents import check_fields_are_used, texts_of
 from quadriga.corpus.readers.inputs import find_inputs
 from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards import nanogpt
 from quadriga.corpus.shards.format import INDEX_FILE, is_shard_folder, open_shards
 from quadriga.corpus.tokenizers.base import Characters, Tokenizer
 from quadriga.corpus.tokenizers.choice import load_tokenizer
-from quadriga.corpus.tokens.corpus import EVAL_SHARE, Corpus
-from quadriga.corpus.tokens.in_memory import small_texts, tokenize_in_memory
+from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
+from quadriga.corpus.tokens.chunks import ChunkReader
+from quadriga.corpus.tokens.corpus import EVAL_SHARE, Corpus, Shard, Span, digest_of, token_type
+from quadriga.corpus.tokens.encoding import encode
 from quadriga.wire.errors import InputError
+
+MAX_RAW_BYTES = 100_000_000
 
 _log = logging.getLogger(__name__)
 
@@ -33,21 +40,22 @@ def open_corpus(
     `fields` may be meant for it alone.
     """
     name = ", ".join(patterns)
-    tokenized = _find_tokenized(patterns)
-    if tokenized is None:
-        if not isinstance(tokenizer, Tokenizer):
-            texts = itertools.chain(_texts(patterns, fields), _texts(companion, fields))
-            tokenizer = load_tokenizer(tokenizer or Characters.name, texts)
-        inputs = find_inputs(patterns)
-        if others := inputs.passed_over:
+    if (tokenized := _find_tokenized(patterns)) is None:
+        files, passed_over = find_inputs(patterns)
+        if passed_over:
             _log.warning(
-                f"{name}: {len(others):,} files are not data by their names, as {others[0]}."
+                f"{name}: {len(passed_over):,} files are not data by their names, as "
+                f"{passed_over[0]}."
             )
+        texts = _small_texts(name, files, fields)
         if _find_tokenized(companion) is None:
-            check_fields_are_used(inputs.files + find_inputs(companion).files, fields)
-        return tokenize_in_memory(
-            name, inputs.files, fields, tokenizer, EVAL_SHARE if hold_out else 0
-        )
+            others = find_inputs(companion).files
+            check_fields_are_used(files + others, fields)
+            texts = itertools.chain(texts, _small_texts(", ".join(companion), others, fields))
+        if not isinstance(tokenizer, Tokenizer):
+            tokenizer = load_tokenizer(tokenizer or Characters.name, texts)
+        corpus = _tokenize_in_memory(name, files, fields, tokenizer)
+        return corpus if hold_out else corpus.whole
     if tokenized.is_dir():
         corpus = open_shards(tokenized)
         _check_tokenizer(name, corpus.tokenizer, tokenizer)
@@ -72,15 +80,58 @@ def _find_tokenized(patterns: Sequence[str]) -> Path | None:
     return None
 
 
-def _texts(patterns: Sequence[str], fields: FieldNames) -> Iterator[str]:
-    if _find_tokenized(patterns) is None:
-        yield from small_texts(", ".join(patterns), find_inputs(patterns).files, fields)
+def _small_texts(name: str, paths: Sequence[Path], fields: FieldNames) -> Iterator[str]:
+    """Like `texts_of`, but refuses more than a job takes directly, compressed or not."""
+    _check_size(name, sum(path.stat().st_size for path in paths if path.exists()))
+    size = 0
+    for text in texts_of(paths, fields):
+        _check_size(name, size := size + len(text))
+        yield text
+
+
+def _tokenize_in_memory(
+    name: str, paths: Sequence[Path], fields: FieldNames, tokenizer: Tokenizer
+) -> Corpus:
+    # Reading is far quicker than tokenizing, so a fault or too much text is found first.
+    if not sum(map(len, _small_texts(name, paths, fields))):
+        raise InputError(f"{name} has 0 tokens, too few to use: there is no text in it.")
+    dtype = token_type(tokenizer.vocabulary_size)
+    tokens, starts, answers = [], [], []
+    size = blanks = 0
+    reader = ChunkReader(paths, fields, tokenizer)
+    for encoded in encode(reader):
+        tokens.append(encoded.tokens.astype(dtype))
+        starts.append(encoded.starts + size)
+        answers.append(encoded.answers + size)
+        size, blanks = size + len(encoded.tokens), blanks + encoded.blanks
+    headers = reader.position.repeated_headers
+    left_out = {"blank records": blanks, "repeated headers": headers}
+    if counts := [f"{count:,} {kind}" for kind, count in left_out.items() if count]:
+        _log.warning(f"{name}: left out {' and '.join(counts)}.")
+    columns = [np.concatenate(column) for column in (tokens, starts, answers)]
+    shard = Shard(name, *columns)
+    digest = digest_of(hashlib.sha256(column.data).hexdigest() for column in columns)
+    span = Span(lambda: shard, digest, 0, size)
+    cut = shard.held_out_cut(EVAL_SHARE)
+    return Corpus(name, tokenizer, reader.layout, [span], [cut], "files", headers)
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_RAW_BYTES:
+        raise InputError(
+            f"{name} holds over {MAX_RAW_BYTES // 10**6} MB, too much to tokenize at each start. "
+            "Run `quadriga tokenize` on it once, and name the folder that it writes."
+        )
 
 
 def _check_tokenizer(name: str, own: Tokenizer, wanted: Tokenizer | str | None) -> None:
     if wanted is None or (wanted == Characters.name and isinstance(own, Characters)):
         return
-    if not own.suits(other := _loaded(wanted)):
+    other = _loaded(wanted)
+    # 0.1.0 made another digest of the same folder, and its shards and checkpoints stay in use.
+    origins = [each.origin for each in (own, other) if isinstance(each, HfTokenizer)]
+    is_older = len(origins) == 2 and "0.1.0" in origins
+    if not own.encodes_like(other) and (not is_older or own.first_conflict(other)):
         raise InputError(
             f"{name} was made by the tokenizer {own.name} ({own.vocabulary_size:,} tokens), but "
             f"the model's is another, {other.name} ({other.vocabulary_size:,}). Tokenize the text "

@@ -50,10 +50,9 @@ def outgrown_tokenizer(tokenizer: Tokenizer, metadata: Mapping[str, Any]) -> Tok
     The model has no rows for those tokens, so it can only go on without them.
     """
     theirs = tokenizer_from_metadata(metadata) if "tokenizer" in metadata else None
-    is_older = isinstance(theirs, HfTokenizer) and theirs.origin == "0.1.0"
-    if theirs and is_older and theirs.vocabulary.items() < tokenizer.vocabulary.items():
-        return theirs
-    return None
+    if not isinstance(theirs, HfTokenizer) or theirs.origin != "0.1.0":
+        return None
+    return theirs if theirs.vocabulary.items() < tokenizer.vocabulary.items() else None
 
 
 def data_change(datasets: Datasets, fingerprint: str, metadata: Mapping[str, Any]) -> str:

@@ -37,32 +37,47 @@ class _Args:
     text_field: str | None = None
     prompt_field: str | None = None
     completion_field: str | None = None
+    vocabulary_size: int | None = None  # The model's, if it has one already.
 
     @property
     def fields(self) -> FieldNames:
         return FieldNames(self.text_field, self.prompt_field, self.completion_field)
 
-    @property
-    def eval_rows(self) -> int:
-        return -(-self.eval_tokens // self.context)
+    def rows(
+        self, corpus: Corpus, spans: Sequence[Span], segments: bool, *, is_eval: bool
+    ) -> PackedRows:
+        """Packs the spans, and warns of whatever the rows leave out."""
+        context = self.context
+        packings: Sequence[ContiguousRows | RecordRows]
+        if corpus.layout == "answers":
+            packings = records = [RecordRows(span, context) for span in spans]
+            shortened = sum(packing.shortened for packing in records)
+            left_out = sum(packing.left_out for packing in records)
+            if shortened or left_out:
+                _log.warning(
+                    f"{corpus.name}: in a context of {context}, {shortened:,} "
+                    f"{'evaluation' if is_eval else 'training'} records lose the end of their "
+                    f"answer, and {left_out:,} are left out because the prompt alone fills it."
+                )
+        else:
+            packings = [ContiguousRows(span, context) for span in spans]
+        limit = self.vocabulary_size or corpus.tokenizer.vocabulary_size
+        max_rows = -(-self.eval_tokens // context) if is_eval else None
+        rows = PackedRows(packings, context, limit, segments=segments, max_rows=max_rows)
+        if len(rows) < rows.available:
+            _log.warning(f"{corpus.name}: evaluating {len(rows):,} of {rows.available:,} rows.")
+        return rows
 
 
 def open_data(
-    data: Paths,
-    context: int,
-    tokenizer: Tokenizer | str | None = None,
-    *,
-    eval_data: Paths | None = None,
-    vocabulary_size: int | None = None,
-    **options: Any,
+    data: Paths, context: int, tokenizer: Tokenizer | str | None = None, **options: Any
 ) -> Datasets:
     """Opens the rows to train on, and `eval_data` or else the held-out part to evaluate on.
 
-    `tokenizer` and `vocabulary_size` are the model's, if it has them already. `options` are
-    `eval_tokens`, `text_field`, `prompt_field` and `completion_field`.
+    `tokenizer` is the model's, if it has one already. `options` are the other fields of `_Args`.
     """
     name = None if isinstance(tokenizer, Tokenizer) else tokenizer
-    args = _read_args(data=data, context=context, tokenizer=name, eval_data=eval_data, **options)
+    args = _read_args(data=data, context=context, tokenizer=name, **options)
     chosen = tokenizer if isinstance(tokenizer, Tokenizer) else args.tokenizer
     corpus = open_corpus(
         args.data, chosen, args.fields, hold_out=not args.eval_data, companion=args.eval_data
@@ -74,12 +89,12 @@ def open_data(
         )
     # The loss is traced once, so training and evaluation batches need the same fields.
     segments = corpus.layout != "text" or other.layout != "text"
-    train = _rows(corpus, corpus.train, args.context, vocabulary_size, segments)
+    train = args.rows(corpus, corpus.train, segments, is_eval=False)
     is_short = corpus.layout == "text" and _token_count(corpus.train) <= args.context
     if is_short or not train:
         raise _too_little_data(corpus, f"train with a context of {args.context}")
     spans = other.shards if args.eval_data else other.held_out
-    held_out = _rows(other, spans, args.context, vocabulary_size, segments, args.eval_rows)
+    held_out = args.rows(other, spans, segments, is_eval=True)
     if args.eval_data and not held_out:
         raise _too_little_data(other, "evaluate")
     return Datasets(train, held_out or None, corpus, bool(args.eval_data))
@@ -92,7 +107,6 @@ def open_eval_data(
     *,
     held_out: bool = False,
     trained_on: str | None = None,
-    vocabulary_size: int | None = None,
     **options: Any,
 ) -> PackedRows:
     """Opens all of `data`, or with `held_out` the part that a job on it does not train on.
@@ -107,8 +121,7 @@ def open_eval_data(
             "--held-out, and name other data, such as the job's eval_data."
         )
     spans = corpus.held_out if held_out else corpus.shards
-    segments = corpus.layout != "text"
-    if not (rows := _rows(corpus, spans, context, vocabulary_size, segments, args.eval_rows)):
+    if not (rows := args.rows(corpus, spans, corpus.layout != "text", is_eval=True)):
         raise _too_little_data(corpus, "evaluate")
     return rows
 
@@ -123,34 +136,6 @@ def _read_args(**given: Any) -> _Args:
     if not args.data:
         raise InputError("args.data is empty. Name a file, a folder or a glob.")
     return args
-
-
-def _rows(
-    corpus: Corpus,
-    spans: Sequence[Span],
-    context: int,
-    vocabulary_size: int | None,
-    segments: bool,
-    max_rows: int | None = None,
-) -> PackedRows:
-    packings: Sequence[ContiguousRows | RecordRows]
-    if corpus.layout == "answers":
-        packings = records = [RecordRows(span, context) for span in spans]
-        shortened = sum(packing.shortened for packing in records)
-        left_out = sum(packing.left_out for packing in records)
-        if shortened or left_out:
-            _log.warning(
-                f"{corpus.name}: in a context of {context}, {shortened:,} "
-                f"{'evaluation' if max_rows else 'training'} records lose the end of their answer, "
-                f"and {left_out:,} are left out because the prompt alone fills it."
-            )
-    else:
-        packings = [ContiguousRows(span, context) for span in spans]
-    limit = vocabulary_size or corpus.tokenizer.vocabulary_size
-    rows = PackedRows(packings, context, limit, segments=segments, max_rows=max_rows)
-    if len(rows) < rows.available:
-        _log.warning(f"{corpus.name}: evaluating {len(rows):,} of {rows.available:,} rows.")
-    return rows
 
 
 def _token_count(spans: Sequence[Span]) -> int:

@@ -24,6 +24,8 @@ from quadriga.lm.model.transformer import Transformer
 from quadriga.train import Mean, Perplexity, Task
 from quadriga.wire.jobs import schema
 
+_DATA_ARGS = ("eval_data", "eval_tokens", "text_field", "prompt_field", "completion_field")
+
 _log = logging.getLogger(__name__)
 
 
@@ -59,17 +61,9 @@ def build(
     completion_field: str | None = None,
 ) -> Task:
     """Builds the task of learning `data`. Sizes default to the pretrained model's, if any."""
-    shape_args = {field.name for field in dataclasses.fields(TransformerConfig)}
-    settings = {name: value for name, value in locals().items() if name in shape_args}
-    open_corpus = functools.partial(
-        open_data,
-        data,
-        eval_data=eval_data,
-        eval_tokens=eval_tokens,
-        text_field=text_field,
-        prompt_field=prompt_field,
-        completion_field=completion_field,
-    )
+    args = dict(locals())
+    settings = {name: args[name] for name in args if name in TransformerConfig.__annotations__}
+    open_corpus = functools.partial(open_data, data, **{name: args[name] for name in _DATA_ARGS})
     if pretrained is None:
         context = TransformerConfig.context if context is None else context
         return _from_scratch(settings, functools.partial(open_corpus, context), tokenizer)

@@ -1,13 +1,11 @@
 """Finds the files behind paths, folders and globs, and tells their formats by their names."""
 
 import glob
-import itertools
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE
 from quadriga.wire.errors import InputError, one_of
@@ -34,8 +32,7 @@ _NOT_DATA = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Inputs(NamedTuple):
     files: list[Path]  # In the order given, and by name within a folder or a glob.
     passed_over: list[Path]
 
@@ -92,7 +89,7 @@ def _expand(pattern: str) -> Inputs:
 
 def _matches(pattern: Path) -> list[Path]:
     """Lists the visible files that match. Brackets in an existing folder's name are literal."""
-    root = next(itertools.dropwhile(lambda folder: not folder.is_dir(), pattern.parents))
+    root = next(filter(Path.is_dir, pattern.parents))
     # Unlike Path.glob, this leaves out hidden files and follows links.
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     paths = sorted(root / name for name in names)

@@ -58,8 +58,7 @@ def open_bin(file: Path, tokenizer: Tokenizer, *, hold_out: bool) -> Corpus:
     if hold_out and file.name == "train.bin" and beside.exists():
         spans = [span, _open(beside, tokenizer)]
         return Corpus(str(file), tokenizer, "text", spans, [span.end, 0], "nanogpt")
-    share = default_eval_share(span.end) if hold_out else 0
-    cut = span.load().held_out_cut(share)
+    cut = span.load().held_out_cut(default_eval_share(span.end)) if hold_out else span.end
     return Corpus(str(file), tokenizer, "text", [span], [cut], "nanogpt")
 
 

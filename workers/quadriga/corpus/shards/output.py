@@ -5,7 +5,7 @@ import dataclasses
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,10 +94,9 @@ def saved_progress(folder: Path, provenance: Provenance, tokenizer: Tokenizer) -
     if not is_finished and not (folder / PROGRESS).exists():
         return SavedProgress()
     try:
-        progress = (
-            SavedProgress() if is_finished else schema.read(SavedProgress, _read(folder / PROGRESS))
-        )
-        old = schema.read(Provenance, _read(folder / PROVENANCE_FILE))
+        saved = {} if is_finished else json.loads((folder / PROGRESS).read_bytes())
+        progress = schema.read(SavedProgress, saved)
+        old = schema.read(Provenance, json.loads((folder / PROVENANCE_FILE).read_bytes()))
         cause = difference(old, provenance, None if is_finished else progress.files + 1)
         if not cause and not recorded_tokenizer(folder).encodes_like(tokenizer):
             cause = "the tokenizer now splits text in another way"
@@ -111,12 +110,6 @@ def saved_progress(folder: Path, provenance: Provenance, tokenizer: Tokenizer) -
     return progress
 
 
-def check_unchanged(paths: Sequence[Path], provenance: Provenance) -> None:
-    for path, version in zip(paths, provenance.inputs, strict=True):
-        if FileVersion.of(path) != version:
-            raise InputError(f"{path} changed while it was read. Run the command again.")
-
-
 def write_json(path: Path, value: Any) -> None:
     """Replaces a file atomically."""
     draft = path.with_name(f".{path.name}")
@@ -125,7 +118,3 @@ def write_json(path: Path, value: Any) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-
-
-def _read(path: Path) -> object:
-    return json.loads(path.read_bytes())

@@ -3,10 +3,10 @@
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from quadriga.corpus.readers.documents import check_fields_are_used, layout_of, texts_of
+from quadriga.corpus.readers.documents import check_fields_are_used, texts_of
 from quadriga.corpus.readers.inputs import find_inputs
 from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards import output
@@ -32,25 +32,6 @@ OnProgress = Callable[[int, int, int], None]
 """Takes the bytes read, the bytes in all, and the tokens written."""
 
 
-@dataclass(frozen=True)
-class TokenizeResult:
-    folder: str
-    tokenizer: str
-    vocabulary_size: int
-    end_of_text: int | None
-    layout: str
-    files: int
-    passed_over: list[str]
-    documents: int
-    blank_records: int
-    repeated_headers: int
-    tokens: int
-    eval_tokens: int
-    reused_tokens: int
-    shards: int
-    fingerprint: str
-
-
 def tokenize(
     patterns: Sequence[str],
     folder: Path,
@@ -60,14 +41,16 @@ def tokenize(
     eval_share: float | None = None,
     overwrite: bool = False,
     on_progress: OnProgress = lambda *_: None,
-) -> TokenizeResult:
+) -> dict[str, Any]:
+    """Returns the summary that `quadriga tokenize` prints."""
     if eval_share is not None and not 0 <= eval_share < 1:
         raise InputError(f"--eval-share is {eval_share}. Use at least 0 and below 1, as in 0.01.")
     inputs = find_inputs(patterns)
     check_fields_are_used(inputs.files, fields)
     versions = tuple(map(FileVersion.of, inputs.files))
     loaded = load_tokenizer(tokenizer, texts_of(inputs.files, fields), "--tokenizer")
-    layout = layout_of(inputs.files, fields)
+    reader = ChunkReader(inputs.files, fields, loaded)
+    layout = reader.layout
     options = {
         "format's version": str(FORMAT_VERSION),
         "choice of fields": ascii(dataclasses.astuple(fields)),
@@ -87,33 +70,33 @@ def tokenize(
         else:
             output.write_json(folder / TOKENIZER_FILE, loaded.to_metadata())
             output.write_json(folder / output.PROVENANCE_FILE, provenance)
-            start = ReadPosition(progress.files, progress.pieces, progress.repeated_headers)
-            reader = ChunkReader(inputs.files, fields, layout, loaded, start)
             index = _write_shards(folder, reader, progress, on_progress)
             if not index.shards[0].tokens:
                 raise InputError(f"{', '.join(patterns)}: there is no text to tokenize.")
-            output.check_unchanged(inputs.files, provenance)
+            for path, version in zip(inputs.files, versions, strict=True):
+                if FileVersion.of(path) != version:
+                    raise InputError(f"{path} changed while it was read. Run the command again.")
             reused = progress.shards
         index = _held_out(index, as_corpus(folder, index, loaded), eval_share)
         output.write_json(folder / INDEX_FILE, index)
         (folder / output.PROGRESS).unlink(missing_ok=True)
-    return TokenizeResult(
-        folder=str(folder),
-        tokenizer=loaded.name,
-        vocabulary_size=loaded.vocabulary_size,
-        end_of_text=None if layout == "text" else loaded.end_of_text,
-        layout=layout,
-        files=len(inputs.files),
-        passed_over=[str(path) for path in inputs.passed_over],
-        documents=sum(entry.starts for entry in index.shards),
-        blank_records=index.blank_records,
-        repeated_headers=index.repeated_headers,
-        tokens=sum(entry.tokens for entry in index.shards),
-        eval_tokens=sum(entry.tokens - entry.held_out_from for entry in index.shards),
-        reused_tokens=sum(entry.tokens for entry in reused),
-        shards=len(index.shards),
-        fingerprint=as_corpus(folder, index, loaded).fingerprint,
-    )
+    return {
+        "folder": str(folder),
+        "tokenizer": loaded.name,
+        "vocabulary_size": loaded.vocabulary_size,
+        "end_of_text": None if layout == "text" else loaded.end_of_text,
+        "layout": layout,
+        "files": len(inputs.files),
+        "passed_over": [str(path) for path in inputs.passed_over],
+        "documents": sum(entry.starts for entry in index.shards),
+        "blank_records": index.blank_records,
+        "repeated_headers": index.repeated_headers,
+        "tokens": sum(entry.tokens for entry in index.shards),
+        "eval_tokens": sum(entry.tokens - entry.held_out_from for entry in index.shards),
+        "reused_tokens": sum(entry.tokens for entry in reused),
+        "shards": len(index.shards),
+        "fingerprint": as_corpus(folder, index, loaded).fingerprint,
+    }
 
 
 def _write_shards(
@@ -122,17 +105,18 @@ def _write_shards(
     type_ = token_type(reader.tokenizer.vocabulary_size)
     writer = ShardWriter(folder, type_, progress.shards)
     tokens, blanks = sum(entry.tokens for entry in progress.shards), progress.blank_records
+    reader.position = ReadPosition(progress.files, progress.pieces, progress.repeated_headers)
     saved_at = time.monotonic()
     for encoded in encode(reader):
         writer.append(encoded)
         tokens, blanks = tokens + len(encoded.tokens), blanks + encoded.blanks
         if time.monotonic() - saved_at >= SAVE_INTERVAL_SECONDS:
             writer.sync()
-            files, chunks, headers = encoded.position
+            files, chunks, headers, _ = encoded.position
             progress = SavedProgress(files, chunks, blanks, tuple(writer.entries), headers)
             output.write_json(folder / output.PROGRESS, progress)
             saved_at = time.monotonic()
-        on_progress(encoded.bytes_read, reader.total_bytes, tokens)
+        on_progress(encoded.position.bytes_read, reader.total_bytes, tokens)
     writer.seal()
     headers = reader.position.repeated_headers
     return ShardIndex(FORMAT_VERSION, reader.layout, type_, blanks, tuple(writer.entries), headers)

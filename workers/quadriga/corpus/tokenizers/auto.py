@@ -4,6 +4,7 @@ The answer is one tokenizer.json with its settings, which the `tokenizers` libra
 Shards and checkpoints record it, so they keep their tokens whatever `transformers` is installed.
 """
 
+import functools
 import json
 import os
 import tempfile
@@ -89,14 +90,8 @@ def _files(theirs: Any) -> dict[str, str]:
 def _agree(ours: Tokenizer, theirs: Any) -> bool:
     if hasattr(model := theirs.backend_tokenizer.model, "dropout"):
         model.dropout = None
-    return all(ours.try_encode(text) == _try_encode(theirs, text) for text in ours.sample_texts())
-
-
-def _try_encode(theirs: Any, text: str) -> list[int] | None:
-    try:
-        return list(theirs(text, add_special_tokens=False, verbose=False)["input_ids"])
-    except Exception:  # The `tokenizers` library raises nothing narrower.
-        return None
+    encode = functools.partial(theirs, add_special_tokens=False, verbose=False)
+    return ours.agrees_with(lambda text: encode(text)["input_ids"])
 
 
 def _not_portable(name: str, theirs: Any) -> InputError:

@@ -4,7 +4,7 @@ import abc
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from quadriga.corpus.optional_imports import require
 from quadriga.wire.errors import InputError
 
 Tokens = NDArray[np.int32]
+Encode = Callable[[str], Iterable[int]]
 
 CUT_CONTEXT = 256
 """This many characters on each side of an offset may affect the tokens there."""
@@ -25,20 +26,14 @@ _SAMPLED_TOKENS = 512
 class Tokenizer(abc.ABC):
     name: str
     vocabulary_size: int
+    vocabulary: Mapping[str, int]
+    """Each token's id, by its spelling in a tokenizer.json."""
 
     prefix: tuple[int, ...] = ()
     """The ids that open every document and prompt, such as Llama's beginning-of-text."""
 
     end_of_text: int | None = None
-
-    @property
-    @abc.abstractmethod
-    def vocabulary(self) -> Mapping[str, int]:
-        """Each token's id, by its spelling in a tokenizer.json."""
-
-    @property
-    def special_ids(self) -> frozenset[int]:
-        return frozenset()
+    special_ids: frozenset[int] = frozenset()
 
     @abc.abstractmethod
     def encode(self, text: str) -> Tokens:
@@ -68,26 +63,14 @@ class Tokenizer(abc.ABC):
 
     def encodes_like(self, other: "Tokenizer") -> bool:
         """Compares the vocabularies by their digests, and the splitting rules on sample texts."""
-        return self.digest == other.digest and all(
-            self.try_encode(text) == other.try_encode(text) for text in self.sample_texts()
-        )
+        return self.digest == other.digest and self.agrees_with(other.encode)
 
-    def suits(self, other: "Tokenizer") -> bool:
-        """Tells whether a model with one of the tokenizers can train on the other's tokens."""
-        return self.encodes_like(other)
-
-    def sample_texts(self) -> list[str]:
-        """Makes a long text of tokens from all over the vocabulary, and some of single tokens."""
+    def agrees_with(self, encode: Encode) -> bool:
+        """Compares a long text of tokens from all over the vocabulary, and some single tokens."""
         ids = range(0, self.vocabulary_size, max(self.vocabulary_size // _SAMPLED_TOKENS, 1))
-        alone = (self.decode([id_]) for id_ in ids[::16])
-        return [self.decode([*ids, *sorted(self.special_ids)]), *alone]
-
-    def try_encode(self, text: str) -> list[int] | None:
-        """Returns None on failure, as a tokenizer with no unknown token may fail on a sample."""
-        try:
-            return list(self.encode(text).tolist())
-        except InputError:
-            return None
+        samples = [[*ids, *sorted(self.special_ids)], *([id_] for id_ in ids[::16])]
+        texts = map(self.decode, samples)
+        return all(_try_encode(self.encode, text) == _try_encode(encode, text) for text in texts)
 
     def first_conflict(self, other: "Tokenizer") -> tuple[int, str, str] | None:
         """Finds the lowest id that stands for different tokens in the two, and both spellings."""
@@ -120,6 +103,7 @@ class Characters(Tokenizer):
     def __init__(self, characters: str) -> None:
         self.characters = characters
         self.vocabulary_size = len(characters)
+        self.vocabulary = {character: id_ for id_, character in enumerate(characters)}
         points = _code_points(characters)
         # The last entry stands for every higher code point.
         self._ids = np.full(points.max(initial=0) + 2, -1, np.int32)
@@ -132,10 +116,6 @@ class Characters(Tokenizer):
         for text in texts:
             seen[_code_points(text)] = True
         return Characters("".join(map(chr, np.flatnonzero(seen))))
-
-    @property
-    def vocabulary(self) -> Mapping[str, int]:
-        return {character: id_ for id_, character in enumerate(self.characters)}
 
     def encode(self, text: str) -> Tokens:
         ids = self._ids.take(_code_points(text), mode="clip")
@@ -161,12 +141,11 @@ class Bytes(Tokenizer):
     name = "byte"
     vocabulary_size = 256
 
-    @property
-    def vocabulary(self) -> Mapping[str, int]:
+    def __init__(self) -> None:
         # GPT-2's alphabet: visible bytes stand for themselves, and the others follow from 256.
         spare = map(chr, range(256, 512))
         symbols = [c if c.isprintable() and c != " " else next(spare) for c in map(chr, range(256))]
-        return {symbol: id_ for id_, symbol in enumerate(symbols)}
+        self.vocabulary = {symbol: id_ for id_, symbol in enumerate(symbols)}
 
     def encode(self, text: str) -> Tokens:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
@@ -204,6 +183,14 @@ def _one_token_each(vocabulary: Mapping[str, int], *, byte_level: bool) -> dict[
         "tokenizer.json": tokenizer.to_str(),
         "tokenizer_config.json": transformers_settings({}),
     }
+
+
+def _try_encode(encode: Encode, text: str) -> list[int] | None:
+    """Returns None on failure, as a tokenizer with no unknown token may fail on a sample."""
+    try:
+        return list(encode(text))
+    except Exception:  # The `tokenizers` library raises nothing narrower.
+        return None
 
 
 def _code_points(text: str) -> NDArray[np.uint32]:

@@ -1,6 +1,5 @@
 """A tokenizer that the `tokenizers` library runs, made from the texts of its files."""
 
-import functools
 import itertools
 import json
 import re
@@ -44,15 +43,9 @@ class HfTokenizer(Tokenizer):
             raise InputError(f"{name} is not a tokenizer that can be read: {error}.") from None
         if isinstance(self._library.model, library.models.BPE):
             self._library.model.dropout = None
+        self.vocabulary = self._library.get_vocab()
+        self.special_ids = frozenset(self._library.get_added_tokens_decoder())
         self.vocabulary_size = max(self.vocabulary.values(), default=-1) + 1
-
-    @functools.cached_property
-    def vocabulary(self) -> Mapping[str, int]:
-        return dict(self._library.get_vocab())
-
-    @property
-    def special_ids(self) -> frozenset[int]:
-        return frozenset(self._library.get_added_tokens_decoder())
 
     def encode(self, text: str) -> Tokens:
         return next(self.encode_batch([text]))
@@ -71,12 +64,10 @@ class HfTokenizer(Tokenizer):
     def find_cut(self, text: str, start: int) -> int | None:
         """Finds a word's end where the text that follows does not change the tokens before."""
         reach = CUT_CONTEXT
-        for match in itertools.islice(
-            _WORD_END.finditer(text, start, len(text) - reach), _CUTS_TRIED
-        ):
-            cut = match.start()
-            alone = self._ids(text[cut - reach : cut])
-            if self._ids(text[cut - reach : cut + reach])[: len(alone)] == alone:
+        word_ends = (match.start() for match in _WORD_END.finditer(text, start, len(text) - reach))
+        for cut in itertools.islice(word_ends, _CUTS_TRIED):
+            alone = self.encode(text[cut - reach : cut])
+            if np.array_equal(self.encode(text[cut - reach : cut + reach])[: len(alone)], alone):
                 return cut
         return None
 
@@ -92,13 +83,6 @@ class HfTokenizer(Tokenizer):
             return ()
         marker = "".join(map(self._library.id_to_token, self.prefix))
         return () if text.lstrip().startswith(marker) and self.prefix[0] in ids else self.prefix
-
-    def suits(self, other: Tokenizer) -> bool:
-        if self.encodes_like(other):
-            return True
-        # 0.1.0 made another digest of the same folder, and its shards and checkpoints stay in use.
-        is_older = isinstance(other, HfTokenizer) and "0.1.0" in (self.origin, other.origin)
-        return is_older and self.first_conflict(other) is None
 
     def to_metadata(self) -> dict[str, Any]:
         return {"tokenizer": {"name": self.name, "files": self.files, "origin": self.origin}}
@@ -136,9 +120,6 @@ class HfTokenizer(Tokenizer):
         probe = self._library.normalizer.normalize_str(_PROBE) if self._library.normalizer else None
         return sorted(self.vocabulary.items()), probe or _PROBE, self.prefix
 
-    def _ids(self, text: str) -> list[int]:
-        return list(self.encode(text).tolist())
-
     def _find_prefix(self) -> tuple[int, ...]:
         """Finds the ids that the tokenizer's post-processor puts before a text."""
         marked = self._library.encode(self._library.id_to_token(0) or "")
@@ -146,17 +127,19 @@ class HfTokenizer(Tokenizer):
         return tuple(marked.ids[: len(list(opening))])
 
     def _find_end_of_text(self) -> int | None:
-        token = self.settings(SETTINGS).get("eos_token")
         ids = self.settings("config.json").get("eos_token_id")
-        if token:
+        if token := self.settings(SETTINGS).get("eos_token"):
             named = [_spelling(token)]
-        elif ids is not None:
-            named = [self._library.id_to_token(id_) for id_ in np.atleast_1d(ids).tolist()]
         else:
-            named = []
+            named = [self._library.id_to_token(id_) for id_ in listed_ids(ids)]
         usual = () if self.origin == "transformers" else _USUAL_ENDS
         found = (self._library.token_to_id(name) for name in (*named, *usual) if name)
         return next((int(id_) for id_ in found if id_ is not None), None)
+
+
+def listed_ids(setting: int | list[int] | None) -> list[int]:
+    """Reads a setting such as eos_token_id, which may hold one id, several or none."""
+    return [] if setting is None else setting if isinstance(setting, list) else [setting]
 
 
 def _spelling(setting: object) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quadriga.corpus.readers.decoding import open_file
-from quadriga.corpus.readers.documents import Document, Layout, place_of, read_documents
+from quadriga.corpus.readers.documents import Document, layout_of, place_of, read_documents
 from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.tokenizers.base import CUT_CONTEXT, Tokenizer
 from quadriga.wire.errors import InputError
@@ -32,49 +32,36 @@ class ReadPosition(NamedTuple):
     files: int = 0
     chunks: int = 0
     repeated_headers: int = 0  # In the files that are done.
+    bytes_read: int = 0  # Only to show progress. Resuming does not need it.
 
 
 class ChunkReader:
     """Yields the chunks of all files from a position on. They depend on the arguments alone."""
 
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        fields: FieldNames,
-        layout: Layout,
-        tokenizer: Tokenizer,
-        start: ReadPosition,
-    ) -> None:
-        self.layout, self.tokenizer = layout, tokenizer
+    def __init__(self, paths: Sequence[Path], fields: FieldNames, tokenizer: Tokenizer) -> None:
+        self.layout, self.tokenizer = layout_of(paths, fields), tokenizer
         self._paths, self._fields = paths, fields
-        self._files, self._chunks, self._headers = start
-        self._sizes = [path.stat().st_size for path in paths]
-        self.bytes_read, self.total_bytes = sum(self._sizes[: start.files]), sum(self._sizes)
-
-    @property
-    def position(self) -> ReadPosition:
-        """The position just after the chunk that was yielded last."""
-        return ReadPosition(self._files, self._chunks, self._headers)
+        self.position = ReadPosition()  # Just after the last chunk yielded. Set it to resume.
+        self._offsets = [0, *itertools.accumulate(path.stat().st_size for path in paths)]
+        self.total_bytes = self._offsets[-1]
 
     def __iter__(self) -> Iterator[TextChunk]:
-        for path in self._paths[self._files :]:
-            file_start, self._headers_in_file = self.bytes_read, 0
+        for path in self._paths[self.position.files :]:
+            files, skipped, headers, _ = self.position
+            self._headers, read = headers, self._offsets[files]
             with open_file(path) as file:
                 documents = read_documents(path, file, self._fields)
                 chunks = (chunk for document in documents for chunk in self._cut(path, document))
-                for chunk in itertools.islice(chunks, self._chunks, None):
-                    self._chunks += 1
-                    if not file.closed:
-                        self.bytes_read = file_start + file.tell()
+                for done, chunk in itertools.islice(enumerate(chunks, 1), skipped, None):
+                    read = read if file.closed else self._offsets[files] + file.tell()
+                    self.position = ReadPosition(files, done, headers, read)
                     yield chunk
-            self.bytes_read = file_start + self._sizes[self._files]
-            self._files, self._chunks = self._files + 1, 0
-            self._headers += self._headers_in_file
+            self.position = ReadPosition(files + 1, 0, self._headers, self._offsets[files + 1])
 
     def _cut(self, path: Path, document: Document) -> Iterator[TextChunk]:
         line, blocks, prompt, is_header = document
         if is_header:
-            self._headers_in_file += 1
+            self._headers += 1
             return
         if (prompt is not None) != (self.layout == "answers"):
             raise InputError(

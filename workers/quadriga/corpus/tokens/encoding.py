@@ -35,14 +35,13 @@ class EncodedChunks(NamedTuple):
     ends: Offsets  # A shard may end only where a chunk does.
     blanks: int
     position: ReadPosition  # Reading resumes here after these chunks.
-    bytes_read: int
 
 
 def encode(reader: ChunkReader) -> Iterator[EncodedChunks]:
     with ThreadPoolExecutor(_BATCHES_AT_ONCE, thread_name_prefix="encode") as pool:
         running: deque[Future[EncodedChunks]] = deque()
         for chunks in _batches(reader):
-            running.append(pool.submit(_encode, chunks, reader, reader.position, reader.bytes_read))
+            running.append(pool.submit(_encode, chunks, reader, reader.position))
             if len(running) > _BATCHES_AT_ONCE:
                 yield running.popleft().result()
         for future in running:
@@ -61,9 +60,7 @@ def _batches(reader: ChunkReader) -> Iterator[list[TextChunk]]:
     yield batch
 
 
-def _encode(
-    chunks: list[TextChunk], reader: ChunkReader, after: ReadPosition, bytes_read: int
-) -> EncodedChunks:
+def _encode(chunks: list[TextChunk], reader: ChunkReader, after: ReadPosition) -> EncodedChunks:
     tokenizer = reader.tokenizer
     filled = [chunk for chunk in chunks if chunk.text]
     ids = tokenizer.encode_batch([text for chunk in filled for text in _texts(chunk)])
@@ -96,9 +93,7 @@ def _encode(
         parts += own
         ends.append(size)
     offsets = np.array(starts, np.int64), np.array(answers, np.int64), np.array(ends, np.int64)
-    return EncodedChunks(
-        np.concatenate(parts), *offsets, len(chunks) - len(ends), after, bytes_read
-    )
+    return EncodedChunks(np.concatenate(parts), *offsets, len(chunks) - len(ends), after)
 
 
 def _texts(chunk: TextChunk) -> tuple[str, ...]:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from quadriga.train.core.arrays import Weights
+from quadriga.lm.lazy_arrays import transposed
+from quadriga.train.core.arrays import Sliceable, Weights
 from quadriga.wire.errors import InputError, suggest
 
 Settings = Mapping[str, Any]
@@ -69,8 +70,10 @@ class Family:
         prefix = self.body_prefix + (f"{self.blocks_name}.{layer}." if layer else "")
         return f"{prefix}{self.module_names[module]}.{'bias' if kind == 'bias' else 'weight'}"
 
-    def is_transposed(self, leaf: str) -> bool:
-        return leaf == "head/kernel" or (leaf.endswith("/kernel") and self.transposes_kernels)
+    def oriented(self, leaf: str, array: Sliceable) -> Sliceable:
+        """Converts one of our leaves to the way round that `transformers` stores it, or back."""
+        is_linear = leaf == "head/kernel" or (leaf.endswith("/kernel") and self.transposes_kernels)
+        return transposed(array) if is_linear else array
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokenizers.choice import load_tokenizer
-from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
+from quadriga.corpus.tokenizers.hugging_face import HfTokenizer, listed_ids
 from quadriga.corpus.tokens.corpus import Corpus
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.files import read_json
@@ -37,7 +37,8 @@ class Generation:
 
     @property
     def stop_tokens(self) -> list[int]:
-        return _ids((self.generation_config or {}).get(_STOPS)) or _ids(self.config.get(_STOPS))
+        preferred = listed_ids((self.generation_config or {}).get(_STOPS))
+        return preferred or listed_ids(self.config.get(_STOPS))
 
     def to_metadata(self) -> dict[str, Any]:
         return {"config": self.config, "generation_config": self.generation_config}
@@ -49,9 +50,8 @@ def from_scratch(tokenizer: Tokenizer) -> Generation:
 
 
 def pretrained_generation(model: str) -> Generation:
-    return Generation(
-        _generation_keys(read_json(model, settings.FILE) or {}), read_json(model, FILE)
-    )
+    config = read_json(model, settings.FILE) or {}
+    return Generation(_generation_keys(config), read_json(model, FILE))
 
 
 def fine_tuned(model: str, corpus: Corpus, has_own_tokenizer: bool) -> Generation:
@@ -98,7 +98,7 @@ def completed(generation: Generation) -> Generation:
         return generation
     if file is None:
         return generation
-    trained = [id_ for id_ in generation.stop_tokens if id_ not in _ids(recorded.get(_STOPS))]
+    trained = [id_ for id_ in generation.stop_tokens if id_ not in listed_ids(recorded.get(_STOPS))]
     return _with_stops(Generation(generation.config, file), trained)
 
 
@@ -114,7 +114,7 @@ def _keeps_meaning(stops: list[int], model: str, tokenizer: Tokenizer) -> bool:
 
 def _with_stops(generation: Generation, ids: int | list[int] | None) -> Generation:
     stops = generation.stop_tokens
-    if not (new := [id_ for id_ in _ids(ids) if id_ not in stops]):
+    if not (new := [id_ for id_ in listed_ids(ids) if id_ not in stops]):
         return generation
     published = generation.generation_config
     file = generation.config if published is None else published
@@ -127,7 +127,3 @@ def _generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_ids(content: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in content.items() if not _TOKEN_IDS.fullmatch(key)}
-
-
-def _ids(value: int | list[int] | None) -> list[int]:
-    return [] if value is None else value if isinstance(value, list) else [value]

@@ -11,9 +11,9 @@ import numpy as np
 from quadriga.lm.families import HEAD
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.files import find_file, open_tensors, read_json
-from quadriga.lm.lazy_arrays import stack_layers, transposed
+from quadriga.lm.lazy_arrays import stack_layers
 from quadriga.lm.model.config import TransformerConfig
-from quadriga.lm.model.weight_shapes import leaf_shapes, listed
+from quadriga.lm.model.transformer import leaf_shapes
 from quadriga.train.core.arrays import Sliceable, Weights
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
@@ -23,6 +23,7 @@ _ADJUSTABLE_ARGS = ("context", "dropout", "scan", "remat")
 _DERIVED_BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 """Older checkpoints store the causal mask and the rotary rates, and `transformers` skips them."""
 _ROWS_COMPARED_AT_ONCE = 4096
+_MAX_LISTED = 4
 
 
 def pretrained_config(model: str, args: Mapping[str, Any]) -> TransformerConfig:
@@ -64,10 +65,7 @@ def pretrained_weights(model: str, config: TransformerConfig) -> Weights:
     _refuse_any(model, "lacks tensors", names.values() - tensors.keys())
     quantized = [name for name, x in tensors.items() if not jnp.issubdtype(x.dtype, jnp.floating)]
     _refuse_any(model, "has tensors that are not floats of 16 bits or more", quantized)
-    weights = {
-        ours: transposed(tensors[theirs]) if family.is_transposed(ours) else tensors[theirs]
-        for ours, theirs in names.items()
-    }
+    weights = {ours: family.oriented(ours, tensors[theirs]) for ours, theirs in names.items()}
     misshapen = [names[name] for name, shape in shapes.items() if weights[name].shape != shape]
     _refuse_any(model, "has tensors of the wrong shape", misshapen)
     if copies & tensors.keys() and not _are_equal(tensors[HEAD], weights["embed/embedding"]):
@@ -76,6 +74,11 @@ def pretrained_weights(model: str, config: TransformerConfig) -> Weights:
             f"Set it to false in {settings.FILE}."
         )
     return stack_layers(weights) if config.scan else weights
+
+
+def listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(sorted(names)[:_MAX_LISTED]) + more
 
 
 def _are_equal(first: Sliceable, second: Sliceable) -> bool:

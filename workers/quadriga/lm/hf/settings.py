@@ -86,7 +86,8 @@ def _take_rotary_settings(rest: dict[str, Any], origin: str) -> dict[str, Any]:
     older, newer = rest.pop("rope_scaling", None), rest.pop("rope_parameters", None)
     if not isinstance(rope := older or newer or {}, dict):
         _refuse(origin, "rope_scaling" if older else "rope_parameters", rope, "Use a mapping.")
-    rope = {"rope_type" if key == "type" else key: value for key, value in rope.items()}
+    rope = dict(rope)
+    rope.setdefault("rope_type", rope.pop("type", "default"))  # The newer name wins.
     theta = rope.pop("rope_theta", rest.pop("rope_theta", None))
     scaling = None
     if rope.get("rope_type") == "llama3":

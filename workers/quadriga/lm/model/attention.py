@@ -122,15 +122,10 @@ def splash(
     from jax.experimental.pallas.ops.tpu import splash_attention as pallas
 
     heads, length, size = q.shape[1:]
-    block = math.gcd(length, _SPLASH_BLOCKS[1])
-    sizes = pallas.BlockSizes(
-        block_q=block,
-        block_kv=block,
-        block_q_dkv=block,
-        block_kv_dkv=block,
-        block_q_dq=block,
-        block_kv_dq=block,
-    )
+    # The forward kernel and the two backward ones all take the same blocks.
+    names = [f"block_{axis}{kernel}" for axis in ("q", "kv") for kernel in ("", "_dkv", "_dq")]
+    blocks: dict[str, Any] = dict.fromkeys(names, math.gcd(length, _SPLASH_BLOCKS[1]))
+    sizes = pallas.BlockSizes(**blocks)
     causal = pallas.MultiHeadMask([pallas.CausalMask((length, length))] * heads)
     kernel = pallas.make_splash_mha_single_device(causal, block_sizes=sizes, interpret=interpret)
     documents = None if segments is None else pallas.SegmentIds(segments, segments)

@@ -68,7 +68,27 @@ class TransformerConfig:
         }
         for name, value in derived.items():
             object.__setattr__(self, name, value)
-        self._check()
+        if self.heads % self.kv_heads:
+            raise InputError(
+                f"args.kv_heads is {self.kv_heads}. Use a divisor of the {self.heads} heads."
+            )
+        if self.context > self.max_positions:
+            raise InputError(
+                f"args.context is {self.context}. The model takes {self.max_positions} at most."
+            )
+        if features.rotary_positions and self.head_size % 2:
+            raise InputError(f"args.head_size is {self.head_size}. Use an even number.")
+        is_changed = {
+            "kv_heads": self.kv_heads != self.heads,
+            "head_size": self.head_size * self.heads != self.width,
+            "rope_theta": self.rope_theta != TransformerConfig.rope_theta,
+        }
+        for arg in filter(is_changed.__getitem__, self.family.fixed_args):
+            others = [name for name, f in architectures().items() if arg not in f.fixed_args]
+            raise InputError(
+                f"{self.architecture} has no args.{arg}. Remove it, or use the architecture "
+                f"{one_of(others)}."
+            )
 
     @property
     def family(self) -> Family:
@@ -89,26 +109,3 @@ class TransformerConfig:
         block = self.width * (2 * q_width + 2 * kv_width + self.mlp_matrices * self.mlp_width)
         weights = self.layers * block + self.width * self.vocabulary_size
         return 6 * weights + 12 * self.layers * q_width * self.context
-
-    def _check(self) -> None:
-        if self.heads % self.kv_heads:
-            raise InputError(
-                f"args.kv_heads is {self.kv_heads}. Use a divisor of the {self.heads} heads."
-            )
-        if self.context > self.max_positions:
-            raise InputError(
-                f"args.context is {self.context}. The model takes {self.max_positions} at most."
-            )
-        if self.features.rotary_positions and self.head_size % 2:
-            raise InputError(f"args.head_size is {self.head_size}. Use an even number.")
-        is_changed = {
-            "kv_heads": self.kv_heads != self.heads,
-            "head_size": self.head_size * self.heads != self.width,
-            "rope_theta": self.rope_theta != TransformerConfig.rope_theta,
-        }
-        for arg in filter(is_changed.__getitem__, self.family.fixed_args):
-            others = [name for name, f in architectures().items() if arg not in f.fixed_args]
-            raise InputError(
-                f"{self.architecture} has no args.{arg}. Remove it, or use the architecture "
-                f"{one_of(others)}."
-            )

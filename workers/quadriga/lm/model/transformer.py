@@ -6,7 +6,8 @@ They are in the job's precision, and weights are cast to it where they are used.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,12 @@ from quadriga.lm.model.attention import attention
 from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.kernels import gelu, matmul, normalize
 from quadriga.train.core.precision import compute_dtype
+from quadriga.train.core.tree_paths import named_leaves
 from quadriga.train.parallel.mesh import TENSOR_AXIS
 
 Keys = Iterator[jax.Array]
+Role = Literal["qkv", "hidden", "output"]
+"""An output layer writes to the residual stream, and so starts small."""
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """Computes attention from queries, keys and values, each [batch, head, position, feature]."""
 
@@ -38,15 +42,10 @@ def split_along(*axes: str | None) -> dict[str, Any]:
 
 class Linear(nnx.Module):
     def __init__(
-        self,
-        config: TransformerConfig,
-        shape: tuple[int, int],
-        key: jax.Array,
-        *,
-        last: bool,
-        bias: bool,
+        self, config: TransformerConfig, shape: tuple[int, int], keys: Keys, role: Role
     ) -> None:
-        """`last` marks a layer that writes to the residual stream, and so starts small."""
+        last = role == "output"
+        bias = config.features.biases or (role == "qkv" and config.qkv_bias)
         if config.features.zero_init:
             deviation = 0.0 if last else 1 / math.sqrt(shape[0])
         else:
@@ -54,7 +53,7 @@ class Linear(nnx.Module):
         # Splitting one layer by columns and the next by rows needs only one all-reduce.
         rows, columns = (TENSOR_AXIS, None) if last else (None, TENSOR_AXIS)
         stack = (None,) if config.scan else ()
-        kernel = deviation * jax.random.normal(key, shape)
+        kernel = deviation * jax.random.normal(next(keys), shape)
         self.kernel = nnx.Param(kernel, **split_along(*stack, rows, columns))
         self.bias = nnx.Param(jnp.zeros(shape[1]), **split_along(*stack, columns)) if bias else None
 
@@ -93,18 +92,16 @@ def rotate(x: jax.Array, rotation: Any) -> jax.Array:
 
 class Attention(nnx.Module):
     def __init__(self, config: TransformerConfig, keys: Keys) -> None:
-        self.config, width, biases = config, config.width, config.features.biases
+        self.config, width = config, config.width
         q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
-        widths, bias = (q_width, kv_width, kv_width), biases or config.qkv_bias
+        widths = (q_width, kv_width, kv_width)
         if config.features.fused_qkv:
-            self.qkv = Linear(config, (width, sum(widths)), next(keys), last=False, bias=bias)
+            self.qkv = Linear(config, (width, sum(widths)), keys, "qkv")
         else:
-            self.q, self.k, self.v = (
-                Linear(config, (width, size), next(keys), last=False, bias=bias) for size in widths
-            )
+            self.q, self.k, self.v = (Linear(config, (width, size), keys, "qkv") for size in widths)
         if config.qk_norm:
             self.q_norm, self.k_norm = (Norm(config, config.head_size) for _ in "qk")
-        self.out = Linear(config, (q_width, width), next(keys), last=True, bias=biases)
+        self.out = Linear(config, (q_width, width), keys, "output")
 
     def __call__(self, x: jax.Array, rotation: Any, attend: Attend) -> jax.Array:
         config, length, size = self.config, rotation.shape[1], self.config.head_size
@@ -125,11 +122,11 @@ class Attention(nnx.Module):
 
 class Mlp(nnx.Module):
     def __init__(self, config: TransformerConfig, keys: Keys) -> None:
-        self.config, shape, bias = config, (config.width, config.mlp_width), config.features.biases
+        self.config, shape = config, (config.width, config.mlp_width)
         if config.features.gated_mlp:
-            self.gate = Linear(config, shape, next(keys), last=False, bias=bias)
-        self.up = Linear(config, shape, next(keys), last=False, bias=bias)
-        self.down = Linear(config, shape[::-1], next(keys), last=True, bias=bias)
+            self.gate = Linear(config, shape, keys, "hidden")
+        self.up = Linear(config, shape, keys, "hidden")
+        self.down = Linear(config, shape[::-1], keys, "output")
 
     def __call__(self, x: jax.Array) -> jax.Array:
         features = self.config.features
@@ -209,10 +206,8 @@ class Transformer(nnx.Module):
         stream = None if self.dropout.deterministic else self.dropout.rngs
         keys = None if stream is None else jax.random.split(stream(), config.layers)
 
-        def layer(
-            x: jax.Array, block_and_key: tuple[TransformerBlock, Any]
-        ) -> tuple[jax.Array, None]:
-            block, key = block_and_key
+        def layer(x: jax.Array, inputs: tuple[TransformerBlock, Any]) -> tuple[jax.Array, None]:
+            block, key = inputs
             return block(x, rotation, lambda q, k, v: attention(q, k, v, segments), key), None
 
         if needs_remat(config, x):
@@ -222,6 +217,15 @@ class Transformer(nnx.Module):
         for index, block in enumerate(self.blocks):
             x, _ = layer(x, (block, None if keys is None else keys[index]))
         return self.final_norm(x)
+
+
+def abstract_model(config: TransformerConfig) -> Any:
+    """Builds the model with a ShapeDtypeStruct for each weight, and without dropout's state."""
+    return jax.eval_shape(lambda: Transformer(replace(config, dropout=0.0), nnx.Rngs(0)))
+
+
+def leaf_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
+    return {name: leaf.shape for name, leaf in named_leaves(abstract_model(config), "").items()}
 
 
 def positions_in_documents(segments: jax.Array) -> jax.Array:

@@ -14,7 +14,6 @@ from quadriga.corpus.optional_imports import require
 from quadriga.corpus.tokenizers.auto import check_read_back
 from quadriga.lm.hf import generation, settings
 from quadriga.lm.hf.files import INDEX
-from quadriga.lm.lazy_arrays import transposed
 from quadriga.lm.tools.stored import StoredModel, open_model
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.core.arrays import Sliceable
@@ -26,11 +25,7 @@ FILE_BYTES = 10**9
 
 
 def export(
-    checkpoint: str,
-    folder: str,
-    ema: bool | None = None,
-    dtype: str = "float32",
-    file_bytes: int = FILE_BYTES,
+    checkpoint: str, folder: str, ema: bool | None = None, dtype: str = "float32"
 ) -> dict[str, Any]:
     """Takes the averaged weights by default if the job kept any, since it evaluated those."""
     target = Path(folder).expanduser()
@@ -43,21 +38,21 @@ def export(
         target.mkdir(parents=True, exist_ok=True)
         # Staged, so that a failure leaves nothing that looks like a model.
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target) as staging:
-            _write(stored, Path(staging), dtype, file_bytes)
+            _write(stored, Path(staging), dtype)
             for file in sorted(Path(staging).iterdir(), key=lambda f: f.name == settings.FILE):
                 file.rename(target / file.name)
     except OSError as error:
         raise InputError(f"The export to {folder} failed: {error}.") from None
     return {
         "folder": str(target.absolute()),
-        "architecture": settings.write_settings(stored.config)["architectures"][0],
+        "architecture": stored.config.family.class_name,
         "dtype": dtype,
         "ema": stored.is_averaged,
         "bytes": sum(file.stat().st_size for file in target.rglob("*") if file.is_file()),
     }
 
 
-def _write(stored: StoredModel, folder: Path, dtype: str, file_bytes: int) -> None:
+def _write(stored: StoredModel, folder: Path, dtype: str) -> None:
     config, family, tokenizer = stored.config, stored.config.family, stored.tokenizer
     tokenizer.save(folder)
     kept = generation.completed(stored.generation)
@@ -67,14 +62,14 @@ def _write(stored: StoredModel, folder: Path, dtype: str, file_bytes: int) -> No
         (folder / generation.FILE).write_text(json.dumps(kept.generation_config, indent=2))
     check_read_back(tokenizer, folder)
     tensors = {
-        family.tensor_name(name): transposed(array) if family.is_transposed(name) else array
+        family.tensor_name(name): family.oriented(name, array)
         for name, array in family.exported_weights(stored.weights, vars(config)).items()
     }
     split = require("huggingface_hub", "Exporting").split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: math.prod(tensor.shape) * jnp.dtype(dtype).itemsize,
         filename_pattern="model{suffix}.safetensors",
-        max_shard_size=file_bytes,
+        max_shard_size=FILE_BYTES,
     )
     for file, names in split.filename_to_tensors.items():
         _save({name: _cast(name, tensors[name], dtype) for name in names}, folder / file)

@@ -11,11 +11,10 @@ from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokenizers.choice import load_tokenizer, tokenizer_from_metadata
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.generation import Generation, pretrained_generation, recorded_generation
-from quadriga.lm.hf.pretrained import pretrained_config, pretrained_weights
+from quadriga.lm.hf.pretrained import listed, pretrained_config, pretrained_weights
 from quadriga.lm.lazy_arrays import unstack_layers
 from quadriga.lm.model.config import TransformerConfig
-from quadriga.lm.model.transformer import Transformer
-from quadriga.lm.model.weight_shapes import abstract_model, checked_weights
+from quadriga.lm.model.transformer import Transformer, abstract_model, leaf_shapes
 from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.core.arrays import Weights
@@ -24,6 +23,7 @@ from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.spec import JOB_ID
 
+_DROPOUT_STATE = "dropout/rngs/"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -69,6 +69,25 @@ def open_model(location: str, ema: bool | None = None) -> StoredModel:
         ema,
         manifest.data.get("fingerprint"),
     )
+
+
+def checked_weights(stored: Weights, config: TransformerConfig, origin: str) -> Weights:
+    """Refuses the weights of a task that changed the model, as by adding an adapter."""
+    shapes = leaf_shapes(config)
+    weights = {name: x for name, x in stored.items() if not name.startswith(_DROPOUT_STATE)}
+    faults = {
+        "has extra leaves": weights.keys() - shapes.keys(),
+        "lacks the leaves": shapes.keys() - weights.keys(),
+        "has another shape for": [
+            n for n, x in weights.items() if shapes.get(n, x.shape) != x.shape
+        ],
+    }
+    if found := [f"{fault} {listed(names)}" for fault, names in faults.items() if names]:
+        raise InputError(
+            f"{origin} is not the model that `task: lm` builds: it {', and '.join(found)}. Only "
+            "its own task can run it. Read its weights with load_params."
+        )
+    return weights
 
 
 def _is_from_transformers(location: str) -> bool:
