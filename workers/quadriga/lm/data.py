@@ -78,7 +78,7 @@ def open_data(
     """
     name = None if isinstance(tokenizer, Tokenizer) else tokenizer
     args = _read_args(data=data, context=context, tokenizer=name, **options)
-    chosen = tokenizer if isinstance(tokenizer, Tokenizer) else args.tokenizer
+    chosen = args.tokenizer or tokenizer
     corpus = open_corpus(
         args.data, chosen, args.fields, hold_out=not args.eval_data, companion=args.eval_data
     )

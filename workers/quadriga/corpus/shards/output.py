@@ -56,8 +56,8 @@ class SavedProgress:
 def difference(old: Provenance, new: Provenance, files_begun: int | None) -> str | None:
     """Says why earlier work cannot be reused, if so. Files not yet begun may have changed."""
     before, after = old.inputs[:files_begun], new.inputs[:files_begun]
-    for version in sorted(set(before) ^ set(after), key=lambda version: version.path):
-        return f"{version.path} was changed, added or left out"
+    if changed := set(before) ^ set(after):
+        return f"{min(version.path for version in changed)} was changed, added or left out"
     if before != after:
         return "the files were in another order"
     for name, value in new.options.items():

@@ -8,13 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quadriga.corpus.shards.format import (
-    COLUMNS,
-    ShardEntry,
-    check_sizes,
-    column_paths,
-    shard_files,
-)
+from quadriga.corpus.shards.format import ShardEntry, check_sizes, column_paths, shard_files
 from quadriga.corpus.tokens.corpus import OFFSET_TYPE, digest_of
 from quadriga.corpus.tokens.encoding import EncodedChunks
 
@@ -75,9 +69,10 @@ class ShardWriter:
             (encoded.starts[own] + entry.tokens - begin).astype(OFFSET_TYPE),
             (encoded.answers[own] + entry.tokens - begin).astype(OFFSET_TYPE),
         )
-        lengths = {}
-        for name, path, column in zip(COLUMNS, self._paths, columns, strict=True):
+        for path, column in zip(self._paths, columns, strict=True):
             with path.open("ab") as file:
                 file.write(column.data)
-            lengths[name] = getattr(entry, name) + len(column)
-        self.entries[-1] = dataclasses.replace(entry, **lengths)
+        tokens, starts, answers = map(len, columns)
+        self.entries[-1] = ShardEntry(
+            entry.tokens + tokens, entry.starts + starts, entry.answers + answers
+        )

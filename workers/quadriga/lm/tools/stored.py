@@ -75,12 +75,11 @@ def checked_weights(stored: Weights, config: TransformerConfig, origin: str) -> 
     """Refuses the weights of a task that changed the model, as by adding an adapter."""
     shapes = leaf_shapes(config)
     weights = {name: x for name, x in stored.items() if not name.startswith(_DROPOUT_STATE)}
+    misshapen = [name for name, x in weights.items() if shapes.get(name, x.shape) != x.shape]
     faults = {
         "has extra leaves": weights.keys() - shapes.keys(),
         "lacks the leaves": shapes.keys() - weights.keys(),
-        "has another shape for": [
-            n for n, x in weights.items() if shapes.get(n, x.shape) != x.shape
-        ],
+        "has another shape for": misshapen,
     }
     if found := [f"{fault} {listed(names)}" for fault, names in faults.items() if names]:
         raise InputError(
