@@ -63,14 +63,15 @@ def build(
     """Builds the task of learning `data`. Sizes default to the pretrained model's, if any."""
     args = dict(locals())
     settings = {name: args[name] for name in args if name in TransformerConfig.__annotations__}
-    open_corpus = functools.partial(open_data, data, **{name: args[name] for name in _DATA_ARGS})
+    options = {name: args[name] for name in _DATA_ARGS}
     if pretrained is None:
         context = TransformerConfig.context if context is None else context
-        return _from_scratch(settings, functools.partial(open_corpus, context), tokenizer)
+        return _from_scratch(settings, lambda t: open_data(data, context, t, **options), tokenizer)
     model = str(pretrained)
     config = pretrained_config(model, settings)
     own = None if tokenizer else load_tokenizer(model)
-    datasets = open_corpus(config.context, own or tokenizer, vocabulary_size=config.vocabulary_size)
+    options["vocabulary_size"] = config.vocabulary_size
+    datasets = open_data(data, config.context, own or tokenizer, **options)
     generation = fine_tuned(model, datasets.corpus, own is not None)
     # Shards carry a tokenizer with the same ids, but perhaps without the model's chat template.
     task = _task(config, datasets, own or datasets.corpus.tokenizer, generation)
