@@ -58,7 +58,7 @@ def state_share() -> Result:
 
 def peak_of_gpt2() -> Result:
     trainer = trainer_for(GPT2 | {"context": 1024}, jax.devices()[:1], batch_size=8)
-    ours, naive = footprint_of(trainer.compile_ahead()).total, _naive_gpt2().total
+    ours, naive = footprint_of(trainer.lower_ahead().compile()).total, _naive_gpt2().total
     detail = f"{ours / 1e9:.2f} GB against {naive / 1e9:.2f} GB, both in float32"
     return Result("peak of GPT-2 124M against the naive step", ours / naive, "≤", 1 / 3, detail)
 
@@ -89,7 +89,7 @@ def llama_8b() -> Result:
     model = LLAMA_8B | {"context": 8192, "scan": True, "remat": True}
     keys = {"batch_size": 64, "parallelism": FSDP, "precision": "bfloat16"}
     trainer = trainer_for(model, jax.devices(), **keys)
-    needed = footprint_of(trainer.compile_ahead())
+    needed = footprint_of(trainer.lower_ahead().compile())
     count = sum(math.prod(split.shape) for split in trainer.plan.parallel.partitions.values())
     detail = f"{count / 1e9:.2f}B parameters; {needed.arguments / 1e9:.1f} GB of it is state"
     return Result("8B llama on 64 devices, GB on each", needed.total / 1e9, "≤", 24, detail)

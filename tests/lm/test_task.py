@@ -45,7 +45,7 @@ def test_losses_norms_and_weights_match(text, model, parallelism):
 def test_under_tensor_a_llama_exchanges_activations_and_never_gathers_a_matrix(text):
     task = build(text, architecture="llama", layers=1, heads=2, width=24, mlp_width=40, context=7)
     planned = plan_for(task, devices=4, parallelism=TENSOR, batch_size=2)
-    program = Trainer(*planned, jax.devices()).compile_ahead().as_text()
+    program = Trainer(*planned, jax.devices()).lower_ahead().compile().as_text()
     gathered = re.findall(r"f32\[([\d,]*)\]\S* all-gather\(", program)
     assert " all-reduce(" in program
     assert not {"24,24", "24,40", "40,24"} & set(gathered)

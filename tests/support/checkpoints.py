@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from quadriga.train.checkpoints.format import Manifest
+from quadriga.train.checkpoints.index import checkpoint_ids
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.checkpoints.resuming import claim_together, newest_sound
 from quadriga.train.checkpoints.snapshot import Copier
-from quadriga.train.checkpoints.store import CheckpointStore, checkpoint_ids
+from quadriga.train.checkpoints.store import CheckpointStore
 from quadriga.train.core.arrays import Placed
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.storage import Folder

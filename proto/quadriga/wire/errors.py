@@ -1,7 +1,7 @@
 """The error for input that a person has to correct."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 IMPORT_FAILURE = "Quadriga cannot import its libraries: "
 """Starts the last line of a trainer whose imports fail, so that its agent can report why."""
@@ -22,3 +22,9 @@ def one_of(options: Iterable[object]) -> str:
     """Joins options as "a, b or c"."""
     *others, last = [str(option) for option in options] or ["nothing"]
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    """Joins names as "a, b and 3 more"."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

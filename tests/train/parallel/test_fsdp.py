@@ -52,7 +52,7 @@ def deep_task(model, width, layers):
 
 
 def compiled(task, **keys):
-    return Trainer(*plan_for(task, devices=4, **keys), jax.devices()).compile_ahead()
+    return Trainer(*plan_for(task, devices=4, **keys), jax.devices()).lower_ahead().compile()
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -6,7 +6,7 @@ from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
 from quadriga.train import Task
-from quadriga.train.planning.schedule import rate_factor
+from quadriga.train.planning.optimizer import rate_factor
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import OptimizerSpec
 from tests.support import reference

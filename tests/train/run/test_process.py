@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from quadriga.train import load_params
-from quadriga.train.checkpoints.store import checkpoint_ids
+from quadriga.train.checkpoints.index import checkpoint_ids
 from quadriga.train.core.storage import Folder
 from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire.jobs.spec import parse_spec

@@ -85,7 +85,7 @@ def test_only_a_small_model_with_data_in_arrays_on_one_host_takes_several_steps(
 def test_dispatches_grow_while_steps_are_quick_and_shrink_when_they_are_slow(monkeypatch):
     pace, clock = DispatchSizer(most=16, stops_every=[40]), [1.0]
     monkeypatch.setattr(multi_step.time, "time", lambda: clock[0])
-    dispatches = pace.cut(range(1, 1000))
+    dispatches = pace.split(range(1, 1000))
 
     def take(number, seconds_per_step):
         for steps in itertools.islice(dispatches, number):

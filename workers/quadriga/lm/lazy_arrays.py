@@ -2,27 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from quadriga.train.core.arrays import Sliceable, Weights
+from quadriga.train.core.arrays import LazyArray, Sliceable, Weights
 
 Index = tuple[slice, ...]
 
 _BLOCKS = "blocks/"
-
-
-@dataclass(frozen=True)
-class LazyArray:
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    read: Callable[[Index], Any]
-
-    def __getitem__(self, index: Index, /) -> Any:
-        return self.read(index)
 
 
 def transposed(array: Sliceable) -> LazyArray:

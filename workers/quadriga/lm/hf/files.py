@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from quadriga.corpus.optional_imports import require
 from quadriga.lm.hf import settings
-from quadriga.lm.lazy_arrays import LazyArray
+from quadriga.train.core.arrays import LazyArray
 from quadriga.wire.errors import InputError
 
 WEIGHTS = "model.safetensors"

@@ -11,8 +11,7 @@ from quadriga.lm.data import open_eval_data
 from quadriga.lm.task import loss
 from quadriga.lm.tools.stored import open_model
 from quadriga.train import Task
-from quadriga.train.step.evaluation import Metrics, merge_in_order, values_of
-from quadriga.train.step.trainer import single_device_evaluator
+from quadriga.train.step.evaluation import merge_in_order, single_device_evaluator, values_of
 from quadriga.train.tools.command import run_command
 from quadriga.wire import metric_names as names
 from quadriga.wire.errors import InputError
@@ -36,7 +35,12 @@ def evaluate(
         raise InputError(f"--context is {context}. The model takes {config.max_positions} at most.")
     options |= {"vocabulary_size": config.vocabulary_size, "eval_tokens": max_tokens or sys.maxsize}
     rows = open_eval_data(data, context, stored.tokenizer, trained_on=stored.trained_on, **options)
-    metrics = _measure(stored.load(), rows, min(max(_TOKENS_AT_ONCE // context, 1), len(rows)))
+    model, size = stored.load(), min(max(_TOKENS_AT_ONCE // context, 1), len(rows))
+    evaluator, leaves = single_device_evaluator(Task(lambda _: model, loss, rows), size)
+    console, calls = Console(stderr=True), evaluator.run(leaves, step=0)
+    total, is_hidden = len(evaluator.batches), not console.is_terminal
+    shown = track(calls, "Evaluating", total, console=console, disable=is_hidden)
+    metrics = merge_in_order([microbatch for call, _ in shown for microbatch in call])
     if not (tokens := int(metrics[names.EVAL_LOSS].parts[1])):
         raise InputError(f"{', '.join(data)} has no token to predict. Use more text.")
     values = values_of(metrics)
@@ -47,19 +51,6 @@ def evaluate(
         "context": context,
         "ema": stored.is_averaged,
     }
-
-
-def _measure(model: Any, rows: Any, microbatch_size: int) -> Metrics:
-    evaluator, leaves = single_device_evaluator(Task(lambda _: model, loss, rows), microbatch_size)
-    console, calls = Console(stderr=True), evaluator.run(leaves, step=0)
-    shown = track(
-        calls,
-        "Evaluating",
-        len(evaluator.batches),
-        console=console,
-        disable=not console.is_terminal,
-    )
-    return merge_in_order([metrics for call, _ in shown for metrics in call])
 
 
 if __name__ == "__main__":

@@ -34,3 +34,8 @@ def committed_ids(root: Folder, names: Collection[str]) -> set[CheckpointId]:
 def ids_among(names: Iterable[str]) -> set[CheckpointId]:
     """Picks out the checkpoints among a folder's entries, without Orbax's temporary folders."""
     return {id_ for name in names if (id_ := CheckpointId.parse(name)) and id_.name == name}
+
+
+def checkpoint_ids(root: Folder) -> list[CheckpointId]:
+    """Lists the checkpoints in a job's folder, whether they are whole or not."""
+    return sorted(ids_among(root.names()))

@@ -46,6 +46,7 @@ class Journal(Observer):
     def on_save(self, saved: trainer_pb2.Saved) -> None:
         if not self._keeps_all:
             with contextlib.suppress(OSError):  # The next save tries again.
+                self._store.claim.check()
                 trim(self._store.root)
 
 

@@ -1,12 +1,14 @@
 """Gives a checkpoint's arrays, which are fetched and read only as far as they are sliced."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.parts import Part
-from quadriga.train.checkpoints.tiling import Index, Tiling, block_name, block_part, whole_part
-from quadriga.train.core.arrays import SavedState, Sliceable
+from quadriga.train.checkpoints.tiling import Index, Tiling, block_part, whole_part
+from quadriga.train.core.arrays import LazyArray, SavedState, Sliceable
 from quadriga.train.core.storage import Folder
 
 
@@ -35,8 +37,12 @@ class Contents:
                 self._parts[name].verified()
 
     def state(self) -> SavedState:
+        def lazy(field: str, name: str, tiling: Tiling) -> LazyArray:
+            read = functools.partial(self.read, field, name)
+            return LazyArray(tiling.shape, jnp.dtype(tiling.dtype), read)
+
         return {
-            field: {name: _StoredArray(self, field, name, tiling) for name, tiling in named.items()}
+            field: {name: lazy(field, name, tiling) for name, tiling in named.items()}
             for field, named in self._manifest.tilings.items()
         }
 
@@ -50,17 +56,8 @@ class Contents:
         for block in tiling.blocks():
             if overlap := block.overlap(index):
                 part = self._parts[block_part(field, block.writer)]
-                values[overlap[1]] = part.read(field, block_name(name, block), overlap[0])
+                values[overlap[1]] = part.read(field, block.named(name), overlap[0])
         return values
-
-
-class _StoredArray:
-    def __init__(self, contents: Contents, field: str, name: str, tiling: Tiling) -> None:
-        self._contents, self._field, self._name = contents, field, name
-        self.shape, self.dtype = tiling.shape, jnp.dtype(tiling.dtype)
-
-    def __getitem__(self, index: Index, /) -> np.ndarray:
-        return self._contents.read(self._field, self._name, index)
 
 
 def read_whole(array: Sliceable) -> np.ndarray:

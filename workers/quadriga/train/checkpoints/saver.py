@@ -103,9 +103,8 @@ class Saver(Observer):
             self._stepping_since = time.time()
             self._writing = self._pool.submit(self._lead, snapshot, manifest, pause_seconds)
         elif snapshot.parts:
-            self._writing = self._pool.submit(
-                self._store.contribute, snapshot, step, self._gang.rank
-            )
+            rank = self._gang.rank
+            self._writing = self._pool.submit(self._store.contribute, snapshot, step, rank)
 
     def finish(self, state: PlacedState, step: int, evaluation: Mapping[str, float]) -> None:
         """Returns once `step` is saved. On the leader, raises StorageError if it cannot be."""
@@ -116,7 +115,6 @@ class Saver(Observer):
                 if self._tried_step == self._manifest.step:
                     self._observer.before_save(step)
             return
-        error = None
         for pause_seconds in (0.0, *LAST_SAVE_PAUSES_SECONDS):
             time.sleep(pause_seconds)
             if self._gang.is_leader:  # A try that lost its storage could not clear up.

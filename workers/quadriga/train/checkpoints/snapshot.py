@@ -6,14 +6,7 @@ import jax
 import numpy as np
 
 from quadriga.train.checkpoints.parts import Tree
-from quadriga.train.checkpoints.tiling import (
-    Tilings,
-    block_name,
-    block_part,
-    start_of,
-    tiling_of,
-    whole_part,
-)
+from quadriga.train.checkpoints.tiling import Tilings, block_part, start_of, tiling_of, whole_part
 from quadriga.train.core.arrays import PlacedState
 
 _Address = tuple[str, str, str]
@@ -65,7 +58,7 @@ class Copier:
                 shards = {start_of(shard.index): shard.data for shard in array.addressable_shards}
                 for block in tiling.blocks():
                     if block.writer == self._rank:
-                        split = block_part(field, block.writer), field, block_name(name, block)
+                        split = block_part(field, block.writer), field, block.named(name)
                         address = split if tiling.is_split else (whole, field, name)
                         own[address] = shards[block.start], block.shape
         return own

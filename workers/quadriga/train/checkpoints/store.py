@@ -9,10 +9,9 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from quadriga.train.checkpoints import format as checkpoint_format
 from quadriga.train.checkpoints import parts, receipts
 from quadriga.train.checkpoints.claims import CLAIMS, Claim, StaleAttemptError, StorageAwayError
-from quadriga.train.checkpoints.format import MANIFEST, Manifest
+from quadriga.train.checkpoints.format import MANIFEST, Manifest, commit, read_manifest
 from quadriga.train.checkpoints.index import DAMAGE_NOTE, ids_among, read_index, write_index
 from quadriga.train.checkpoints.parts import DamagedCheckpointError, UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId, best_of, to_keep
@@ -98,7 +97,7 @@ class CheckpointStore:
                 checksums |= others
                 self.claim.check()
             manifest = dataclasses.replace(manifest, tilings=snapshot.tilings, checksums=checksums)
-            checkpoint_format.commit(folder, manifest)
+            commit(folder, manifest)
             if not self.claim.is_visible() or MANIFEST not in folder.names():
                 raise StorageAwayError(self.root)
         except (OSError, StaleAttemptError):
@@ -162,9 +161,7 @@ class CheckpointStore:
                 self.set_aside.add(id_)
             elif MANIFEST in files:
                 try:
-                    self._whole[id_] = StoredCheckpoint(
-                        id_, folder, checkpoint_format.read_manifest(folder)
-                    )
+                    self._whole[id_] = StoredCheckpoint(id_, folder, read_manifest(folder))
                 except DamagedCheckpointError as error:
                     self.found_damage(id_, str(error))
             elif id_ in self._committed:
@@ -186,8 +183,3 @@ class CheckpointStore:
         for name in names:
             (self.root / name).remove(MANIFEST)  # First, so that a remnant never looks whole.
             self.root.remove(name)
-
-
-def checkpoint_ids(root: Folder) -> list[CheckpointId]:
-    """Lists the checkpoints in a job's folder, whether they are whole or not."""
-    return sorted(ids_among(root.names()))

@@ -1,4 +1,4 @@
-"""Describes how an array is cut into blocks, and where in a checkpoint each block lies."""
+"""Describes how an array is split into blocks, and where in a checkpoint each block lies."""
 
 import functools
 import itertools
@@ -15,6 +15,9 @@ class Block(NamedTuple):
     shape: tuple[int, ...]
     writer: int
     """The rank that writes this block."""
+
+    def named(self, array_name: str) -> str:
+        return f"{array_name}@{','.join(map(str, self.start))}"
 
     def overlap(self, wanted: Index) -> tuple[Index, Index] | None:
         """Returns the intersection with `wanted`, as an index into each of the two."""
@@ -66,10 +69,6 @@ def whole_part(tilings: Tilings) -> str:
 def block_part(field: str, writer: int) -> str:
     """Each field has its own part, so that reading the weights fetches no optimizer state."""
     return f"{field}-rank-{writer:05d}"
-
-
-def block_name(name: str, block: Block) -> str:
-    return f"{name}@{','.join(map(str, block.start))}"
 
 
 @functools.lru_cache(1024)

@@ -1,6 +1,7 @@
 """Arrays that may be too large for one device or host, on their way in and out of a trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -18,6 +19,18 @@ class Sliceable(Protocol):
 
     def __getitem__(self, index: tuple[slice, ...], /) -> Any:
         """Takes one slice for each axis, with a start and a stop inside the shape."""
+
+
+@dataclass(frozen=True)
+class LazyArray:
+    """A Sliceable whose blocks are read or computed only when they are asked for."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[tuple[slice, ...]], Any]
+
+    def __getitem__(self, index: tuple[slice, ...], /) -> Any:
+        return self.read(index)
 
 
 class Placed(NamedTuple):

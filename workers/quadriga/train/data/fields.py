@@ -57,7 +57,7 @@ class Fields:
         if not arrays:
             names = ", ".join(map(str, columns)) or "it"
             self.refuse(f"has no numeric field. Turn {names} into arrays of numbers.")
-        self.numeric_names[:] = list(arrays)  # In place: the planner holds it before any read.
+        self.numeric_names = list(arrays)
         self._check_lengths(arrays)
         # A loss that takes no field still needs one, to count the examples by.
         wanted = {name: array for name, array in arrays.items() if self.is_wanted(name)} or arrays

@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ class _Shard:
     dtype: Any
     """The type in which it is gathered."""
     views: tuple[Any, ...] = ()
-    """Equations to apply once it is whole."""
+    """The reshapes and copies to apply once the weight is whole."""
 
 
 @dataclass(frozen=True)
@@ -53,21 +53,20 @@ class WeightGatherer:
 
     partitions: Mapping[str, Partition]
     axis_name: str
-    counts: Any = True
-    """Whether this device's gradient enters the sum. That of a padding microbatch does not."""
+    is_real: Any = True
+    """False if this device's microbatch is padding, whose gradient stays out of the sum."""
     frees: bool = True
     """Whether to free gathered weights and gather them again in the backward pass."""
 
     def __call__(self, function: Callable[[Leaves], T], shards: Leaves) -> T:
-        if all(split.fsdp_axis is None for split in self.partitions.values()):
+        partitions = self.partitions
+        if all(partition.fsdp_axis is None for partition in partitions.values()):
             return function(shards)
-        whole = {
-            n: jax.ShapeDtypeStruct(self.partitions[n].shape, x.dtype) for n, x in shards.items()
-        }
+        whole = {n: jax.ShapeDtypeStruct(partitions[n].shape, x.dtype) for n, x in shards.items()}
         program, shapes = jax.make_jaxpr(function, return_shape=True)(whole)
-        inputs = [_as_input(shards[name], self.partitions[name]) for name in sorted(shards)]
-        result: T = jax.tree.unflatten(jax.tree.structure(shapes), self._results(program, inputs))
-        return result
+        inputs = [_as_input(shards[name], partitions[name]) for name in sorted(shards)]
+        results = self._results(program, inputs)
+        return cast(T, jax.tree.unflatten(jax.tree.structure(shapes), results))
 
     def _results(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
         return [self._whole(value) for value in self._replay(program, inputs)]
@@ -105,7 +104,10 @@ class WeightGatherer:
         if primitive is primitives.JIT:
             return self._replay(params["jaxpr"], inputs)
         if primitive is primitives.REMAT:
-            return self._remat(params, inputs)
+            inner = replace(self, frees=False)  # The remat frees the weights by itself.
+            options = {"policy": params["policy"], "prevent_cse": bool(params["prevent_cse"])}
+            remat = jax.checkpoint(lambda: inner._results(params["jaxpr"], inputs), **options)
+            return list(remat())
         if primitive is lax.scan_p:
             return self._scan(equation, inputs)
         _check_can_gather_before(equation, shards)
@@ -118,15 +120,6 @@ class WeightGatherer:
         if self.frees and primitive in _SAVE_THEIR_INPUTS and not (has_loop or equation.effects):
             return list(jax.checkpoint(on_whole, policy=_is_saved)())
         return on_whole()
-
-    def _remat(self, params: Mapping[str, Any], inputs: list[Any]) -> Sequence[Any]:
-        inner = replace(self, frees=False)  # The remat frees them by itself.
-        results: Sequence[Any] = jax.checkpoint(
-            lambda: inner._results(params["jaxpr"], inputs),
-            policy=params["policy"],
-            prevent_cse=bool(params["prevent_cse"]),
-        )()
-        return results
 
     def _scan(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         """A stack of layers stays in shards, and each step gathers its own layer."""
@@ -154,49 +147,40 @@ class WeightGatherer:
     def _whole(self, value: Any) -> Any:
         if not isinstance(value, _Shard):
             return value
-        how = _GatherSpec(self.axis_name, value.axis, value.size, value.dtype, value.local.dtype)
-        whole = _gather(how, value.local, self.counts)
+        whole = _gather(value, self.axis_name, self.is_real)
         for view in value.views:
             (whole,) = bind(view, [whole])
         return whole
 
 
-@dataclass(frozen=True)
-class _GatherSpec:
-    axis_name: str
-    axis: int
-    size: int
-    sent_dtype: Any
-    stored_dtype: Any
+def _gather(shard: _Shard, axis_name: str, is_real: Any) -> jax.Array:
+    """An all-gather whose gradient is summed in float32, whatever type the weight is used in."""
+    axis, size, sent_dtype, stored_dtype = shard.axis, shard.size, shard.dtype, shard.local.dtype
+
+    def all_gather(local: jax.Array, _is_real: Any) -> jax.Array:
+        padded = lax.all_gather(local.astype(sent_dtype), axis_name, axis=axis, tiled=True)
+        return resized(padded, _with_size(padded.shape, axis, size))
+
+    def reduce_scatter(is_real: Any, grad: jax.Array) -> tuple[jax.Array, None]:
+        wide = jnp.where(is_real, grad.astype(jnp.promote_types(grad.dtype, jnp.float32)), 0)
+        devices = lax.axis_size(axis_name)
+        padded = resized(wide, _with_size(wide.shape, axis, size + -size % devices))
+        if jax.default_backend() == "cpu" and jax.process_count() > 1:
+            # Gloo's own reduce-scatter corrupts large arrays, and waits only 30 s for a slow host.
+            parts = padded.reshape(*wide.shape[:axis], devices, -1, *wide.shape[axis + 1 :])
+            own = lax.all_to_all(parts, axis_name, axis, axis).sum(axis)
+        else:
+            own = lax.psum_scatter(padded, axis_name, scatter_dimension=axis, tiled=True)
+        return own.astype(stored_dtype), None
+
+    gather = jax.custom_vjp(all_gather)
+    gather.defvjp(lambda local, is_real: (all_gather(local, is_real), is_real), reduce_scatter)
+    return gather(shard.local, is_real)
 
 
-def _all_gather(how: _GatherSpec, local: jax.Array, _counts: Any) -> jax.Array:
-    sent = local.astype(how.sent_dtype)
-    padded = lax.all_gather(sent, how.axis_name, axis=how.axis, tiled=True)
-    return resized(padded, _with_size(padded.shape, how.axis, how.size))
-
-
-def _reduce_scatter(how: _GatherSpec, counts: Any, grad: jax.Array) -> tuple[jax.Array, None]:
-    """Sums the gradient over the devices in float32, whatever type the weight was used in."""
-    wide = jnp.where(counts, grad.astype(jnp.promote_types(grad.dtype, jnp.float32)), 0)
-    axis, devices = how.axis, lax.axis_size(how.axis_name)
-    padded = resized(wide, _with_size(wide.shape, axis, how.size + -how.size % devices))
-    if jax.default_backend() == "cpu" and jax.process_count() > 1:
-        # Gloo's own reduce-scatter corrupts large arrays, and waits only 30 s for a slow host.
-        parts = padded.reshape(*wide.shape[:axis], devices, -1, *wide.shape[axis + 1 :])
-        own = lax.all_to_all(parts, how.axis_name, axis, axis).sum(axis)
-    else:
-        own = lax.psum_scatter(padded, how.axis_name, scatter_dimension=axis, tiled=True)
-    return own.astype(how.stored_dtype), None
-
-
-_gather = jax.custom_vjp(_all_gather, nondiff_argnums=(0,))
-_gather.defvjp(lambda how, x, counts: (_all_gather(how, x, counts), counts), _reduce_scatter)
-
-
-def _as_input(local: jax.Array, split: Partition) -> Any:
-    axis = split.fsdp_axis
-    return local if axis is None else _Shard(local, axis, split.shape[axis], local.dtype)
+def _as_input(local: jax.Array, partition: Partition) -> Any:
+    axis = partition.fsdp_axis
+    return local if axis is None else _Shard(local, axis, partition.shape[axis], local.dtype)
 
 
 def _local_part(equation: Any, inputs: list[Any]) -> _Shard | None:
@@ -220,7 +204,7 @@ def _is_saved(primitive: Any, *_: Any, **__: Any) -> bool:
 
 
 def _check_can_gather_before(equation: Any, shards: int) -> None:
-    """An unknown primitive's body may be the whole model, all gathered at once."""
+    """Objects to an unknown primitive with a body, which may take the whole model at once."""
     if equation.primitive in _GATHER_BEFORE or primitives.is_pallas_kernel(equation):
         return
     if any(primitives.hidden_jaxprs(equation.params)):

@@ -1,9 +1,8 @@
 """Puts arrays on the devices, and runs a per-device function on each by `shard_map` or `pmap`."""
 
 import functools
-import typing
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from quadriga.train.core.arrays import Sliceable
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.xla import compiler_options, overlap_options
 from quadriga.train.planning.parallel_plan import ParallelPlan
-from quadriga.train.planning.sharding_rules import Partition, resized
+from quadriga.train.planning.sharding_rules import Partition, padded
 from quadriga.train.planning.tracing import as_only_device
 
 T = TypeVar("T")
@@ -64,28 +63,17 @@ class DeviceMesh:
             donate_argnums=(0,) if donate else (),
         )
         # Across hosts pmap must stay outermost, since jit would not join the hosts' arrays.
-        return (
-            pmapped if self.jax_mesh.size < len(self.devices) else self.jit(pmapped, donate=donate)
-        )
+        spans_hosts = self.jax_mesh.size < len(self.devices)
+        return pmapped if spans_hosts else self.jit(pmapped, donate=donate)
 
     def over_shards(
         self, body: Callable[[Leaves, Any], T], out_specs: Any = REPLICATED
     ) -> Callable[[Leaves, Any], T]:
         """Maps `body` over the model's fsdp shards. XLA partitions it along the tensor axis."""
         partitions, fsdp_only = self.plan.partitions, self.plan.dims._replace(tensor=1)
-        mapped = self._shard_map(
-            body, {n: self.fsdp_spec(s) for n, s in partitions.items()}, out_specs
-        )
-
-        def run(model: Leaves, inputs: Any) -> T:
-            shapes = {
-                name: partition.padded_shape(fsdp_only) for name, partition in partitions.items()
-            }
-            return mapped(
-                {name: resized(leaf, shapes[name]) for name, leaf in model.items()}, inputs
-            )
-
-        return run
+        specs = {name: self.fsdp_spec(partition) for name, partition in partitions.items()}
+        mapped = self._shard_map(body, specs, out_specs)
+        return lambda model, inputs: mapped(padded(model, partitions, fsdp_only), inputs)
 
     def _shard_map(
         self, body: Callable[[Any, Any], T], first_specs: Any, out_specs: Any
@@ -116,22 +104,21 @@ class DeviceMesh:
         if partition.is_replicated:
             return self.replicated
         names = {partition.fsdp_axis: self.plan.axis_name, partition.tensor_axis: TENSOR_AXIS}
-        return NamedSharding(
-            self.jax_mesh, PartitionSpec(*map(names.get, range(len(partition.shape))))
-        )
+        spec = PartitionSpec(*map(names.get, range(len(partition.shape))))
+        return NamedSharding(self.jax_mesh, spec)
 
     def place(self, array: Sliceable, partition: Partition, dtype: Any) -> jax.Array:
-        """Reads only the shards that this host's devices hold."""
+        """Puts an array on the devices, reading only the shards that this host holds."""
         dims = self.plan.dims
 
         @functools.cache
         def block(starts: tuple[int, ...]) -> np.ndarray:
-            padded = np.zeros(partition.shard_shape(dims), dtype)
-            stops = np.minimum(np.add(starts, padded.shape), partition.shape).astype(int).tolist()
+            shard = np.zeros(partition.shard_shape(dims), dtype)
+            stops = np.minimum(np.add(starts, shard.shape), partition.shape).astype(int).tolist()
             if all(start < stop for start, stop in zip(starts, stops, strict=True)):
                 found = np.asarray(array[tuple(map(slice, starts, stops))])
-                padded[tuple(map(slice, found.shape))] = found
-            return padded
+                shard[tuple(map(slice, found.shape))] = found
+            return shard
 
         return jax.make_array_from_callback(
             partition.padded_shape(dims),
@@ -142,7 +129,7 @@ class DeviceMesh:
     def shard(self, tree: T) -> T:
         """Puts row i of each array on the devices of this host's i-th data rank."""
         if self.batch_sharding.is_fully_addressable:
-            return typing.cast(T, jax.device_put(tree, self.batch_sharding))
+            return cast(T, jax.device_put(tree, self.batch_sharding))
 
         def place(rows: np.ndarray) -> jax.Array:
             def row(index: Any) -> np.ndarray:
@@ -152,8 +139,7 @@ class DeviceMesh:
             shape = (self.plan.dims.data_parallel, *rows.shape[1:])
             return jax.make_array_from_callback(shape, self.batch_sharding, row)
 
-        placed: T = jax.tree.map(place, tree)
-        return placed
+        return cast(T, jax.tree.map(place, tree))
 
 
 def local_positions(devices: Sequence[Any]) -> range:
@@ -163,6 +149,5 @@ def local_positions(devices: Sequence[Any]) -> range:
 
 
 def on_one_device(tree: T) -> T:
-    """This host's first copy of replicated arrays, without a transfer."""
-    local: T = jax.tree.map(lambda array: array.addressable_data(0), tree)
-    return local
+    """Takes this host's first copy of each replicated array, which needs no transfer."""
+    return cast(T, jax.tree.map(lambda array: array.addressable_data(0), tree))

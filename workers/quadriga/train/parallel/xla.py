@@ -1,4 +1,4 @@
-"""What XLA is told, for speed and for the same bits on any number of devices."""
+"""Chooses XLA's options, for speed and for the same bits on any number of devices."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ Options = dict[str, str | bool | int]
 # simplifier no longer turns a division by one of them into a multiplication.
 _ONLY_ON_SEVERAL_DEVICES = "spmd-cleanup"
 
-# They let collectives run beside computation. XLA renames options between versions.
+# These options let collectives run beside computation. XLA renames options between versions.
 OVERLAP_OPTIONS: dict[str, Options] = {
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
@@ -54,7 +54,7 @@ def compiler_options(
 
 
 def overlap_options(platform: str) -> Options:
-    """Those that the installed XLA knows, and that the user has not set."""
+    """Returns the overlap options that the installed XLA knows and the user has not set."""
     given = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
     wanted = OVERLAP_OPTIONS.get(platform, {}).items()
     return {name: value for name, value in wanted if name not in given and _is_known(name, value)}

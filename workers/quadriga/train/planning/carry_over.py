@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from quadriga.train.core.arrays import SavedState, Sliceable
+from quadriga.train.core.arrays import LazyArray, SavedState, Sliceable, Weights
+from quadriga.train.core.norms import is_complex, is_real
 from quadriga.train.planning.optimizer import muon_momentum
 from quadriga.wire.jobs.spec import OptimizerSpec
 
@@ -16,7 +16,7 @@ _MOMENTUM = re.compile(f"({_MUON}|{_ADAM})/mu/(.+)")
 
 
 def with_skipped_steps(saved: SavedState) -> SavedState:
-    """A checkpoint of 0.1.0 has no such count. Its average then stands for all of its steps."""
+    """Adds the count that checkpoints of 0.1.0 lack. Their average is taken to cover every step."""
     return {**saved, "monitor": {"skipped_steps": np.zeros((), np.int32), **saved["monitor"]}}
 
 
@@ -36,58 +36,64 @@ def with_muon_sides(saved: SavedState, wanted: Collection[str], spec: OptimizerS
     return {**saved, "optimizer": found}
 
 
-def _to_muon(
-    name: str, momentum: Sliceable, count: int, spec: OptimizerSpec
-) -> Mapping[str, Sliceable]:
-    scale = _filled(muon_momentum(spec), count) / _filled(spec.b1, count)
-    return {f"{_MUON}/mu/{name}": _Derived(momentum, lambda block: block * scale)}
+def _to_muon(name: str, momentum: Sliceable, count: int, spec: OptimizerSpec) -> Weights:
+    scale = _debias(muon_momentum(spec), count) / _debias(spec.b1, count)
+    return {f"{_MUON}/mu/{name}": _derived(momentum, lambda block: block * scale)}
 
 
-def _to_adam(
-    name: str, momentum: Sliceable, count: int, spec: OptimizerSpec
-) -> Mapping[str, Sliceable]:
+def _to_adam(name: str, momentum: Sliceable, count: int, spec: OptimizerSpec) -> Weights:
     """Muon keeps no second moment, and one of zero would make Adam's next steps far too long.
 
     So it is estimated from the momentum: its square, and the variance that averaging took away
     if the gradients were noise. That errs towards short steps.
     """
     decay = muon_momentum(spec)
-    filled = _filled(decay, count)
-    averaged_steps = (1 + decay) / (1 - decay) * filled / (2 - filled)
+    debias = _debias(decay, count)
+    averaged_steps = (1 + decay) / (1 - decay) * debias / (2 - debias)
     whole = np.asarray(momentum[tuple(slice(0, size) for size in momentum.shape)])
-    variance = (averaged_steps - 1) * float(np.mean(np.abs(whole / filled) ** 2))
+    variance = (averaged_steps - 1) * float(np.mean(np.abs(whole / debias) ** 2))
 
     def first(block: np.ndarray) -> Any:
-        return block / filled * _filled(spec.b1, count)
+        return block / debias * _debias(spec.b1, count)
 
     def second(block: np.ndarray) -> Any:
-        return (np.abs(block / filled) ** 2 + variance) * _filled(spec.b2, count)
+        return (np.abs(block / debias) ** 2 + variance) * _debias(spec.b2, count)
 
     return {
-        f"{_ADAM}/mu/{name}": _Derived(momentum, first),
-        f"{_ADAM}/nu/{name}": _Derived(momentum, second),
+        f"{_ADAM}/mu/{name}": _derived(momentum, first),
+        f"{_ADAM}/nu/{name}": _derived(momentum, second),
     }
 
 
-def _filled(decay: float, count: int) -> float:
-    """The share of a moving average that its values make up, which Optax divides it by."""
+def _debias(decay: float, count: int) -> float:
+    """Adam's bias correction: the share of a moving average that is not its initial zero."""
     return 1 - decay ** max(count, 1)
 
 
-@dataclass(frozen=True)
-class _Derived:
-    """An array that is computed from another, a block at a time."""
+def _derived(source: Sliceable, function: Callable[[np.ndarray], Any]) -> LazyArray:
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        return np.asarray(function(np.asarray(source[index])), source.dtype)
 
-    source: Sliceable
-    function: Callable[[np.ndarray], Any]
+    return LazyArray(source.shape, source.dtype, read)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.source.dtype
+def differences(
+    found: Mapping[str, Any], wanted: Mapping[str, Any], *, casts_floats: bool = False
+) -> str:
+    """Names the arrays that differ in shape or type, or that one side lacks."""
 
-    def __getitem__(self, index: tuple[slice, ...], /) -> np.ndarray:
-        return np.asarray(self.function(np.asarray(self.source[index])), self.dtype)
+    def describe(leaf: Any) -> str:
+        return "absent" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
+
+    def fits(was: Any, now: Any) -> bool:
+        if casts_floats and any(kind(was) and kind(now) for kind in (is_real, is_complex)):
+            return bool(tuple(was.shape) == now.shape)
+        return describe(was) == describe(now)
+
+    lines = [
+        f"{name} was {describe(found.get(name))} and is now {describe(wanted.get(name))}"
+        for name in sorted(found.keys() | wanted.keys())
+        if not fits(found.get(name), wanted.get(name))
+    ]
+    more = [f"and {len(lines) - 8} more"] if len(lines) > 8 else []
+    return "; ".join(lines[:8] + more)

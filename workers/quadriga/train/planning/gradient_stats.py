@@ -1,6 +1,6 @@
 """Running statistics that live on the devices and in checkpoints, so a resumed run repeats them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,37 +26,30 @@ def initial_gradient_stats() -> GradientStats:
     return GradientStats(np.zeros(2, np.float32), recent, np.int32(0), np.int32(0))
 
 
-def noise_sample(
-    *,
-    weighted_squares: jax.Array,
-    microbatches: jax.Array,
-    weight: jax.Array,
-    squared_norm: jax.Array,
-    batch_size: int,
+def update_noise(
+    noise: ArrayLike, sums: dict[str, Any], norm: jax.Array, batch_size: int, usable: jax.Array
 ) -> jax.Array:
-    """Unbiased estimates of the two terms of the noise scale (McCandlish et al., 2018).
+    """Averages in unbiased estimates of the noise scale's two terms (McCandlish et al., 2018).
 
     Microbatch gradients g with weights w scatter about their mean G by Σ w|g|² - W|G|², whose
     expectation is (microbatches - 1) times the variance of a unit of weight. `weighted_squares`
     is Σ w|g|², and `microbatches` counts those with any weight.
     """
-    variance_of_mean = (weighted_squares / weight - squared_norm) / (microbatches - 1)
-    return jnp.stack([variance_of_mean * batch_size, squared_norm - variance_of_mean])
-
-
-def smooth_noise(noise: ArrayLike, sample: jax.Array, usable: jax.Array) -> jax.Array:
+    squares, count = sums["noise"]["weighted_squares"], sums["noise"]["microbatches"]
+    variance_of_mean = (squares / sums["loss"].weight - norm**2) / (count - 1)
+    sample = jnp.stack([variance_of_mean * batch_size, norm**2 - variance_of_mean])
     smoothed = NOISE_DECAY * noise + (1 - NOISE_DECAY) * sample
-    return jnp.where(usable & jnp.isfinite(sample).all(), smoothed, noise)
+    return jnp.where(usable & (count > 1) & jnp.isfinite(sample).all(), smoothed, noise)
 
 
 def noise_scale(noise: ArrayLike) -> jax.Array:
-    """Counted in examples. It is NaN while the true gradient cannot be told from zero."""
+    """The noise scale in examples, or NaN while the true gradient cannot be told from zero."""
     variance, signal = jnp.asarray(noise)
     return jnp.where(signal > 0, jnp.maximum(variance, 0) / signal, jnp.nan)
 
 
 def spikes(recent: ArrayLike, values: jax.Array) -> jax.Array:
-    """Which of loss and gradient norm lie far above their recent range.
+    """Tells whether the loss, and the gradient norm, lie far above their recent range.
 
     The range leaves out the two highest and lowest values. So one spike does not hide the
     next, and a level that lasts for three steps becomes the normal one.

@@ -19,10 +19,10 @@ from quadriga.train.models.layout import Leaves, ModelLayout, is_key
 class InitialModel(NamedTuple):
     layout: ModelLayout
     leaves: Leaves
-    """Zeros that take no memory, unless `has_values`."""
+    """Unless `has_values`, these are stand-ins of zeros that take no memory."""
     has_values: bool
     inputs: Sequence[Any]
-    """The arrays that `init` brought with it, which may differ between hosts."""
+    """The arrays that `init` computed or closed over, which may differ between hosts."""
     make: Callable[[Sequence[jax.Array]], Leaves]
     """Maps `inputs` to the real leaves, under jit."""
     literals: Sequence[np.ndarray] = ()
@@ -62,8 +62,7 @@ def traced_model(
         given = dict(zip(arrays, inputs, strict=True))
         values = [given.get(place, constant) for place, constant in enumerate(constants)]
         results = core.jaxpr_as_fun(core.ClosedJaxpr(program.jaxpr, values))()
-        leaves: Leaves = jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, results))
-        return leaves
+        return dict(zip(sorted(shapes), map(jnp.asarray, results), strict=True))
 
     zeros = jax.tree.map(lambda s: np.broadcast_to(np.zeros((), s.dtype), s.shape), shapes)
     inputs, keys = [constants[place] for place in arrays], filter(is_key, constants)

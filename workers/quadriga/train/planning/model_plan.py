@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quadriga.train.analysis.loss_growth import UNKNOWN, LossGrowth, loss_growth
 from quadriga.train.core.errors import TaskError, definition_of, last_line_of
@@ -13,7 +13,7 @@ from quadriga.train.core.tree_paths import group_by_layer, matching, natural_ord
 from quadriga.train.data.sources import Source
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.planning.init import InitialModel
-from quadriga.train.planning.objective import Batch, Objective, is_plain
+from quadriga.train.planning.objective import Batch, Objective
 from quadriga.train.planning.tracing import LossTrace, parameters_written, trace_loss
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec
@@ -35,7 +35,7 @@ class ModelPlan:
 
     @functools.cached_property
     def layers(self) -> dict[str, list[str]]:
-        """The trained leaves, grouped as their norms are reported."""
+        """The trained leaves, grouped into the layers whose norms are reported."""
         return group_by_layer(self.trained)
 
     def params(self, leaves: Leaves) -> Leaves:
@@ -73,7 +73,7 @@ def plan_model(
     # Only a trace tells which parts train, and so which of them leave evaluation mode.
     training = layout.with_modes_for(_trained(layout, candidates, trace))
     if training.kept_flags != layout.kept_flags:
-        # A model that cannot run in training mode, as for want of a key, was not meant to.
+        # A model that cannot run in training mode, say for lack of a key, stays as it is.
         with contextlib.suppress(*([] if layout.comes_from_fit else [ValueError, RuntimeError])):
             sample, objective, trace = trace_with(size, training)
             layout = training
@@ -87,17 +87,15 @@ def plan_model(
         layout = layout.with_overwritten(written)
         sample, objective, trace = trace_with(size, layout)
     growth = UNKNOWN
-    if is_plain(trace.result.loss):
+    if trace.is_plain:
         loss = objective.as_returned
         growth = loss_growth(loss, leaves, sample, axis_env, spec.batch_size, train=True)
         if not (growth.is_mean or growth.is_sum):
-            weighted = Objective(
-                task.loss, layout, source.fields, spec.precision, seeks_denominator=True
-            )
+            weighted = replace(objective, seeks_denominator=True)
             retrace = functools.partial(
                 trace_loss, task, weighted, leaves, sample, data_parallel, train=True
             )
-            if not is_plain(retrace().result.loss):
+            if not retrace().is_plain:
                 objective, trace = weighted, retrace(differentiate=candidates)
     trained = tuple(sorted(_trained(layout, candidates, trace), key=natural_order))
     if not trained:
@@ -109,7 +107,7 @@ def plan_model(
 
 
 def untraced_layout(spec: JobSpec, layout: ModelLayout) -> ModelLayout:
-    """The layout as a plan would set it up, if a gradient reached all that is not frozen."""
+    """Sets the layout up without tracing, as if a gradient reached all that is not frozen."""
     frozen = _frozen_leaves(spec, layout)
     return layout.with_frozen(frozen).with_modes_for(set(layout.parameters) - frozen)
 

@@ -1,6 +1,7 @@
 """Calls a task's loss on one microbatch and brings what it returns into one shape."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -28,63 +29,64 @@ class LossResult(NamedTuple):
     """The new values of the mutable state that the loss touched."""
 
 
+@dataclass(eq=False)
 class Objective:
     """A task's loss as a function of plain arrays."""
 
-    def __init__(
-        self,
-        loss: Callable[..., Any],
-        layout: ModelLayout,
-        fields: Collection[str],
-        precision: str = "float32",
-        *,
-        seeks_denominator: bool = False,
-    ) -> None:
-        """With `seeks_denominator`, a plain loss that divides by a count is weighted by it."""
-        self.seeks_denominator = seeks_denominator
-        self._precision = precision
-        self._loss = loss
-        self._call = by_name(loss)
-        self._layout = layout
-        self._model_parameter = loss_model_parameter(loss, fields)
+    loss: Callable[..., Any]
+    layout: ModelLayout
+    fields: Collection[str]
+    precision: str = "float32"
+    seeks_denominator: bool = False
+    """Whether a plain loss that divides by a count is weighted by that count."""
+
+    def __post_init__(self) -> None:
+        self._call = by_name(self.loss)
+        self._model_parameter = loss_model_parameter(self.loss, self.fields)
         self.lost_changes: set[str] = set()
         """The Python numbers for which a traced loss returned new values, which no step keeps."""
         self.replaced: set[str] = set()
-        """The NNX parameters that a traced loss left as other objects, as `nnx.jit` also does."""
+        """The NNX parameters whose arrays a traced loss replaced, perhaps by equal copies."""
 
     def __call__(
         self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, *, train: bool
     ) -> LossResult:
         leaves = self._as_initialised(leaves)
-        return in_precision(self._precision, lambda: self._run(leaves, batch, key, step, train))
+        return in_precision(self.precision, lambda: self._run(leaves, batch, key, step, train))
 
     def as_returned(
         self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, *, train: bool
     ) -> Any:
-        """Only the loss, as the user's function gives it."""
-        with computing_in(self._precision):
+        """Returns the loss alone, exactly as the user's function gives it."""
+        with computing_in(self.precision):
             return self._apply(self._as_initialised(leaves), batch, key, step, train)[1]
 
-    def left_by(self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array) -> Leaves:
-        """An NNX model's leaves after a training call of the loss."""
-        with computing_in(self._precision):
+    def leaves_after(self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array) -> Leaves:
+        """Returns an NNX model's leaves as a training call of the loss leaves them."""
+        with computing_in(self.precision):
             model = self._apply(self._as_initialised(leaves), batch, key, step, True)[0]
-        return self._layout.leaves(model)
+        return self.layout.leaves(model)
 
     def _as_initialised(self, leaves: Leaves) -> Leaves:
-        if self._precision == "float32":
+        if self.precision == "float32":
             return leaves
         # Master weights may be wider than init made them.
-        return {name: leaf.astype(self._layout.dtypes[name]) for name, leaf in leaves.items()}
+        return {name: leaf.astype(self.layout.dtypes[name]) for name, leaf in leaves.items()}
 
     def _apply(
         self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, train: bool
     ) -> tuple[Any, ...]:
-        """The model that the loss was given, the loss, aux and the new state."""
+        """Calls the loss. Returns the model that it was given, the loss, aux and the new state."""
         given = {"batch": _Fields(batch), "rng": key, "train": train, "step": step}
-        with self._layout.for_loss(leaves, key, train=train) as model:
+        with self.layout.for_loss(leaves, key, train=train) as model:
             returned = self._call({**batch, **given, self._model_parameter: model})
-        return model, *self._unpack(returned)
+        values = returned if isinstance(returned, tuple) else (returned,)
+        if not 1 <= len(values) <= 3:
+            self._refuse(
+                f"the loss returns {len(values)} values. Return loss, (loss, aux) or "
+                "(loss, aux, new_state); aux can be a dict of many metrics."
+            )
+        return (model, *values, None, None)[:4]
 
     def _run(
         self, leaves: Leaves, batch: Batch, key: jax.Array, step: jax.Array, train: bool
@@ -92,7 +94,7 @@ class Objective:
         def run(leaves: Leaves, batch: Batch) -> tuple[Any, dict[str, Any], Leaves]:
             model, value, aux, new_state = self._apply(leaves, batch, key, step, train)
             self._check_loss(value)
-            metrics, after = self._sort_out(model, aux, new_state, train)
+            metrics, after = self._split_aux(model, aux, new_state, train)
             self._check_metrics(metrics)
             return value, metrics, self._changes(leaves, after) if train else {}
 
@@ -100,19 +102,9 @@ class Objective:
             value, metrics, changed, weights = with_denominator(run, leaves, batch)
         else:
             (value, metrics, changed), weights = run(leaves, batch), {}
-        loss = value if isinstance(value, Mean) else _PlainLoss(value, examples_in(batch))
+        loss = value if isinstance(value, Mean) else PlainLoss(value, examples_in(batch))
         aux = {n: _as_metric(n, leaf, weights.get(n, loss.weight)) for n, leaf in metrics.items()}
         return LossResult(loss, aux, changed)
-
-    def _unpack(self, returned: Any) -> tuple[Any, ...]:
-        if not isinstance(returned, tuple):
-            return returned, None, None
-        if not 1 <= len(returned) <= 3:
-            self._refuse(
-                f"the loss returns {len(returned)} values. Return loss, (loss, aux) or "
-                "(loss, aux, new_state); aux can be a dict of many metrics."
-            )
-        return (*returned, None, None)[:3]
 
     def _check_loss(self, value: Any) -> None:
         if isinstance(value, Mean):
@@ -146,14 +138,14 @@ class Objective:
                     "numbers, arrays, or Mean, Sum, Max, Min or Perplexity; else leave it out."
                 )
 
-    def _sort_out(
+    def _split_aux(
         self, model: Any, aux: Any, new_state: Any, train: bool
     ) -> tuple[dict[str, Any], Leaves]:
-        """The leaves of `aux` that are metrics, and the model's leaves after the loss.
+        """Returns the leaves of `aux` that are metrics, and the model's leaves after the loss.
 
         Linen's and Equinox's own loops return the new state in `aux`, so it counts there too.
         """
-        layout = self._layout
+        layout = self.layout
         try:
             aux, in_aux = layout.equinox_states.take_from(aux)
             new_state, in_states = layout.equinox_states.take_from(new_state)
@@ -180,16 +172,16 @@ class Objective:
         return metrics, layout.leaves(in_aux | in_states) | after
 
     def _note_lost_changes(self, new_state: Any) -> None:
-        is_jitted = hasattr(self._loss, "lower")  # Then even an unchanged number is an array.
+        is_jitted = hasattr(self.loss, "lower")  # Then even an unchanged number is an array.
         for name, new in named_leaves(new_state, "").items():
-            old = self._layout.python_objects.get(name)
+            old = self.layout.python_objects.get(name)
             if type(old) in (int, float) and (
                 not is_jitted if hasattr(new, "dtype") else new != old
             ):
                 self.lost_changes.add(name)
 
     def _changes(self, before: Leaves, after: Leaves) -> Leaves:
-        layout = self._layout
+        layout = self.layout
         protected = set(layout.parameters) if layout.is_nnx or layout.is_linen else set()
         protected -= layout.overwritten
         replaced = {name: value for name, value in after.items() if value is not before[name]}
@@ -205,7 +197,7 @@ class Objective:
         return changed
 
     def _refuse(self, problem: str) -> NoReturn:
-        raise TaskError(f"{last_line_of(self._loss)}: {problem}")
+        raise TaskError(f"{last_line_of(self.loss)}: {problem}")
 
 
 def _as_metric(name: str, leaf: Any, weight: jax.Array) -> Metric:
@@ -227,13 +219,8 @@ def examples_in(batch: Mapping[str, Any]) -> int:
     return len(next(iter(batch.values())))
 
 
-def is_plain(loss: Mean) -> bool:
-    """Whether the user returned a scalar, which counts as a mean over the examples."""
-    return isinstance(loss, _PlainLoss)
-
-
-class _PlainLoss(Mean):
-    pass
+class PlainLoss(Mean):
+    """A loss that the user returned as a scalar, which counts as a mean over the examples."""
 
 
 @jax.tree_util.register_pytree_node_class

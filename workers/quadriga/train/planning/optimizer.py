@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 from optax.contrib import MuonDimensionNumbers
 
@@ -15,6 +17,7 @@ from quadriga.train.core.tree_paths import short_name
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.planning.model_plan import ModelPlan
 from quadriga.train.planning.sharding_rules import Partition
+from quadriga.wire.errors import listed
 from quadriga.wire.jobs.spec import JobSpec, OptimizerSpec
 
 MUON_MOMENTUM = 0.95
@@ -42,11 +45,11 @@ class UpdateRule:
         return self.task.optimizer is None and self.spec.optimizer.name == "muon"
 
     def muon_matrix(self, name: str) -> MatrixAxes | None:
-        """The axes of a parameter that Muon trains."""
+        """The parameter's matrix axes if Muon trains it, and else None."""
         return self.roles[name].hidden_matrix if self.is_muon else None
 
     def decays(self, name: str) -> bool | None:
-        """None under the task's own optimizer, which does not say."""
+        """Whether weight decay applies, or None if the task's own optimizer decides."""
         if self.task.optimizer is not None:
             return None
         if not self.spec.optimizer.weight_decay:
@@ -59,16 +62,15 @@ class UpdateRule:
         names = [short_name(name) for name in trained if matters and self.roles[name].is_guess]
         if not names:
             return None
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
         return (
-            f"The loss does not show whether {', '.join(names[:5])}{more} are matrices, so their "
+            f"The loss does not show whether {listed(names, 5)} are matrices, so their "
             "shapes and names decide about weight decay and Muon. `quadriga check` shows the "
             "result; to change it, give the task its own optimizer."
         )
 
     @functools.cached_property
     def partitions(self) -> dict[str, Partition]:
-        """Muon needs whole matrices, so its state shards a stack of them by layer."""
+        """How updates are sharded. Muon needs whole matrices, so it shards a stack by layer."""
 
         def by_layers(name: str, partition: Partition) -> Partition:
             is_sharded = partition.fsdp_axis is not None and name in self.model.trace.differentiated
@@ -76,15 +78,13 @@ class UpdateRule:
             stack = matrix.stack_axes(partition.shape) if matrix else ()
             return Partition(partition.shape, stack[0]) if stack else partition
 
-        return {
-            name: by_layers(name, partition) for name, partition in self.model_partitions.items()
-        }
+        return {name: by_layers(name, own) for name, own in self.model_partitions.items()}
 
-    def optimizer(self, params: Leaves, rate_factor: Any) -> optax.GradientTransformation:
+    def optimizer(self, params: Leaves, factor: Any) -> optax.GradientTransformation:
         if self.task.optimizer is not None:
             return task_optimizer(self.task.optimizer, self.model.layout)
         roles = {name: self.roles[name] for name in params}
-        return job_optimizer(self.spec.optimizer, roles, rate_factor)
+        return job_optimizer(self.spec.optimizer, roles, factor)
 
 
 def muon_momentum(spec: OptimizerSpec) -> float:
@@ -92,10 +92,10 @@ def muon_momentum(spec: OptimizerSpec) -> float:
 
 
 def job_optimizer(
-    spec: OptimizerSpec, roles: Mapping[str, WeightRole], rate_factor: Any
+    spec: OptimizerSpec, roles: Mapping[str, WeightRole], factor: Any
 ) -> optax.GradientTransformation:
-    """The optimizer at one step's rate. Its state does not depend on that rate."""
-    rate = spec.learning_rate * rate_factor
+    """Builds the optimizer for one step's `rate_factor`. Its state does not depend on that."""
+    rate = spec.learning_rate * factor
     decayed = {name: role.can_decay for name, role in roles.items()}
     if spec.name == "sgd":
         return optax.chain(
@@ -112,7 +112,7 @@ def job_optimizer(
         rate,
         beta=muon_momentum(spec),
         weight_decay=spec.weight_decay,
-        adam_learning_rate=adam_rate * rate_factor,
+        adam_learning_rate=adam_rate * factor,
         adam_b1=spec.b1,
         adam_b2=spec.b2,
         muon_weight_dimension_numbers={
@@ -138,3 +138,14 @@ def task_optimizer(
         return layout.from_optimizer_state(inner.init(as_tree(params)))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def rate_factor(spec: OptimizerSpec, step: jax.Array) -> jax.Array:
+    """The share of the peak rate at `step`, from 1. A skipped step does not shift the schedule."""
+    warmup = jnp.minimum(step / max(spec.warmup_steps, 1), 1.0)
+    if spec.schedule == "constant":
+        return warmup
+    decay_steps = max((spec.schedule_steps or 0) - spec.warmup_steps, 1)
+    progress = jnp.clip((step - 1 - spec.warmup_steps) / decay_steps, 0.0, 1.0)
+    left = 1 - progress if spec.schedule == "linear" else (1 + jnp.cos(jnp.pi * progress)) / 2
+    return warmup * (spec.final_fraction + (1 - spec.final_fraction) * left)

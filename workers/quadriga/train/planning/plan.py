@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -18,12 +19,7 @@ from quadriga.train.planning.init import InitialModel, computed_model, traced_mo
 from quadriga.train.planning.model_plan import ModelPlan, plan_model
 from quadriga.train.planning.optimizer import UpdateRule
 from quadriga.train.planning.parallel_plan import DEFAULT_AXIS, ParallelPlan
-from quadriga.train.planning.sharding_rules import (
-    ParallelDims,
-    model_partitions,
-    parallel_dims,
-    tensor_axes,
-)
+from quadriga.train.planning.sharding_rules import ParallelDims, model_partitions, parallel_dims
 from quadriga.train.planning.tracing import KeptTracerError
 from quadriga.wire.jobs.spec import JobSpec
 
@@ -33,7 +29,7 @@ class DataPlan:
     train: DataLoader
     eval: DataLoader | None
     sample: HostBatch
-    """One microbatch of the first step, whose shapes and types every other must have."""
+    """One microbatch of the first step. Every other must have the same shapes and types."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +44,10 @@ class Plan:
     update_rule: UpdateRule
 
     @property
+    def trained_numbers(self) -> int:
+        return sum(math.prod(self.parallel.partitions[name].shape) for name in self.model.trained)
+
+    @property
     def flops_per_step(self) -> float:
         if self.task.flops_per_example:
             return self.task.flops_per_example * self.spec.batch_size
@@ -60,6 +60,10 @@ class Plan:
         samples = batching.per_device if self.parallel.is_fsdp else batching.microbatches
         return samples > 1 and not self.model.has_collectives and self.spec.diagnostics_every > 0
 
+    def evaluates_at(self, step: int) -> bool:
+        is_scheduled = self.spec.eval_every is not None and step % self.spec.eval_every == 0
+        return self.data.eval is not None and (is_scheduled or step == self.spec.steps)
+
 
 def make_plan(
     task: Task,
@@ -71,7 +75,7 @@ def make_plan(
     needs_values: bool = True,
     saved_names: Collection[str] | None = None,
 ) -> tuple[Plan, InitialModel]:
-    """The plan and the initial model. Raises TaskError for a task that breaks the contract.
+    """Plans a job and makes its initial model. Raises TaskError if the task breaks the contract.
 
     `microbatch_size` is the size that the job started with, and `own_devices` are this host's.
     Without `needs_values`, `init` is only traced if it can be, as for a sharded job.
@@ -83,7 +87,7 @@ def make_plan(
     with explained():
         tracing_suffices = not needs_values or spec.parallelism.is_sharded or task.weights
         if tracing_suffices and not _data_takes_model(task, spec):
-            # An init that hands arrays to its loss behind the model's back must really run.
+            # An init that shares arrays with the loss through a global or a cache has to be run.
             with contextlib.suppress(jax.errors.UnexpectedTracerError, KeptTracerError):
                 if traced := traced_model(task, spec.seed, saved_names):
                     return plan_for(traced), traced
@@ -107,7 +111,7 @@ def _plan(
         return DataLoader(source, spec.seed, batching, train=True)
 
     def sample_of(size: int, layout: ModelLayout) -> HostBatch:
-        """This host's own first microbatch, so that no host reads another's examples."""
+        """Reads this host's own first microbatch, so that no host reads another's examples."""
         loader = loader_for(size)
         batching = loader.microbatching
         index = min(first_data_rank * batching.per_device, batching.microbatches - 1)
@@ -118,9 +122,8 @@ def _plan(
     model, size, sample = plan_model(
         task, spec, initial, source, sample_of, size, dims.data_parallel
     )
-    rules, leaves = spec.parallelism.tensor_rules, initial.leaves
-    axes = tensor_axes(rules, model.layout.annotated_axes, leaves) if dims.tensor > 1 else {}
-    partitions = model_partitions(leaves, dims, axes, model.trace.result.changed)
+    rules, state = spec.parallelism.tensor_rules, model.trace.result.changed
+    partitions = model_partitions(initial, dims, rules, state)
     axis_name = model.trace.axis_name or task.axis_name or DEFAULT_AXIS
     train, held_out = loader_for(size), _eval_source(task, spec)
     batching = train.microbatching

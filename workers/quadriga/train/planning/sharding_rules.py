@@ -3,20 +3,23 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
 from quadriga.train.core.tree_paths import matching, short_name
+from quadriga.train.planning.init import InitialModel
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import ParallelismSpec
+
+T = TypeVar("T")
 
 TOLERABLE_PADDING = 1 / 16
 
 
 class ParallelDims(NamedTuple):
-    """The devices as three axes. The first two take different microbatches."""
+    """The sizes of the mesh's axes. Devices along the first two take different microbatches."""
 
     replicas: int
     shards: int
@@ -36,14 +39,10 @@ def parallel_dims(
     if devices % tensor:
         raise InputError(f"parallelism.tensor {tensor} does not divide {devices} devices.")
     data_parallel = devices // tensor
-    if parallelism.strategy != "fsdp":
-        return ParallelDims(data_parallel, 1, tensor)
-    shards = math.gcd(data_parallel, max(devices_per_host // tensor, 1))
-    return (
-        ParallelDims(data_parallel // shards, shards, tensor)
-        if parallelism.within_host
-        else ParallelDims(1, data_parallel, tensor)
-    )
+    shards = data_parallel if parallelism.strategy == "fsdp" else 1
+    if parallelism.within_host:
+        shards = math.gcd(shards, max(devices_per_host // tensor, 1))
+    return ParallelDims(data_parallel // shards, shards, tensor)
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,9 @@ class Partition:
         return self.fsdp_axis is None and self.tensor_axis is None
 
     def parts(self, dims: ParallelDims) -> tuple[int, ...]:
-        cuts = {self.fsdp_axis: dims.shards, self.tensor_axis: dims.tensor}
-        return tuple(cuts.get(axis, 1) for axis in range(len(self.shape)))
+        """The number of shards along each axis."""
+        counts = {self.fsdp_axis: dims.shards, self.tensor_axis: dims.tensor}
+        return tuple(counts.get(axis, 1) for axis in range(len(self.shape)))
 
     def shard_shape(self, dims: ParallelDims) -> tuple[int, ...]:
         """The shape of the shard that one device holds."""
@@ -79,6 +79,14 @@ def resized(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
 
 
+def padded(tree: T, partitions: Any, dims: ParallelDims) -> T:
+    return cast(T, jax.tree.map(lambda x, p: resized(x, p.padded_shape(dims)), tree, partitions))
+
+
+def unpadded(tree: T, partitions: Any) -> T:
+    return cast(T, jax.tree.map(lambda x, p: resized(x, p.shape), tree, partitions))
+
+
 def partition_of(
     shape: tuple[int, ...], dims: ParallelDims, tensor_axis: int | None = None
 ) -> Partition:
@@ -94,24 +102,19 @@ def partition_of(
 
 
 def model_partitions(
-    leaves: Mapping[str, Any],
-    dims: ParallelDims,
-    tensor_axes: Mapping[str, int],
-    changing: Collection[str],
+    initial: InitialModel, dims: ParallelDims, rules: Mapping[str, int], state: Collection[str]
 ) -> dict[str, Partition]:
-    """State that the loss changes, such as running statistics, stays replicated."""
-    return {
-        name: Partition(leaf.shape)
-        if name in changing
-        else partition_of(leaf.shape, dims, tensor_axes.get(name) if dims.tensor > 1 else None)
-        for name, leaf in leaves.items()
-    }
+    """Shards every leaf but the `state` that the loss changes, such as running statistics."""
+    leaves = initial.leaves
+    axes = _tensor_axes(rules, initial.layout.annotated_axes, leaves) if dims.tensor > 1 else {}
+    sharded = {name: partition_of(x.shape, dims, axes.get(name)) for name, x in leaves.items()}
+    return sharded | {name: Partition(leaves[name].shape) for name in state}
 
 
 def optimizer_partition(
     name: str, shape: tuple[int, ...], model: Mapping[str, Partition], dims: ParallelDims
 ) -> Partition:
-    """An array whose path ends in a parameter's, such as its momentum, is sharded alike."""
+    """Shards an array, such as a momentum, like the parameter whose name its own ends in."""
     words = name.split("/")
     for start in range(len(words)):
         ending = "/".join(words[start:])
@@ -121,10 +124,10 @@ def optimizer_partition(
     return partition_of(shape, dims)
 
 
-def tensor_axes(
+def _tensor_axes(
     rules: Mapping[str, int], annotated: Mapping[str, int], leaves: Mapping[str, Any]
 ) -> dict[str, int]:
-    """Rules override annotations. With neither, every matrix is sharded by its columns."""
+    """Picks each leaf's tensor-parallel axis: by rule, by annotation, or with neither the last."""
     if not rules and not annotated:
         return {name: leaf.ndim - 1 for name, leaf in leaves.items() if leaf.ndim >= 2}
     ruled: dict[str, int] = {}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from quadriga.train.core.errors import TaskError, definition_of
 from quadriga.train.core.jaxpr import contains, inner_jaxprs, interpret, open_jaxpr
 from quadriga.train.core.task import Task
 from quadriga.train.models.layout import Leaves
-from quadriga.train.planning.objective import Batch, LossResult, Objective
+from quadriga.train.planning.objective import Batch, LossResult, Objective, PlainLoss
 
 T = TypeVar("T")
 
@@ -41,6 +41,10 @@ class LossTrace(NamedTuple):
     program: Any
     """The jaxpr. Its first inputs are the differentiated leaves, sorted by name."""
     differentiated: tuple[str, ...]
+
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.result.loss, PlainLoss)
 
 
 def trace_loss(
@@ -98,10 +102,10 @@ def leaves_read(
 def parameters_written(
     objective: Objective, leaves: Leaves, batch: Batch, axis_env: Any
 ) -> set[str]:
-    """The NNX parameters to which the loss, which has been traced before, gives new values."""
+    """Finds the NNX parameters that the loss overwrites. The loss must have been traced before."""
     if not objective.replaced:
         return set()
-    program, after = jax.make_jaxpr(objective.left_by, axis_env=axis_env, return_shape=True)(
+    program, after = jax.make_jaxpr(objective.leaves_after, axis_env=axis_env, return_shape=True)(
         leaves, batch, jax.random.key(0), jnp.int32(1)
     )
     sources = _passed_through(program, [*sorted(leaves), *[None] * (len(batch) + 2)])
@@ -110,7 +114,7 @@ def parameters_written(
 
 
 def _passed_through(program: Any, inputs: Sequence[str | None]) -> list[str | None]:
-    """For each result, the input that it is a copy of, or None if it is computed."""
+    """Names the input that each result is a copy of, or gives None if it is computed."""
 
     def apply(equation: Any, operands: list[str | None]) -> list[str | None]:
         primitive, count = equation.primitive, len(equation.outvars)
@@ -151,12 +155,11 @@ def as_only_device(axis_name: str | None, function: Callable[..., T], *arguments
     if axis_name is None:
         return function(*arguments)
     mapped = jax.vmap(function, in_axes=None, axis_name=axis_name, axis_size=1)
-    result: T = jax.tree.map(lambda x: x[0], mapped(*arguments))
-    return result
+    return cast(T, jax.tree.map(lambda x: x[0], mapped(*arguments)))
 
 
 def _watch_gradients(params: Leaves, reached: set[str]) -> Leaves:
-    """The identity, whose backward pass notes the leaves whose gradient is not plainly zero."""
+    """Returns `params`. The backward pass adds those with a nonzero gradient to `reached`."""
 
     @jax.custom_vjp
     def identity(params: Leaves) -> Leaves:

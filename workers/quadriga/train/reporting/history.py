@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from quadriga.train.core.errors import TrainingError
 from quadriga.train.step.step_metrics import Alerts
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names as names
+from quadriga.wire.errors import listed
 
 _DIAGNOSTICS = (names.PARAM_NORM, names.UPDATE_RATIO)
 
@@ -41,7 +43,7 @@ def job_event(kind: "job_pb2.JobEventKind.ValueType", step: int, message: str) -
 
 def events_of(step: int, metrics: Mapping[str, float], alerts: Alerts) -> list[job_pb2.JobEvent]:
     if alerts.non_finite_in_a_row:
-        message = f"Step {step} was skipped: {what_is_non_finite(metrics)}."
+        message = f"Step {step} was skipped: {_what_is_non_finite(metrics)}."
         return [job_event(job_pb2.JOB_EVENT_KIND_NON_FINITE, step, message)]
     action = "; its update was skipped" if metrics.get(names.SKIPPED) else ""
     events = []
@@ -57,10 +59,18 @@ def events_of(step: int, metrics: Mapping[str, float], alerts: Alerts) -> list[j
     return events
 
 
-def what_is_non_finite(metrics: Mapping[str, float]) -> str:
+def diverged(last: StepRecord, in_a_row: int) -> TrainingError:
+    first = last.step - in_a_row + 1
+    return TrainingError(
+        f"Steps {first} to {last.step} were all non-finite, and none was applied. At step "
+        f"{last.step}, {_what_is_non_finite(last.values)}. `quadriga explain ID --step {first}` "
+        "names the examples and the layer."
+    )
+
+
+def _what_is_non_finite(metrics: Mapping[str, float]) -> str:
     layers = [layer for layer, norm in _layer_norms(metrics).items() if not math.isfinite(norm)]
-    more = f" and {len(layers) - 4} more" if len(layers) > 4 else ""
-    where = f", with a non-finite gradient in {', '.join(layers[:4])}{more}" if layers else ""
+    where = f", with a non-finite gradient in {listed(layers, 4)}" if layers else ""
     loss, norm = metrics[names.LOSS], metrics[names.GRAD_NORM]
     return f"the loss is {loss:.4g} and the gradient norm {norm:.4g}{where}"
 

@@ -1,7 +1,9 @@
 """The one interface through which everything that watches a run learns about it."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, Literal, cast
 
 from quadriga.train.reporting.history import StepRecord
@@ -59,26 +61,17 @@ class Observer:
         """This much of the time spent on steps went into writing a checkpoint beside them."""
 
 
-class _Broadcast:
-    def __init__(self, observers: Sequence[Observer]) -> None:
-        self._observers = observers
-
-    def __getattr__(self, hook: str) -> Any:
-        methods = [getattr(observer, hook) for observer in self._observers]
-
-        def call_each(*arguments: Any) -> None:
-            for method in methods:
-                method(*arguments)
-
-        setattr(self, hook, call_each)
-        return call_each
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as closing:  # An error in one must not leave the others open.
-            for observer in reversed(self._observers):
-                closing.callback(observer.close)
-
-
 def all_of(*observers: Observer) -> Observer:
     """An observer that passes every call on to each of these, in order."""
-    return cast(Observer, _Broadcast(observers))
+
+    def call_each(hook: str, *arguments: Any) -> None:
+        for observer in observers:
+            getattr(observer, hook)(*arguments)
+
+    def close() -> None:
+        with contextlib.ExitStack() as closing:  # An error in one must not leave the others open.
+            for observer in reversed(observers):
+                closing.callback(observer.close)
+
+    hooks = {hook: functools.partial(call_each, hook) for hook in vars(Observer) if hook[0] != "_"}
+    return cast(Observer, SimpleNamespace(**hooks | {"close": close}))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from quadriga.train.core.gang import probe_seconds
+from quadriga.train.reporting.device_memory import MemoryGauge
 from quadriga.train.reporting.history import StepRecord
 from quadriga.train.reporting.observer import Activity, Observer
 from quadriga.v1 import job_pb2, trainer_pb2
@@ -32,9 +33,9 @@ class Reporter(Observer):
         self._spent: defaultdict[str, float] = defaultdict(float)
         self._counted_until = self._reported_at = self._probed_at = time.monotonic()
         self._probe_seconds: float | None = None
-        self._save_overhead = 0.0
-        self.newest_step: int | None = None
-        """None until this attempt has completed a step."""
+        self._save_overhead, self._memory = 0.0, MemoryGauge()
+        self.newest_step = 0
+        """It stays 0 until this attempt has completed a step."""
 
     def on_start(self, started: trainer_pb2.Started) -> None:
         self._step, self._probed_at = started.restored_step, time.monotonic()
@@ -68,9 +69,11 @@ class Reporter(Observer):
     def on_activity(self, activity: Activity) -> None:
         self._count_time()
         self._activity = activity
-        # The devices are idle before a save, so a fixed computation shows which host is slow.
+        # The devices are idle before a save, so a fixed computation shows which host is slow. The
+        # last save enters its phase first and is spared: a stop may be urgent, and leave them busy.
+        is_save = activity == "checkpoint" and self._phase != trainer_pb2.PHASE_SAVING
         is_due = time.monotonic() - self._probed_at >= PROBE_EVERY_SECONDS
-        if activity == "checkpoint" and self._has_peers and is_due:
+        if is_save and self._has_peers and is_due:
             self._probe_seconds, self._probed_at = probe_seconds(), time.monotonic()
 
     def on_data_wait(self, seconds: float) -> None:
@@ -113,6 +116,7 @@ class Reporter(Observer):
             steps=[job_pb2.StepMetrics(step=r.step, time=r.time, values=r.values) for r in records],
             seconds_spent=self._spent,
             probe_seconds=self._probe_seconds,
+            device_memory=self._memory.read_if_due(),
         )
         self._spent.clear()
         self._probe_seconds, self._reported_at = None, time.monotonic()

@@ -1,23 +1,12 @@
 """One attempt at a job, from its newest checkpoint to its last step or a stop."""
 
 import contextlib
-import dataclasses
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quadriga.train.analysis import flops
 from quadriga.train.checkpoints import journal
-from quadriga.train.checkpoints.continuity import same_training
-from quadriga.train.checkpoints.continuity.metadata import (
-    check_continues,
-    check_data,
-    first_weights,
-    manifest_for,
-    resolve_init_from,
-    task_to_resume,
-)
-from quadriga.train.checkpoints.format import Manifest
+from quadriga.train.checkpoints.continuity import metadata, same_training
 from quadriga.train.checkpoints.parts import DamagedCheckpointError, UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.resuming import Restored, claim_together, newest_sound
@@ -33,7 +22,7 @@ from quadriga.train.reporting.history import StepRecord, job_event
 from quadriga.train.reporting.observer import Observer, all_of
 from quadriga.train.reporting.trackers import TrackedRun, open_trackers
 from quadriga.train.run import lint, oom_advice
-from quadriga.train.run.loop import Loop, StopRequest, is_evaluation_due
+from quadriga.train.run.loop import Loop, StopRequest
 from quadriga.train.step.multi_step import most_steps_per_dispatch
 from quadriga.train.step.trainer import Trainer
 from quadriga.v1 import job_pb2, trainer_pb2
@@ -44,13 +33,13 @@ from quadriga.wire.jobs.spec import BUILT_IN_TASKS, JobSpec
 class Attempt:
     number: int
     location: Folder | None
-    """Where its checkpoints go, if anywhere."""
+    """The folder for its checkpoints, if it has one."""
     history_step: int = 0
     """The caller has the history up to this step."""
     reported: CheckpointId | None = None
     """The newest checkpoint that the job is known to have had."""
     is_fit: bool = False
-    """No coordinator keeps the job's settings and history, so its folder has to."""
+    """Under `fit` no coordinator keeps the job's settings and history, so its folder has to."""
 
 
 def run_attempt(
@@ -68,10 +57,10 @@ def _run(
     store = CheckpointStore(root, attempt.number, spec.checkpoint) if root else None
     stored, saved = (store and _restore(store, attempt, gang, caller)) or (None, None)
     if stored:
-        check_continues(spec, stored)
+        metadata.check_continues(spec, stored)
         if attempt.is_fit:
             same_training.check_settings(spec, stored)
-        task = task_to_resume(task, stored.manifest)
+        task = metadata.task_to_resume(task, stored.manifest)
     plan, initial = make_plan(
         task,
         spec,
@@ -86,7 +75,7 @@ def _run(
     def warn(message: str) -> None:
         caller.on_event(job_event(job_pb2.JOB_EVENT_KIND_WARNING, 0, message))
 
-    data = check_data(plan, stored, gang, warn) if store else {}
+    data = metadata.check_data(plan, stored, gang, warn) if store else {}
     programs = same_training.programs_of(plan, initial) if store and attempt.is_fit else {}
     if stored and programs and (note := same_training.check_programs(programs, stored, spec.steps)):
         warn(note)
@@ -102,9 +91,9 @@ def _run(
             trainer.load(saved, stored.folder.url, stored.manifest.job["precision"])
             unsent = _unsent_history(store, attempt, stored.id.step)
     else:
-        source = resolve_init_from(spec, gang)
+        source = metadata.resolve_init_from(spec, gang)
         setup.init_from = source or ""
-        first = first_weights(task, source, warn)
+        first = metadata.first_weights(task, source, warn)
         with _reading(Folder.at(source)) if source else contextlib.nullcontext():
             trainer.start(gang, *first)
         del first
@@ -116,7 +105,7 @@ def _run(
         observers += [journal.Journal(store, keeps_all=attempt.is_fit)] if store else []
         observers += open_trackers(TrackedRun(spec, attempt.number, root, step - bool(unevaluated)))
     if store:
-        manifest = dataclasses.replace(manifest_for(plan, step, data), programs=programs)
+        manifest = metadata.manifest_for(plan, step, data, programs)
         saver = Saver(store, gang, all_of(*observers), trainer.arrays(), manifest)
         # Trackers close last, since the save under way may still have to tell them of its end.
         observers.insert(1, saver)
@@ -148,7 +137,7 @@ def _restore(
 
 @contextlib.contextmanager
 def _reading(folder: Folder) -> Iterator[None]:
-    """Trouble with the storage is not the job's fault, and the next attempt may be spared it."""
+    """Turns failed reads into StorageError, so that they are retried and not blamed on the job."""
     try:
         yield
     except (UnreadableCheckpointError, DamagedCheckpointError) as error:
@@ -162,14 +151,10 @@ def _warnings(plan: Plan, initial: InitialModel, stored: StoredCheckpoint | None
         lint.check_evaluation(plan, initial.leaves)
         has_values = initial.has_values and not plan.parallel.is_sharded
         return lint.find_warnings(plan, initial.leaves, has_values=has_values)
-    return _warn_of_zero_rate(plan, stored.manifest)
-
-
-def _warn_of_zero_rate(plan: Plan, manifest: Manifest) -> list[str]:
     optimizer = plan.spec.optimizer
     end = optimizer.schedule_steps or 0
     decays_to_zero = optimizer.schedule != "constant" and not optimizer.final_fraction
-    if plan.task.optimizer is None and decays_to_zero and end <= manifest.step < plan.spec.steps:
+    if plan.task.optimizer is None and decays_to_zero and end <= stored.id.step < plan.spec.steps:
         return [f"The learning rate has been 0 since step {end}, so further steps change nothing."]
     return []
 
@@ -179,10 +164,8 @@ def _setup(plan: Plan, gang: Gang) -> job_pb2.TrainingSetup:
     peak = flops.PEAK_FLOPS_PER_SECOND.get(gang.devices[0].device_kind)
     return job_pb2.TrainingSetup(
         microbatch_size=plan.parallel.microbatching.microbatch_size,
-        trained_parameters=sum(
-            math.prod(plan.parallel.partitions[name].shape) for name in plan.model.trained
-        ),
-        tokens_per_step=tokens * plan.parallel.microbatching.batch_size if tokens else None,
+        trained_parameters=plan.trained_numbers,
+        tokens_per_step=tokens * plan.spec.batch_size if tokens else None,
         flops_per_step=plan.flops_per_step or None,
         peak_flops_per_second=peak * len(gang.devices) if peak else None,
         has_collectives=plan.model.has_collectives,
@@ -201,7 +184,7 @@ def _take_unevaluated(
 ) -> StepRecord | None:
     """Removes and returns the restored step's record, if its evaluation is still owed."""
     step = stored.id.step
-    is_owed = is_evaluation_due(plan, step) and not stored.manifest.evaluation
+    is_owed = plan.evaluates_at(step) and not stored.manifest.evaluation
     if is_owed and records and records[-1].step == step and attempt.history_step < step:
         return records.pop()
     return None

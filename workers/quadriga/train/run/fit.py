@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,8 +13,7 @@ import jax
 
 from quadriga.train.checkpoints.claims import claimed_attempts
 from quadriga.train.checkpoints.format import read_manifest
-from quadriga.train.checkpoints.index import committed_ids
-from quadriga.train.checkpoints.store import checkpoint_ids
+from quadriga.train.checkpoints.index import checkpoint_ids, committed_ids
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.keys import init_key
 from quadriga.train.core.storage import Folder
@@ -23,6 +21,7 @@ from quadriga.train.core.task import Task
 from quadriga.train.reporting.history import StepRecord
 from quadriga.train.reporting.observer import Observer
 from quadriga.train.run.attempt import Attempt, run_attempt
+from quadriga.train.run.loop import StopRequest
 from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire import metric_names as names
 from quadriga.wire.errors import InputError
@@ -71,13 +70,11 @@ def fit(
     attempt = _next_attempt(location)
     spec = _spec(job_keys, location)
     recorder = _Recorder(spec.steps, quiet)
-    with _StopOnInterrupt() as stop:
+    with contextlib.closing(StopRequest(signal.SIGINT)) as stop:
         trainer, _ = run_attempt(task, spec, attempt, Gang(_devices(spec)), recorder, stop)
     recorder.print_summary()
-    leaves = trainer.model()
-    recorder.result.model = trainer.plan.model.layout.assemble(
-        leaves, init_key(spec.seed), train=False
-    )
+    layout = trainer.plan.model.layout
+    recorder.result.model = layout.assemble(trainer.model(), init_key(spec.seed), train=False)
     return recorder.result
 
 
@@ -105,7 +102,7 @@ def _spec(job_keys: dict[str, Any], location: Folder | None) -> JobSpec:
 
 
 def _schedule_steps_so_far(location: Folder) -> int | None:
-    for id_ in sorted(checkpoint_ids(location), reverse=True):
+    for id_ in reversed(checkpoint_ids(location)):
         with contextlib.suppress(OSError, InputError):  # The attempt reports what is wrong.
             return int(read_manifest(location / id_.name).job["optimizer"]["schedule_steps"])
     return None
@@ -166,25 +163,3 @@ class _Recorder(Observer):
     def _print(self, text: str) -> None:
         if not self._quiet:
             print(text, file=sys.stderr, flush=True)
-
-
-class _StopOnInterrupt(contextlib.AbstractContextManager["_StopOnInterrupt"]):
-    def __init__(self) -> None:
-        self._is_set = False
-        self._previous: Any = None
-
-    def arm(self) -> None:
-        if self._previous is None and threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGINT, self._set)
-
-    def is_set(self) -> bool:
-        return self._is_set
-
-    def _set(self, *_: object) -> None:
-        if self._is_set:
-            raise KeyboardInterrupt
-        self._is_set = True
-
-    def __exit__(self, *_: object) -> None:
-        if self._previous is not None:
-            signal.signal(signal.SIGINT, self._previous)

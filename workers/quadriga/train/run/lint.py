@@ -1,8 +1,8 @@
-"""The checks of a job's first start: what would give a wrong result, and what is seldom meant."""
+"""Checks a job at its first start. It refuses wrong results, and warns of likely mistakes."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,11 @@ from quadriga.train.core.norms import is_inexact
 from quadriga.train.core.tree_paths import is_under
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.footprint import require_fits_in_memory
-from quadriga.train.planning.objective import Batch, examples_in, is_plain
+from quadriga.train.planning.objective import Batch, examples_in
 from quadriga.train.planning.plan import Plan, model_for_data
 from quadriga.train.planning.tracing import leaves_read, trace_loss
 from quadriga.train.step.evaluation import metrics_of
-from quadriga.wire.errors import suggest
+from quadriga.wire.errors import listed, suggest
 from quadriga.wire.jobs.spec import OptimizerSpec
 
 
@@ -37,14 +37,8 @@ def check_evaluation(plan: Plan, leaves: Leaves) -> list[str]:
                 f"{plan.task.defined_at}: eval_data lacks the field {missing[0]!r}, which the "
                 "loss takes. Give it the fields of train_data."
             )
-        trace = trace_loss(
-            plan.task,
-            plan.model.objective,
-            leaves,
-            batch,
-            plan.parallel.microbatching.devices,
-            train=False,
-        )
+        devices = plan.parallel.microbatching.devices
+        trace = trace_loss(plan.task, plan.model.objective, leaves, batch, devices, train=False)
         _check_remainder(plan, leaves, batch, loader.source.size or 0)
     metric_names, best = list(metrics_of(trace.result)), plan.spec.checkpoint.best
     if best and best not in metric_names:
@@ -53,7 +47,7 @@ def check_evaluation(plan: Plan, leaves: Leaves) -> list[str]:
 
 
 def _check_remainder(plan: Plan, leaves: Leaves, batch: Batch, examples: int) -> None:
-    """The loss has been traced on `batch`, so an error here comes from the number of rows."""
+    """Refuses a loss that works on `batch`, but not on evaluation's shorter last batch."""
     left_over = examples % examples_in(batch)
     if left_over and plan.model.loss_growth.has_fixed_size and plan.model.loss_growth.power == 0:
         raise TaskError(
@@ -78,14 +72,18 @@ def find_warnings(plan: Plan, leaves: Leaves, *, has_values: bool = True) -> lis
     """Raises TaskError for what is sure to be wrong. Without `has_values` it uses only shapes."""
     if plan.model.loss_growth.is_sum:
         raise _sum_error(plan)
-    _check_python_numbers(plan)
+    if names := sorted(plan.model.objective.lost_changes):
+        raise TaskError(
+            f"{last_line_of(plan.task.loss)}: the loss returns a new value for {listed(names)}, "
+            "but a Python number cannot change from step to step. Make it an array in init, such "
+            "as jnp.int32(0)."
+        )
     with explained():
         _check_statistics(plan, leaves)
         _check_after_update(plan, leaves)
-    found = [_no_gradient(plan), _integers(plan, leaves), _unused_keys(plan)]
+    found = [*_untrained_warnings(plan, leaves), _unused_keys(plan)]
     found.append(plan.update_rule.guess_warning(plan.model.trained))
-    if has_values:
-        found.append(_not_mean(plan, leaves))
+    found.append(_not_mean(plan, leaves) if has_values else None)
     return [warning for warning in found if warning]
 
 
@@ -97,15 +95,6 @@ def _sum_error(plan: Plan) -> TaskError:
         "microbatch, so dividing by batch_size makes no mean. For the scale of a sum, multiply "
         "the mean by batch_size."
     )
-
-
-def _check_python_numbers(plan: Plan) -> None:
-    if names := sorted(plan.model.objective.lost_changes):
-        raise TaskError(
-            f"{last_line_of(plan.task.loss)}: the loss returns a new value for {_listed(names)}, "
-            "but a Python number cannot change from step to step. Make it an array in init, such "
-            "as jnp.int32(0)."
-        )
 
 
 def _check_statistics(plan: Plan, leaves: Leaves) -> None:
@@ -121,18 +110,17 @@ def _check_statistics(plan: Plan, leaves: Leaves) -> None:
         }
     axis_env = plan.parallel.axis_env
     read = functools.partial(leaves_read, plan.model.objective, leaves, plan.data.sample, axis_env)
-    if not suspects or not (unread := suspects - read(train=True)):
-        return
-    if not (at_odds := unread & read(train=False)):
+    unread = suspects and suspects - read(train=True)
+    if not (at_odds := unread and unread & read(train=False)):
         return
     if frozen := sorted(at_odds & plan.model.frozen):
         raise TaskError(
-            f"{last_line_of(plan.task.loss)}: freeze holds {_listed(frozen)}, which evaluation "
+            f"{last_line_of(plan.task.loss)}: freeze holds {listed(frozen)}, which evaluation "
             "uses but training does not, so the two would normalize differently. Make that layer "
             "use its running statistics in training too, or freeze only its parameters."
         )
     raise TaskError(
-        f"{last_line_of(plan.task.loss)}: evaluation uses {_listed(sorted(at_odds))}, which are "
+        f"{last_line_of(plan.task.loss)}: evaluation uses {listed(sorted(at_odds))}, which are "
         "never updated. Return the new state third: (loss, aux, new_state)."
     )
 
@@ -142,9 +130,8 @@ def _check_after_update(plan: Plan, leaves: Leaves) -> None:
         return
 
     def call(leaves: Leaves, step: jax.Array) -> None:
-        returned = after_update(
-            plan.model.layout.assemble(leaves, jax.random.key(0), train=True), step
-        )
+        model = plan.model.layout.assemble(leaves, jax.random.key(0), train=True)
+        returned = after_update(model, step)
         if jax.tree.leaves(returned) and not plan.model.layout.leaves(returned):
             raise TaskError(
                 f"{last_line_of(after_update)}: what after_update returns matches no part of the "
@@ -154,32 +141,24 @@ def _check_after_update(plan: Plan, leaves: Leaves) -> None:
     jax.make_jaxpr(call, axis_env=plan.parallel.axis_env)(leaves, np.int32(1))
 
 
-def _no_gradient(plan: Plan) -> str | None:
-    accounted_for = {*plan.model.trained, *plan.model.frozen, *plan.model.trace.result.changed}
-    names = [name for name in plan.model.layout.parameters if name not in accounted_for]
-    if not names:
-        return None
-    return (
-        f"{last_line_of(plan.task.loss)}: no gradient reaches {_listed(names)}, so they are not "
-        "trained. Use them in the loss, or list them under `freeze` if that is meant."
-    )
-
-
-def _integers(plan: Plan, leaves: Leaves) -> str | None:
-    if plan.model.layout.is_nnx or plan.model.layout.is_linen:
-        return None
-    layout = plan.model.layout
-    accounted_for = {*plan.model.frozen, *plan.model.trace.result.changed}
+def _untrained_warnings(plan: Plan, leaves: Leaves) -> Iterator[str]:
+    model, layout = plan.model, plan.model.layout
+    accounted_for = {*model.trained, *model.frozen, *model.trace.result.changed}
+    if names := [name for name in layout.parameters if name not in accounted_for]:
+        yield (
+            f"{last_line_of(plan.task.loss)}: no gradient reaches {listed(names)}, so they are not "
+            "trained. Use them in the loss, or list them under `freeze` if that is meant."
+        )
+    if layout.is_nnx or layout.is_linen:
+        return
     accounted_for |= {*layout.in_equinox_modules, *layout.statistics}
-    names = [name for name, leaf in leaves.items() if not is_inexact(leaf)]
-    names += [name for name, leaf in layout.python_objects.items() if type(leaf) is int]
-    names = [name for name in names if name not in accounted_for]
-    if not names:
-        return None
-    return (
-        f"{last_line_of(plan.task.init)}: integer leaves are not trained: {_listed(names)}. "
-        "To train them, make them floating point: 0.0 for 0."
-    )
+    integers = [name for name, leaf in leaves.items() if not is_inexact(leaf)]
+    integers += [name for name, leaf in layout.python_objects.items() if type(leaf) is int]
+    if names := [name for name in integers if name not in accounted_for]:
+        yield (
+            f"{last_line_of(plan.task.init)}: integer leaves are not trained: {listed(names)}. "
+            "To train them, make them floating point: 0.0 for 0."
+        )
 
 
 def _unused_keys(plan: Plan) -> str | None:
@@ -190,8 +169,8 @@ def _unused_keys(plan: Plan) -> str | None:
 
 
 def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
-    """Tries the loss on a batch, where reading its program did not settle the matter."""
-    is_scalar = is_plain(plan.model.trace.result.loss) or plan.model.objective.seeks_denominator
+    """Runs the loss to see whether it is a mean, if its jaxpr did not show that."""
+    is_scalar = plan.model.trace.is_plain or plan.model.objective.seeks_denominator
     if not is_scalar or plan.model.has_collectives or plan.model.loss_growth.is_mean:
         return None
     batch = plan.data.sample
@@ -224,7 +203,7 @@ def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
 
 
 def _probe(plan: Plan, leaves: Leaves, batch: Batch) -> tuple[jax.Array, ...]:
-    """The loss of the batch, of its halves, under another key, and of a half 1, 2 and 3 times."""
+    """Gives the loss of the batch, of its halves, with another key, and of 1 to 3 equal halves."""
 
     def loss(*parts: np.ndarray, seed: int = 0) -> Mean:
         rows = {name: column[np.concatenate(parts)] for name, column in batch.items()}
@@ -235,8 +214,3 @@ def _probe(plan: Plan, leaves: Leaves, batch: Batch) -> tuple[jax.Array, ...]:
     repeated = [loss(*[first] * times) for times in (1, 2, 3)]
     means = loss(first, second), repeated[0].merge(loss(second)), loss(first, second, seed=1)
     return *(mean.compute() for mean in means), jnp.stack([mean.compute() for mean in repeated])
-
-
-def _listed(names: Sequence[str], at_most: int = 6) -> str:
-    more = f" and {len(names) - at_most} more" if len(names) > at_most else ""
-    return ", ".join(names[:at_most]) + more

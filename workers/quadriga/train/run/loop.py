@@ -1,12 +1,14 @@
 """The training loop. It keeps the devices busy, evaluates, saves, and tells its observer."""
 
-import concurrent.futures
 import contextlib
 import itertools
+import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,13 +17,7 @@ from quadriga.train.checkpoints.saver import Saver
 from quadriga.train.core.errors import TrainingError
 from quadriga.train.core.gang import Gang
 from quadriga.train.data.sources import HostBatch
-from quadriga.train.planning.plan import Plan
-from quadriga.train.reporting.history import (
-    StepRecord,
-    events_of,
-    history_values,
-    what_is_non_finite,
-)
+from quadriga.train.reporting.history import StepRecord, diverged, events_of, history_values
 from quadriga.train.reporting.observer import Activity, Observer
 from quadriga.train.step.evaluation import Metrics, merge_in_order, values_of
 from quadriga.train.step.multi_step import DispatchSizer
@@ -36,13 +32,32 @@ STEPS_IN_FLIGHT = 2
 _STOP_POLL_SECONDS = 0.1
 
 
-class StopRequest(Protocol):
-    """A request from outside to save and exit."""
+class StopRequest:
+    """A signal that asks the loop to save and exit. A second SIGINT raises as usual.
+
+    Until there are steps worth saving the signal keeps its usual effect, which for SIGTERM also
+    works during compilation.
+    """
+
+    def __init__(self, number: signal.Signals) -> None:
+        self._number, self._is_set = number, False
+        self._previous: Any = None
 
     def arm(self) -> None:
-        """Says that from now on there is work worth saving."""
+        if self._previous is None and threading.current_thread() is threading.main_thread():
+            self._previous = signal.signal(self._number, self._set)
 
-    def is_set(self) -> bool: ...
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def close(self) -> None:
+        if self._previous is not None:
+            signal.signal(self._number, self._previous)
+
+    def _set(self, *_: object) -> None:
+        if self._is_set and self._number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._is_set = True
 
 
 class _InFlight(NamedTuple):
@@ -84,14 +99,13 @@ class Loop:
         self._step = restored_step
         finished = (not unevaluated or self._evaluate_restored(unevaluated)) and self._train()
         self._drain()
-        self._observer.on_activity("checkpoint")
         self._save_last()
         self._gang.gather(0)  # No rank exits before the leader has saved.
         return finished
 
     def _train(self) -> bool:
         steps = range(self._step + 1, self._spec.steps + 1)
-        dispatches, to_read = itertools.tee(self._sizer.cut(steps))
+        dispatches, to_read = itertools.tee(self._sizer.split(steps))
         with contextlib.closing(self._trainer.batches_for(to_read)) as batches:
             for dispatch in dispatches:
                 with self._saving_on_error():
@@ -102,7 +116,7 @@ class Loop:
                 self._in_flight.append(_InFlight(dispatch, *results, time.time(), waited_seconds))
                 step = dispatch[-1]
                 self._step, self._evaluation = step, {}
-                if is_evaluation_due(self._trainer.plan, step):
+                if self._trainer.plan.evaluates_at(step):
                     self._drain(leave=1)
                     *earlier, last = self._fetch()
                     self._publish(earlier)
@@ -119,10 +133,8 @@ class Loop:
                     self._save()
         return True
 
-    def _next_batch(
-        self, batches: "Iterator[concurrent.futures.Future[HostBatch]]"
-    ) -> tuple[HostBatch | None, float]:
-        """The batch, or None if asked to stop meanwhile, and how long the devices waited for it."""
+    def _next_batch(self, batches: Iterator[Future[HostBatch]]) -> tuple[HostBatch | None, float]:
+        """Returns the batch, or None after a stop request, and how long the devices waited."""
         batch = None if self._trainer.plan.data.train.needs_model else next(batches)
         if batch and batch.done() and not batch.exception():
             return batch.result(), 0.0
@@ -130,7 +142,7 @@ class Loop:
         began = time.monotonic()
         with self._spending_time_on("data"):
             batch = batch or next(batches)
-            while not concurrent.futures.wait([batch], _STOP_POLL_SECONDS).done:
+            while not wait([batch], _STOP_POLL_SECONDS).done:
                 if self._gang.size == 1 and self._stop.is_set():
                     return None, 0.0
                 self._observer.on_data_wait(time.monotonic() - began)
@@ -158,7 +170,7 @@ class Loop:
             in_a_row = alerts.non_finite_in_a_row
             if in_a_row >= min(self._spec.bad_steps.max_in_a_row, self._spec.steps):
                 self._publish(records[: row + 1])
-                raise _diverged(records[row], in_a_row)
+                raise diverged(records[row], in_a_row)
         if requests is not None:
             wants_stop, wants_save = np.asarray(requests).tolist()
             due = steps[-1] + STEPS_IN_FLIGHT
@@ -259,19 +271,6 @@ class Loop:
 
     def _save_last(self) -> None:
         self._observer.on_phase(trainer_pb2.PHASE_SAVING)
+        self._observer.on_activity("checkpoint")
         if self._saver:
             self._saver.finish(self._trainer.arrays(), self._step, self._evaluation)
-
-
-def is_evaluation_due(plan: Plan, step: int) -> bool:
-    is_scheduled = plan.spec.eval_every is not None and step % plan.spec.eval_every == 0
-    return plan.data.eval is not None and (is_scheduled or step == plan.spec.steps)
-
-
-def _diverged(last: StepRecord, in_a_row: int) -> TrainingError:
-    first = last.step - in_a_row + 1
-    return TrainingError(
-        f"Steps {first} to {last.step} were all non-finite, and none was applied. At step "
-        f"{last.step}, {what_is_non_finite(last.values)}. `quadriga explain ID --step {first}` "
-        "names the examples and the layer."
-    )

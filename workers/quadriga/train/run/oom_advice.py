@@ -1,4 +1,4 @@
-"""What XLA says a step needs on each device, and the setting that would make it fit."""
+"""Finds the setting that would make a step fit in memory, by compiling it with others."""
 
 import bisect
 import contextlib
@@ -25,14 +25,14 @@ Measure = Callable[[JobSpec], Footprint | None]
 
 
 def measure(task: Task, spec: JobSpec, devices: Sequence[Any]) -> Footprint | None:
-    """Compiles the step, and allocates nothing for it."""
-    if spec.parallelism.strategy == "pmap":  # The same program, which takes global shapes.
+    """Compiles the step to learn its memory, without allocating any."""
+    if spec.parallelism.strategy == "pmap":  # shard_map compiles alike, from global shapes.
         parallelism = dataclasses.replace(spec.parallelism, strategy="shard_map")
         spec = dataclasses.replace(spec, parallelism=parallelism)
     try:
         own = local_positions(devices)
         plan, initial = make_plan(task, spec, len(devices), own_devices=own, needs_values=False)
-        return footprint_of(Trainer(plan, initial, devices).compile_ahead())
+        return footprint_of(Trainer(plan, initial, devices).lower_ahead().compile())
     except TaskError:
         return None
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -57,12 +57,12 @@ def advising(task: Task, spec: JobSpec, devices: Sequence[Any]) -> Iterator[None
 
 
 def advice(spec: JobSpec, devices: int, limit: int, measure: Measure) -> str:
-    """The least change that fits: smaller microbatches, then fsdp, then bfloat16."""
+    """Names the least change that fits: smaller microbatches, then fsdp, then bfloat16."""
     data_parallel = devices // spec.parallelism.tensor
     current = spec.microbatch_size or max(default_microbatch_size(spec, data_parallel), 1)
     usable, smallest = USABLE_SHARE * limit, None
     for changed, settings in _remedies(spec, data_parallel):
-        # What has just run out is never advised, whatever XLA's figure for it.
+        # Never advise the setting that has just run out of memory, whatever XLA's figure for it.
         most = current if settings else current - 1
         sizes = [size for size in range(1, most + 1) if spec.batch_size % size == 0]
         needs: dict[int, Footprint | None] = {}

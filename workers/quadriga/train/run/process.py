@@ -12,7 +12,6 @@ import signal
 import socket
 import sys
 from pathlib import Path
-from types import FrameType
 
 import jax
 
@@ -22,11 +21,11 @@ from quadriga.train.checkpoints.store import StorageError
 from quadriga.train.core.errors import user_traceback
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.storage import Folder
-from quadriga.train.reporting.device_memory import MemoryGauge
 from quadriga.train.reporting.reporter import Reporter
 from quadriga.train.run import compile_cache
 from quadriga.train.run.attempt import Attempt, run_attempt
 from quadriga.train.run.listings import report_listings
+from quadriga.train.run.loop import StopRequest
 from quadriga.train.run.profiler import Profiler
 from quadriga.train.run.runtime import DeviceError, PeerLostError, open_devices
 from quadriga.train.run.task_loader import load_task
@@ -36,24 +35,6 @@ from quadriga.wire.transport.framing import frame, read_frame
 
 # A collective that loses its peer raises a general error type, so only its text can tell.
 _PEER_TROUBLE = re.compile(r"gloo|nccl|coordination service|UNAVAILABLE|DEADLINE_EXCEEDED", re.I)
-
-
-class StopOnSigterm:
-    """Until it is armed SIGTERM just ends the process, which also works during compilation."""
-
-    def __init__(self) -> None:
-        self._is_armed = self._is_set = False
-
-    def arm(self) -> None:
-        if not self._is_armed:
-            self._is_armed = True
-            signal.signal(signal.SIGTERM, self._set)
-
-    def is_set(self) -> bool:
-        return self._is_set
-
-    def _set(self, _number: int, _frame: FrameType | None) -> None:
-        self._is_set = True
 
 
 def outcome_of(error: BaseException, gang_size: int) -> trainer_pb2.Exited:
@@ -74,9 +55,7 @@ def train(launch: trainer_pb2.Launch, reporter: Reporter) -> trainer_pb2.Exited:
     assignment = launch.assignment
     os.environ.update(launch.env)
     os.chdir(launch.working_directory)
-    report_listings(
-        Path(launch.working_directory), lambda path: reporter.send(files_read={"paths": [path]})
-    )
+    report_listings(Path.cwd(), lambda path: reporter.send(files_read={"paths": [path]}))
     spec = spec_from_message(assignment.spec)
     compile_cache.write_atomically(launch.compile_cache)
     gang = Gang(open_devices(launch, deterministic=spec.deterministic))
@@ -86,7 +65,8 @@ def train(launch: trainer_pb2.Launch, reporter: Reporter) -> trainer_pb2.Exited:
         history_step=assignment.history_step,
         reported=CheckpointId.parse(assignment.checkpoint.path.rpartition("/")[2]),
     )
-    _, finished = run_attempt(load_task(spec), spec, attempt, gang, reporter, StopOnSigterm())
+    stop = StopRequest(signal.SIGTERM)
+    _, finished = run_attempt(load_task(spec), spec, attempt, gang, reporter, stop)
     outcome = job_pb2.OUTCOME_SUCCEEDED if finished else job_pb2.OUTCOME_STOPPED
     return trainer_pb2.Exited(outcome=outcome)
 
@@ -96,21 +76,15 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1)
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)
-    gc.freeze()  # Collections need not walk all that was imported, again and again.
+    gc.freeze()  # This spares the garbage collector from walking the imported modules each time.
     inbox = link.makefile("rb")
     launch = read_frame(inbox, trainer_pb2.Launch)
     if launch is None:
         os._exit(0)
 
-    memory = MemoryGauge()
-
-    def emit(event: trainer_pb2.TrainerEvent) -> None:
-        if event.HasField("progress"):
-            event.progress.device_memory.extend(memory.read_if_due())
-        link.sendall(frame(event))
-
-    reporter = Reporter(emit, launch.assignment.rank, launch.assignment.gang_size)
-    profiler = Profiler(launch.assignment.rank, reporter)
+    rank, gang_size = launch.assignment.rank, launch.assignment.gang_size
+    reporter = Reporter(lambda event: link.sendall(frame(event)), rank, gang_size)
+    profiler = Profiler(rank, reporter)
     profiler.serve(iter(lambda: read_frame(inbox, trainer_pb2.ProfileRequest), None))
     ended_together = False
     try:
@@ -118,7 +92,7 @@ def main() -> None:
         profiler.finish()
         ended_together = True
     except BaseException as error:  # The job's own sys.exit() too.
-        exited = outcome_of(error, launch.assignment.gang_size)
+        exited = outcome_of(error, gang_size)
         print(exited.detail, file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()

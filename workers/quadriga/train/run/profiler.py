@@ -1,6 +1,7 @@
 """Traces a running trainer on request, from a thread beside the loop."""
 
 import contextlib
+import math
 import tempfile
 import threading
 import time
@@ -29,14 +30,14 @@ class Profiler:
         threading.Thread(target=self._serve, args=[requests], name="profile", daemon=True).start()
 
     def finish(self) -> None:
-        """Cuts short the trace under way, and lets it be stored."""
+        """Ends the trace under way early, and waits for it to be stored."""
         self._is_ending.set()
         self._busy.acquire(timeout=LAST_UPLOAD_SECONDS)
 
     def _serve(self, requests: Iterable[ProfileRequest]) -> None:
         for request in requests:
             # Wait for the first step: a trace would open the devices before they are set up.
-            if not self._wait_until(lambda: self._reporter.newest_step is not None):
+            if not self._wait_until(lambda: self._reporter.newest_step > 0):
                 return
             with self._busy:
                 result = Profiled(number=request.number)
@@ -53,26 +54,23 @@ class Profiler:
         with tempfile.TemporaryDirectory() as scratch:
             with jax.profiler.trace(scratch, create_perfetto_trace=True, profiler_options=options):
                 # The trace begins in the middle of a step, and steps are counted late.
-                last = (self._reporter.newest_step or 0) + steps + 1 + STEPS_IN_FLIGHT
-                deadline = time.monotonic() + LONGEST_TRACE_SECONDS
-                self._wait_until(
-                    lambda: (
-                        (self._reporter.newest_step or 0) >= last or time.monotonic() >= deadline
-                    )
-                )
+                last = self._reporter.newest_step + steps + 1 + STEPS_IN_FLIGHT
+                self._wait_until(lambda: self._reporter.newest_step >= last, LONGEST_TRACE_SECONDS)
             self._store(Path(scratch), target)
 
     def _store(self, scratch: Path, target: Folder) -> None:
         """Names the files by rank, since JAX's own names hold each host's time and name."""
         name = f"rank-{self._rank:05d}"
         for file in files_in(scratch).values():
-            if file.name.endswith(".xplane.pb"):  # Where XProf looks.
+            if file.name.endswith(".xplane.pb"):  # XProf looks for it in this folder.
                 (target / "plugins/profile/trace").write(f"{name}.xplane.pb", file.read_bytes())
             elif file.name == "perfetto_trace.json.gz":
                 target.write(f"{name}.perfetto.json.gz", file.read_bytes())
 
-    def _wait_until(self, condition: Callable[[], bool]) -> bool:
-        while not condition():
+    def _wait_until(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
+        """Returns False if training ends first."""
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
             if self._is_ending.wait(_POLL_SECONDS):
                 return False
         return True

@@ -28,21 +28,19 @@ def accumulate(gradient_at: GradientAt, count: int | jax.Array) -> Accumulator:
         return gradient_at(jnp.int32(0))
     gradient_at = jax.jit(gradient_at)  # So that asking for its shape does not trace it twice.
     empty = empty_like(jax.eval_shape(gradient_at, jnp.int32(0)))
-    total: Accumulator = jax.lax.fori_loop(
-        jnp.int32(0), jnp.int32(count), lambda i, total: _merge(total, gradient_at(i)), empty
-    )
-    return total
+
+    def add(i: jax.Array, total: Accumulator) -> Accumulator:
+        new = gradient_at(i)
+        grads, sums = jax.tree.map(jnp.add, (total.grads, total.sums), (new.grads, new.sums))
+        return Accumulator(grads, sums, jax.tree.map(jnp.maximum, total.maxima, new.maxima))
+
+    return Accumulator(*jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), add, empty))
 
 
 def empty_like(like: Accumulator) -> Accumulator:
     """The contribution of no microbatch."""
     grads, sums = jax.tree.map(jnp.zeros_like, (like.grads, like.sums))
     return Accumulator(grads, sums, jax.tree.map(_lowest, like.maxima))
-
-
-def _merge(a: Accumulator, b: Accumulator) -> Accumulator:
-    grads, sums = jax.tree.map(jnp.add, (a.grads, a.sums), (b.grads, b.sums))
-    return Accumulator(grads, sums, jax.tree.map(jnp.maximum, a.maxima, b.maxima))
 
 
 def _lowest(like: Any) -> jax.Array:

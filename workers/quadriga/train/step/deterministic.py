@@ -1,16 +1,17 @@
-"""Sums microbatches in one binary tree, whatever the devices: the same bits on any number.
+"""Fixes the order of every sum in a step, so that any number of devices gives the same bits.
 
-The tree pairs microbatches 0 and 1, 2 and 3, and so on, then pairs the pairs. A device holds
+One binary tree pairs microbatches 0 and 1, 2 and 3, and so on, then the pairs. A device holds
 one whole branch of it (see `Microbatching.per_device`), and the top is added up across devices.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from quadriga.train.core.jaxpr import rewritten
 from quadriga.train.core.norms import is_complex
 from quadriga.train.step.accumulate import Accumulator, GradientAt, empty_like
 
@@ -61,8 +62,36 @@ def unfused(function: Callable[[], T], step: jax.Array) -> T:
     """
     function = jax.jit(function)
     shapes = jax.eval_shape(function)
-    result: T = jax.lax.cond(step > 0, function, lambda: jax.tree.map(jnp.zeros_like, shapes))
-    return result
+    return cast(T, jax.lax.cond(step > 0, function, lambda: jax.tree.map(jnp.zeros_like, shapes)))
+
+
+def with_plain_matmuls(function: Callable[[], T]) -> Callable[[], T]:
+    """Rewrites `function` so that every matmul sums over the last axis of its left side.
+
+    Weight gradients sum over another axis, and JAX 0.10 runs such matmuls on a CPU kernel that
+    splits its sums by the number of threads, of which XLA has at least one per device.
+    """
+    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 12):
+        return function
+    return lambda: rewritten(function, _plain_matmul, "its bits would depend on the devices")
+
+
+def _plain_matmul(equation: Any) -> Callable[..., Any] | None:
+    if equation.primitive is not jax.lax.dot_general_p:
+        return None
+    (summed, right_summed), (batch, right_batch) = equation.params["dimension_numbers"]
+    axes = range(equation.invars[0].aval.ndim)
+    order = [*batch, *(axis for axis in axes if axis not in (*batch, *summed)), *summed]
+    moved_summed, moved_batch = tuple(map(order.index, summed)), tuple(range(len(batch)))
+    numbers = ((moved_summed, right_summed), (moved_batch, right_batch))
+
+    def plain(left: jax.Array, right: jax.Array) -> Any:
+        params = equation.params | {"dimension_numbers": numbers}
+        # The barriers keep XLA from folding a transposition before or after it back in.
+        moved = jax.lax.optimization_barrier(left.transpose(order))
+        return jax.lax.optimization_barrier(equation.primitive.bind(moved, right, **params))
+
+    return plain
 
 
 def _as_pairs(tree: Any) -> Any:
@@ -89,8 +118,7 @@ def _fold(stack: jax.Array, top: jax.Array, branches_left: jax.Array) -> jax.Arr
         below = top - count - 1
         return stack.at[below].set(stack[below] + stack[below + 1])
 
-    folded: jax.Array = jax.lax.fori_loop(jnp.int32(0), top + 1 - branches_left, join, stack)
-    return folded
+    return cast(jax.Array, jax.lax.fori_loop(jnp.int32(0), top + 1 - branches_left, join, stack))
 
 
 def _sum_across(branch: jax.Array, devices: int, axis_name: str) -> jax.Array:

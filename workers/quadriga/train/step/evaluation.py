@@ -12,12 +12,17 @@ import numpy as np
 
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.metrics import Metric
+from quadriga.train.core.task import Task
 from quadriga.train.data.loader import DataLoader, ModelAt, lay_out
-from quadriga.train.data.sources import HostBatch
+from quadriga.train.data.microbatches import Microbatching
+from quadriga.train.data.sources import HostBatch, open_source
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.fsdp import WeightGatherer
 from quadriga.train.parallel.mesh import DeviceMesh
+from quadriga.train.planning.init import computed_model
 from quadriga.train.planning.objective import Batch, LossResult, Objective
+from quadriga.train.planning.parallel_plan import ParallelPlan
+from quadriga.train.planning.sharding_rules import ParallelDims, Partition
 from quadriga.train.planning.tracing import as_only_device
 from quadriga.wire import metric_names as names
 
@@ -71,7 +76,6 @@ class Evaluator:
     ) -> Iterator[tuple[list[Metrics], bool]]:
         """Yields each call's metrics, by microbatch, and whether any host asked to stop."""
         loader, ranks = self.loader, self._mesh.data_ranks
-        model_at = model_at if loader.needs_model else None
         read = functools.partial(_rows_of, loader, ranks, step, model_at)
         previous = None
         with contextlib.closing(loader.ahead(read, self.batches, read_threads)) as reads:
@@ -109,6 +113,16 @@ class Evaluator:
         parts, structure = jax.tree.flatten(metrics)
         rows = jax.lax.all_gather(jnp.array(parts, jnp.float32), plan.data_axes)
         return _EvalOutput(rows, jax.lax.pmax(stop, plan.data_axes), structure)
+
+
+def single_device_evaluator(task: Task, microbatch_size: int) -> tuple[Evaluator, Leaves]:
+    """For measuring a task's initial model on its `train_data`, with no plan to train it."""
+    layout, leaves, *_ = computed_model(task, seed=0)
+    source, batching = open_source(task, "train_data"), Microbatching(microbatch_size, 1, 1)
+    partitions = {name: Partition(leaf.shape) for name, leaf in leaves.items()}
+    plan = ParallelPlan("shard_map", ParallelDims(1, 1, 1), batching, partitions)
+    loader, mesh = DataLoader(source, 0, batching, train=False), DeviceMesh(plan, jax.devices()[:1])
+    return Evaluator(Objective(task.loss, layout, source.fields), loader, mesh, False), leaves
 
 
 def merge_in_order(by_microbatch: list[Metrics]) -> Metrics:

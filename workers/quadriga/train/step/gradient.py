@@ -110,7 +110,7 @@ def _origin(old: jax.Array) -> jax.Array:
 
 
 def noise_terms(squares: jax.Array, weight: jax.Array, microbatch_size: int) -> dict[str, Any]:
-    """One gradient's share of the sums that `gradient_stats.noise_sample` takes."""
+    """One gradient's share of the sums that `gradient_stats.update_noise` takes."""
     counts = weight > 0
     weighted_square = squares * (float(microbatch_size) ** 2 / weight)
     return {

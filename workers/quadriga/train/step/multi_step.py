@@ -1,7 +1,6 @@
 """Several steps in one call to the devices, for models whose step costs less than the call."""
 
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,9 +12,9 @@ import numpy as np
 from quadriga.train.planning.objective import Batch
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.state import TrainState
-from quadriga.train.step.step_metrics import StepOutput
+from quadriga.train.step.step_metrics import StepResult
 
-Step = Callable[[TrainState, Batch], tuple[TrainState, StepOutput]]
+Step = Callable[[TrainState, Batch], StepResult]
 
 MOST_STEPS = 256
 MOST_BATCH_BYTES = 4 * 2**20
@@ -24,7 +23,7 @@ DISPATCH_SECONDS = 0.03
 
 # About DISPATCH_SECONDS of work on one device.
 _FLOPS_PER_DISPATCH = {"cpu": 1e9, "gpu": 1e12, "tpu": 1e12}
-_FLOPS_PER_UPDATED_NUMBER = 100  # An update is bound by memory, and costs as much as this many.
+_FLOPS_PER_UPDATE = 100  # Updating one number is bound by memory, and takes as long as this many.
 _FEWEST_STEPS = 8
 
 
@@ -36,29 +35,22 @@ def most_steps_per_dispatch(plan: Plan, platform: str, hosts: int) -> int:
     """
     if hosts > 1 or plan.parallel.is_sharded or not plan.data.train.source.is_in_arrays:
         return 1
-    numbers = sum(math.prod(plan.parallel.partitions[name].shape) for name in plan.model.trained)
-    flops = (
-        plan.model.trace.flops * plan.parallel.microbatching.per_device
-        + _FLOPS_PER_UPDATED_NUMBER * numbers
-    )
-    batch_bytes = plan.parallel.microbatching.microbatches * sum(
-        rows.nbytes for rows in plan.data.sample.values()
-    )
+    batching, update_flops = plan.parallel.microbatching, _FLOPS_PER_UPDATE * plan.trained_numbers
+    flops = plan.model.trace.flops * batching.per_device + update_flops
+    batch_bytes = batching.microbatches * sum(rows.nbytes for rows in plan.data.sample.values())
     by_cost = _FLOPS_PER_DISPATCH.get(platform, 0) / max(flops, 1)
     most = int(min(MOST_STEPS, by_cost, MOST_BATCH_BYTES / max(batch_bytes, 1)))
     return most if most >= _FEWEST_STEPS else 1
 
 
-def several_steps(
-    step: Step, state: TrainState, batches: Batch, count: jax.Array
-) -> tuple[TrainState, StepOutput]:
+def several_steps(step: Step, state: TrainState, batches: Batch, count: jax.Array) -> StepResult:
     """Takes `count` steps. The batches and the output have a row for the most there can be."""
 
     @jax.jit
-    def one_step(state: TrainState, row: jax.Array) -> tuple[TrainState, StepOutput]:
+    def one_step(state: TrainState, row: jax.Array) -> StepResult:
         return step(state, jax.tree.map(lambda rows: rows[row], batches))
 
-    def advance(row: jax.Array, carried: Any) -> tuple[TrainState, StepOutput]:
+    def advance(row: jax.Array, carried: Any) -> StepResult:
         state, output = one_step(carried[0], row)
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=row, axis=0)
         return state, jax.tree.map(write, carried[1], output)
@@ -78,7 +70,7 @@ class DispatchSizer:
         self._count = 1
         self._finished_at = 0.0
 
-    def cut(self, steps: range) -> Iterator[range]:
+    def split(self, steps: range) -> Iterator[range]:
         first = steps.start
         while first < steps.stop:
             stops = (-(-first // every) * every for every in self._stops_every)

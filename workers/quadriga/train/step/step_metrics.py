@@ -9,8 +9,8 @@ import numpy as np
 
 from quadriga.train.planning import gradient_stats
 from quadriga.train.planning.gradient_stats import GradientStats
-from quadriga.train.planning.optimizer import UpdateRule
-from quadriga.train.planning.schedule import rate_factor
+from quadriga.train.planning.optimizer import UpdateRule, rate_factor
+from quadriga.train.planning.state import TrainState
 from quadriga.train.step.gradient import MeanGradient
 from quadriga.wire import metric_names as names
 from quadriga.wire.jobs.spec import JobSpec
@@ -45,6 +45,9 @@ class StepOutput:
         return {i: Alerts(*rows[i].tolist()) for i in np.flatnonzero(rows.any(axis=1)).tolist()}
 
 
+StepResult = tuple[TrainState, StepOutput]
+
+
 class Health(NamedTuple):
     should_update: jax.Array
     spikes: jax.Array
@@ -61,12 +64,8 @@ def check_health(stats: GradientStats, gradient: MeanGradient, spec: JobSpec) ->
     is_typical = is_usable & ~spikes.any()
     should_update = is_typical if spec.bad_steps.skip_spikes else is_usable
     noise, sums = stats.noise, gradient.total.sums
-    if terms := sums.get("noise"):
-        weight, squared_norm = sums["loss"].weight, gradient.norm**2
-        sample = gradient_stats.noise_sample(
-            **terms, weight=weight, squared_norm=squared_norm, batch_size=spec.batch_size
-        )
-        noise = gradient_stats.smooth_noise(noise, sample, is_typical & (terms["microbatches"] > 1))
+    if "noise" in sums:
+        noise = gradient_stats.update_noise(noise, sums, gradient.norm, spec.batch_size, is_typical)
     updated = GradientStats(
         noise=noise,
         recent=gradient_stats.remember(stats.recent, watched, is_usable),
@@ -94,9 +93,8 @@ def step_output(
     if rule.spec.diagnostics_every:
         layers = rule.model.layers
         labels += [*(f"{names.GRAD_NORM}/{layer}" for layer in layers), names.PARAM_NORM]
-        labels += [
-            f"{n}/{layer}" for n in (names.PARAM_NORM, names.UPDATE_RATIO) for layer in layers
-        ]
+        for name in (names.PARAM_NORM, names.UPDATE_RATIO):
+            labels += [f"{name}/{layer}" for layer in layers]
         metrics = jnp.concatenate([metrics, grad.layer_norms, diagnostics], dtype=jnp.float32)
     alerts = jnp.append(health.spikes, health.stats.non_finite_in_a_row)
     return StepOutput(metrics, alerts, tuple(labels))

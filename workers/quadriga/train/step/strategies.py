@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,15 @@ from quadriga.train.parallel.fsdp import WeightGatherer
 from quadriga.train.parallel.mesh import REPLICATED, DeviceMesh
 from quadriga.train.planning.objective import Batch
 from quadriga.train.planning.parallel_plan import ParallelPlan
-from quadriga.train.planning.sharding_rules import Partition, resized
-from quadriga.train.planning.state import TrainState, padded, unpadded
+from quadriga.train.planning.sharding_rules import Partition, padded, unpadded
+from quadriga.train.planning.state import TrainState
 from quadriga.train.step import deterministic
 from quadriga.train.step.accumulate import Accumulator, GradientAt, accumulate, empty_like
 from quadriga.train.step.gradient import MicrobatchGradient, noise_terms
-from quadriga.train.step.plain_matmuls import with_plain_matmuls
-from quadriga.train.step.step_metrics import StepOutput
+from quadriga.train.step.step_metrics import StepResult
 
 SumGradients = Callable[[Leaves, Batch, jax.Array], Accumulator]
-Update = Callable[[TrainState, Accumulator], tuple[TrainState, StepOutput]]
+Update = Callable[[TrainState, Accumulator], StepResult]
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,11 @@ class Strategy:
     ) -> Accumulator:
         return body(model, batch, step)
 
-    def on_whole_arrays(
-        self, update: Update, state: TrainState, total: Accumulator
-    ) -> tuple[TrainState, StepOutput]:
+    def on_whole_arrays(self, update: Update, state: TrainState, total: Accumulator) -> StepResult:
         return update(state, total)
 
     def on_any_device(self, flags: jax.Array) -> jax.Array:
-        merged: jax.Array = jax.lax.pmax(flags, self.plan.axis_name)
-        return merged
+        return cast(jax.Array, jax.lax.pmax(flags, self.plan.axis_name))
 
     def _first_index(self) -> jax.Array:
         return jax.lax.axis_index(self.plan.axis_name) * self.plan.microbatching.per_device
@@ -98,7 +94,7 @@ class Deterministic(Strategy):
 
     def gradient(self, model: Leaves, batch: Batch, step: jax.Array, i: jax.Array) -> Accumulator:
         inputs = model, _row(batch, i), step, self._first_index() + i
-        gradient = with_plain_matmuls(lambda: self.microbatch_gradient(*inputs))
+        gradient = deterministic.with_plain_matmuls(lambda: self.microbatch_gradient(*inputs))
         return deterministic.unfused(gradient, step)
 
     def accumulate(self, gradient_at: GradientAt) -> deterministic.Branch:
@@ -109,9 +105,7 @@ class Deterministic(Strategy):
         devices = self.plan.microbatching.devices
         return deterministic.sum_branches(local, devices, self.plan.axis_name)
 
-    def on_whole_arrays(
-        self, update: Update, state: TrainState, total: Accumulator
-    ) -> tuple[TrainState, StepOutput]:
+    def on_whole_arrays(self, update: Update, state: TrainState, total: Accumulator) -> StepResult:
         return deterministic.unfused(lambda: update(state, total), state.step + 1)
 
 
@@ -159,10 +153,8 @@ class Sharded(Strategy):
         mapped = self.mesh.over_shards(lambda shards, inputs: body(shards, *inputs), specs)
         return mapped(model, (batch, jnp.full(self.plan.dims.data_parallel, step)))
 
-    def on_whole_arrays(
-        self, update: Update, state: TrainState, total: Accumulator
-    ) -> tuple[TrainState, StepOutput]:
-        grads = {n: resized(grad, self.plan.partitions[n].shape) for n, grad in total.grads.items()}
+    def on_whole_arrays(self, update: Update, state: TrainState, total: Accumulator) -> StepResult:
+        grads = unpadded(total.grads, {name: self.plan.partitions[name] for name in total.grads})
         for name, wanted in self.update_partitions.items():
             if name in grads and wanted != self.plan.partitions[name]:
                 sharding = self.mesh.sharding(wanted)
@@ -190,5 +182,4 @@ class Sharded(Strategy):
 
 
 def _row(batch: Batch, i: jax.Array) -> Batch:
-    row: Batch = jax.tree.map(lambda microbatches: microbatches[i], batch)
-    return row
+    return {name: microbatches[i] for name, microbatches in batch.items()}

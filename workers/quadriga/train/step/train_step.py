@@ -8,19 +8,17 @@ from quadriga.train.planning.optimizer import UpdateRule
 from quadriga.train.planning.state import TrainState
 from quadriga.train.step.accumulate import Accumulator
 from quadriga.train.step.gradient import mean_gradient
-from quadriga.train.step.step_metrics import StepOutput, check_health, step_output
+from quadriga.train.step.step_metrics import StepResult, check_health, step_output
 from quadriga.train.step.strategies import Strategy
 from quadriga.train.step.update import apply_if
 
 
-def train_step(
-    strategy: Strategy, rule: UpdateRule, state: TrainState, batch: Batch
-) -> tuple[TrainState, StepOutput]:
+def train_step(strategy: Strategy, rule: UpdateRule, state: TrainState, batch: Batch) -> StepResult:
     def sum_gradients(model: Leaves, microbatches: Batch, step: jax.Array) -> Accumulator:
         local = strategy.accumulate(lambda i: strategy.gradient(model, microbatches, step, i))
         return strategy.sum_across_devices(local)
 
-    def update(state: TrainState, total: Accumulator) -> tuple[TrainState, StepOutput]:
+    def update(state: TrainState, total: Accumulator) -> StepResult:
         gradient = mean_gradient(total, strategy.gradient_scale, strategy.microbatches, rule.model)
         health = check_health(state.monitor, gradient, rule.spec)
         state, diagnostics = apply_if(health.should_update, rule, state, gradient)

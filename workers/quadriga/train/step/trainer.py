@@ -11,21 +11,17 @@ import numpy as np
 from quadriga.train.core.arrays import PlacedState, SavedState, Weights
 from quadriga.train.core.errors import explained
 from quadriga.train.core.gang import Gang
-from quadriga.train.core.task import Task
-from quadriga.train.data.loader import DataLoader, ModelAt
-from quadriga.train.data.microbatches import Microbatching
-from quadriga.train.data.sources import HostBatch, open_source
+from quadriga.train.data.loader import ModelAt
+from quadriga.train.data.sources import HostBatch
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.footprint import require_fits_in_memory
 from quadriga.train.parallel.mesh import DeviceMesh, on_one_device
 from quadriga.train.parallel.placement import Placement
-from quadriga.train.planning.init import InitialModel, computed_model
-from quadriga.train.planning.objective import Objective
+from quadriga.train.planning.init import InitialModel
 from quadriga.train.planning.optimizer import UpdateRule
-from quadriga.train.planning.parallel_plan import ParallelPlan
 from quadriga.train.planning.plan import Plan, model_for_data
-from quadriga.train.planning.sharding_rules import ParallelDims, Partition
-from quadriga.train.planning.state import TrainState, unpadded
+from quadriga.train.planning.sharding_rules import unpadded
+from quadriga.train.planning.state import TrainState
 from quadriga.train.step.evaluation import Evaluator, Metrics
 from quadriga.train.step.gradient import MicrobatchGradient
 from quadriga.train.step.multi_step import several_steps
@@ -93,15 +89,8 @@ class Trainer:
             return unpadded(self.state.model, self.plan.parallel.partitions)
         return on_one_device(self.state.model)
 
-    def whole_model(self) -> Leaves:
-        """The leaves on one device, valid until the next step. Every host of a gang must call."""
-        return on_one_device(self.placement.gather(self.state.model))
-
-    def compile_ahead(self) -> Any:
-        return self.lower_ahead().compile()
-
     def lower_ahead(self) -> Any:
-        """The step's program, from shapes alone."""
+        """Lowers the step from shapes alone, before there is a state."""
         microbatching = self.plan.parallel.microbatching
 
         def abstract(rows: np.ndarray) -> Any:
@@ -124,7 +113,7 @@ class Trainer:
         rows_of = functools.partial(loader.step_rows, self.mesh.data_ranks, self.plan.data.sample)
 
         def with_model(step: int) -> HostBatch:
-            return rows_of(step, self._model_at(loader, self.state.model))
+            return rows_of(step, self._model_at(self.state.model))
 
         steps = (dispatch.start for dispatch in dispatches)
         most_at_once = self.plan.task.read_threads
@@ -156,7 +145,7 @@ class Trainer:
     ) -> Iterator[tuple[list[Metrics], bool]]:
         if evaluator := self._evaluator:
             leaves, threads = self.state.eval_model, self.plan.task.read_threads
-            model_at = self._model_at(evaluator.loader, leaves)
+            model_at = self._model_at(leaves) if evaluator.loader.needs_model else None
             with explained():
                 yield from evaluator.run(leaves, step, model_at, wants_stop, threads)
 
@@ -167,22 +156,10 @@ class Trainer:
             return Sharded(plan.parallel, gradient, self.mesh, *partitions)
         return (Deterministic if plan.spec.deterministic else Replicated)(plan.parallel, gradient)
 
-    def _model_at(self, loader: DataLoader, leaves: Leaves) -> ModelAt:
-        if loader.needs_model:
-            # This copies, since the next step reuses the buffers and the data may keep its model.
-            whole = on_one_device(self.placement.gather(leaves))
-            leaves = jax.device_put(whole, may_alias=False)
-        return model_for_data(self.plan.model.layout, leaves)
-
-
-def single_device_evaluator(task: Task, microbatch_size: int) -> tuple[Evaluator, Leaves]:
-    """For measuring a task's initial model on its `train_data`, with no plan to train it."""
-    layout, leaves, *_ = computed_model(task, seed=0)
-    source, batching = open_source(task, "train_data"), Microbatching(microbatch_size, 1, 1)
-    partitions = {name: Partition(leaf.shape) for name, leaf in leaves.items()}
-    plan = ParallelPlan("shard_map", ParallelDims(1, 1, 1), batching, partitions)
-    loader, mesh = DataLoader(source, 0, batching, train=False), DeviceMesh(plan, jax.devices()[:1])
-    return Evaluator(Objective(task.loss, layout, source.fields), loader, mesh, False), leaves
+    def _model_at(self, leaves: Leaves) -> ModelAt:
+        # This copies, since the next step reuses the buffers and the data may keep its model.
+        whole = jax.device_put(self.placement.gather(leaves), may_alias=False)
+        return model_for_data(self.plan.model.layout, whole)
 
 
 def gradient_function(plan: Plan) -> MicrobatchGradient:

@@ -11,8 +11,7 @@ from quadriga.train.core.errors import TaskError
 from quadriga.train.core.keys import init_key
 from quadriga.train.core.norms import is_complex, is_inexact, squares_by_layer
 from quadriga.train.models.layout import Leaves
-from quadriga.train.planning.optimizer import UpdateRule
-from quadriga.train.planning.schedule import rate_factor
+from quadriga.train.planning.optimizer import UpdateRule, rate_factor
 from quadriga.train.planning.state import TrainState, widened
 from quadriga.train.step.accumulate import Accumulator
 from quadriga.train.step.gradient import MeanGradient
@@ -83,8 +82,7 @@ def newest_share(decay: float, count: jax.Array) -> jax.Array:
         return jnp.ones((), jnp.float32)
     # 1 - decay**count would lose most of its digits in float32.
     later = (decay - 1) / jnp.expm1(jnp.float32(count) * math.log(decay))
-    share: jax.Array = jnp.where(count > 1, later, 1)
-    return share
+    return jnp.where(count > 1, later, 1)
 
 
 def _where(condition: jax.Array, new: TrainState, old: TrainState) -> TrainState:
@@ -102,5 +100,4 @@ def _where(condition: jax.Array, new: TrainState, old: TrainState) -> TrainState
             )
         return jnp.where(condition, jnp.asarray(new, old.dtype), old)
 
-    chosen: TrainState = jax.tree.map_with_path(choose, new, old)
-    return chosen
+    return TrainState(*jax.tree.map_with_path(choose, new, old))

@@ -12,27 +12,23 @@ import jax.numpy as jnp
 from quadriga.train.analysis.weight_uses import MatrixAxes
 from quadriga.train.checkpoints.continuity.metadata import first_weights, resolve_init_from
 from quadriga.train.checkpoints.reading import read_whole
+from quadriga.train.core.arrays import Weights
 from quadriga.train.core.errors import explained
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.metrics import Metric
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import natural_order
-from quadriga.train.data.loader import DataLoader, lay_out
+from quadriga.train.data.loader import DataLoader
 from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.parallel.footprint import footprint_of, limit_bytes
-from quadriga.train.parallel.placement import require_fit
-from quadriga.train.planning.init import InitialModel, computed_model, traced_model
+from quadriga.train.parallel.placement import fitting_weights
+from quadriga.train.planning.init import computed_model, traced_model
 from quadriga.train.planning.model_plan import untraced_layout
 from quadriga.train.planning.objective import Objective
-from quadriga.train.planning.plan import (
-    Plan,
-    default_microbatch_size,
-    make_plan,
-    model_for_data,
-)
+from quadriga.train.planning.plan import Plan, default_microbatch_size, make_plan, model_for_data
 from quadriga.train.planning.sharding_rules import Partition
 from quadriga.train.planning.state import TrainState, initial_state, state_partitions, widened
 from quadriga.train.planning.tracing import as_only_device, with_loss_axis
@@ -58,7 +54,7 @@ _ID_IS_NOT_LOOKED_UP = (
 def check(
     task: Task, spec: JobSpec, devices: Sequence[Any] = (), device_bytes: int | None = None
 ) -> dict[str, Any]:
-    """With `devices`, which stand in for the job's, it also compiles the step."""
+    """Reports on a job. With `devices`, which stand in for the job's, it also compiles the step."""
     is_small = _is_small(task, spec)
     plan, initial = make_plan(task, spec, most_devices(spec), needs_values=is_small)
     if is_small and not initial.has_values and not task.weights:  # As under fsdp.
@@ -74,63 +70,44 @@ def check(
         "bytes_per_device": _memory(plan, state),
         "flops_per_step": plan.flops_per_step,
         "metrics": [*step_metrics, *lint.check_evaluation(plan, leaves)],
-        "warnings": [
-            *lint.find_warnings(plan, leaves, has_values=initial.has_values),
-            *_check_init_from(plan, state.model),
-        ],
+        "warnings": (warnings := lint.find_warnings(plan, leaves, has_values=initial.has_values)),
     }
-    return _with_xla_memory(report, plan, initial, devices, device_bytes) if devices else report
-
-
-def _check_init_from(plan: Plan, model: Leaves) -> list[str]:
-    """Returns warnings. It reads no array but scalars."""
-    task, spec = plan.task, plan.spec
-    if not spec.init_from:
-        return []
-    if JOB_ID.fullmatch(spec.init_from):
-        return [_ID_IS_NOT_LOOKED_UP]
-    warnings: list[str] = []
-    weights, origin = first_weights(task, _init_from(spec), warnings.append)
-    require_fit(plan.model.layout.arrays_among(weights or {}, origin), model, origin)
-    return warnings
-
-
-def _with_xla_memory(
-    report: dict[str, Any],
-    plan: Plan,
-    initial: InitialModel,
-    devices: Sequence[Any],
-    device_bytes: int | None,
-) -> dict[str, Any]:
+    if JOB_ID.fullmatch(spec.init_from or ""):
+        warnings.append(_ID_IS_NOT_LOOKED_UP)
+    elif spec.init_from:
+        _first_weights(task, spec, plan.model.layout, state.model, warnings)
+    if not devices:
+        return report
     is_real_size = devices[0].platform != "cpu"
     try:
-        needed = footprint_of(Trainer(plan, initial, devices).compile_ahead())
+        needed = footprint_of(Trainer(plan, initial, devices).lower_ahead().compile())
     except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, InputError) or is_real_size or plan.spec.resources.platform == "cpu":
+        if isinstance(error, InputError) or is_real_size or spec.resources.platform == "cpu":
             raise
         cause = str(error).partition("\n")[0]  # Such as a kernel that only an accelerator has.
-        report["warnings"].append(f"The step does not compile for this host's CPU: {cause}")
+        warnings.append(f"The step does not compile for this host's CPU: {cause}")
         return report
     limit = device_bytes or (limit_bytes(devices) if is_real_size else None)
     if limit and needed.total > oom_advice.USABLE_SHARE * limit:
-        measure = functools.partial(oom_advice.measure, plan.task, devices=devices)
-        fix = oom_advice.advice(plan.spec, len(devices), limit, measure)
-        report["warnings"].append(f"A step needs {oom_advice.gigabytes(needed.total)}. {fix}")
+        measure = functools.partial(oom_advice.measure, task, devices=devices)
+        fix = oom_advice.advice(spec, len(devices), limit, measure)
+        warnings.append(f"A step needs {oom_advice.gigabytes(needed.total)}. {fix}")
     figures = needed._asdict() | {"total": needed.total}
     return report | {"xla_bytes_per_device": figures, "compiled_for": devices[0].device_kind}
 
 
 def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
-    """The loss of the first microbatch, from plain arrays that a debugger can show."""
+    """Computes the first microbatch's loss without jit, so that a debugger can show its arrays."""
+    if JOB_ID.fullmatch(spec.init_from or ""):
+        raise InputError(_ID_IS_NOT_LOOKED_UP)
     size = spec.microbatch_size or default_microbatch_size(spec, 1)
     with explained():
         layout, leaves, *_ = computed_model(task, spec.seed)
         layout = untraced_layout(spec, layout)
-        leaves = _with_first_weights(task, spec, layout, leaves)
-        source = open_source(task, "train_data")
-        loader = DataLoader(
-            source, spec.seed, Microbatching(size, spec.batch_size // size, 1), train=True
-        )
+        for name, array in _first_weights(task, spec, layout, leaves, warnings=[]).items():
+            leaves[name] = jnp.asarray(read_whole(array), leaves[name].dtype)
+        source, count = open_source(task, "train_data"), spec.batch_size // size
+        loader = DataLoader(source, spec.seed, Microbatching(size, count, 1), train=True)
         rows = loader.microbatch(1, 0, model_for_data(layout, leaves))
         objective = Objective(task.loss, layout, source.fields)
         key = microbatch_key(stream_key(spec.seed, KeyStream.TRAIN_LOSS), 1, 0)
@@ -146,31 +123,23 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
     return {"microbatch_size": size, "values": values}
 
 
-def _with_first_weights(task: Task, spec: JobSpec, layout: ModelLayout, leaves: Leaves) -> Leaves:
-    if JOB_ID.fullmatch(spec.init_from or ""):
-        raise InputError(_ID_IS_NOT_LOOKED_UP)
-    weights, origin = first_weights(task, _init_from(spec))
-    if weights is None:
-        return leaves
-    require_fit(layout.arrays_among(weights, origin), leaves, origin)
-    return {name: jnp.asarray(read_whole(weights[name]), x.dtype) for name, x in leaves.items()}
-
-
-def _init_from(spec: JobSpec) -> str | None:
-    return resolve_init_from(spec, Gang(jax.devices()))
+def _first_weights(
+    task: Task, spec: JobSpec, layout: ModelLayout, leaves: Leaves, warnings: list[str]
+) -> Weights:
+    """Opens the weights that replace `init`'s, if any, and checks them by their shapes."""
+    source = resolve_init_from(spec, Gang(jax.devices()))
+    weights, origin = first_weights(task, source, warnings.append)
+    return {} if weights is None else fitting_weights(layout, weights, leaves, origin)
 
 
 def _is_small(task: Task, spec: JobSpec) -> bool:
-    """An init that cannot be traced is run, and fails there if it is wrong."""
+    """An init that cannot be traced counts as small, so that it is run and shows any mistake."""
     traced = traced_model(task, spec.seed)
     return not traced or sum(x.size for x in traced.leaves.values()) <= LARGEST_INITIALISED_MODEL
 
 
 def _step_metric_names(plan: Plan, state: TrainState) -> list[str]:
-    per_device = lay_out(
-        [plan.data.sample], plan.data.sample, 1, plan.parallel.microbatching.per_device, "step 1"
-    )
-    batch = {name: rows[0] for name, rows in per_device.items()}
+    batch = {name: rows[None] for name, rows in plan.data.sample.items()}
     # Every strategy reports the same names, and the replicated one is traced without devices.
     strategy = Replicated(plan.parallel, gradient_function(plan))
     step = functools.partial(train_step, strategy, plan.update_rule)
@@ -208,60 +177,52 @@ def _as_matrices(shape: tuple[int, ...], matrix: MatrixAxes) -> dict[str, int]:
 
 
 def _sharding(plan: Plan, partition: Partition) -> str:
-    cuts = (
-        ("fsdp", partition.fsdp_axis, plan.parallel.dims.shards),
-        ("tensor", partition.tensor_axis, plan.parallel.dims.tensor),
-    )
-    words = [f"axis {axis} in {parts} ({by})" for by, axis, parts in cuts if axis is not None]
+    axes = {"fsdp": partition.fsdp_axis, "tensor": partition.tensor_axis}
+    parts = partition.parts(plan.parallel.dims)
+    words = [f"axis {i} in {parts[i]} ({by})" for by, i in axes.items() if i is not None]
     return ", ".join(words) or "replicated"
 
 
-def _memory(plan: Plan, state: TrainState) -> dict[str, int]:
+def _memory(plan: Plan, whole: TrainState) -> dict[str, int]:
+    """Estimates each device's bytes from shapes alone."""
+    dims, batching = plan.parallel.dims, plan.parallel.microbatching
+
     def size_of(tree: Any) -> int:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
-    def block(like: Any, partition: Partition) -> Any:
-        return jax.ShapeDtypeStruct(partition.shard_shape(plan.parallel.dims), like.dtype)
+    def shard(like: Any, partition: Partition) -> Any:
+        return jax.ShapeDtypeStruct(partition.shard_shape(dims), like.dtype)
 
-    microbatching, whole_model = plan.parallel.microbatching, state.model
-    state = jax.tree.map(
-        block, state, state_partitions(plan.update_rule, plan.parallel.dims, state)
-    )
-    # A microbatch's gradient, beside a running sum or a stack of the fixed tree's branches.
-    sums = (
-        microbatching.per_device.bit_length()
-        if microbatching.deterministic
-        else int(microbatching.per_device > 1)
-    )
+    state = jax.tree.map(shard, whole, state_partitions(plan.update_rule, dims, whole))
+    # Beside a microbatch's gradient lies a running sum, or a deterministic job's stack of sums.
+    sums = batching.per_device.bit_length() if batching.deterministic else batching.per_device > 1
     return {
         "model": size_of(state.model),
         "gradients": (1 + sums) * size_of(jax.eval_shape(widened, plan.model.params(state.model))),
         "optimizer": size_of((state.optimizer, state.ema)),
-        "batch": microbatching.per_device * size_of(plan.data.sample),
-        "activations": size_of(_saved_for_backward(plan, whole_model)),
+        "batch": batching.per_device * size_of(plan.data.sample),
+        "activations": size_of(_saved_for_backward(plan, whole.model)),
     }
 
 
 def _saved_for_backward(plan: Plan, leaves: Leaves) -> list[Any]:
-    """Before the compiler fuses anything, so on the high side."""
+    """Lists the residuals of the forward pass. The compiler's fusion will remove some."""
+    objective = functools.partial(plan.model.objective, train=True)
 
     def saved(leaves: Leaves, batch: Any, key: jax.Array) -> list[jax.Array]:
         def loss(params: Leaves) -> Any:
-            return plan.model.objective(
-                leaves | params, batch, key, jnp.int32(1), train=True
-            ).loss.total
+            return objective(leaves | params, batch, key, jnp.int32(1)).loss.total
 
         inputs = {id(leaf) for leaf in jax.tree.leaves((leaves, batch))}
         residuals = jax.tree.leaves(jax.vjp(loss, plan.model.params(leaves))[1])
         return [residual for residual in residuals if id(residual) not in inputs]
 
-    axis_env = plan.parallel.axis_env
-    trace = jax.make_jaxpr(saved, axis_env=axis_env, return_shape=True)
+    trace = jax.make_jaxpr(saved, axis_env=plan.parallel.axis_env, return_shape=True)
     return list(trace(leaves, plan.data.sample, jax.random.key(0))[1])
 
 
 def _devices_like_the_jobs(spec: JobSpec) -> Sequence[Any]:
-    """This host's accelerators if the job asks for their kind and they are enough, or else CPUs."""
+    """Takes this host's accelerators if they suit the job and are enough, and else CPU devices."""
     count, platform = most_devices(spec), spec.resources.platform or "cpu"
     jax.config.update("jax_num_cpu_devices", count)
     if platform == "cpu":

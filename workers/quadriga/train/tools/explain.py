@@ -10,15 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quadriga.train.checkpoints.continuity.metadata import (
-    first_weights,
-    resolve_init_from,
-    task_to_resume,
-)
+from quadriga.train.checkpoints.continuity import metadata
 from quadriga.train.checkpoints.format import Manifest, read_manifest
+from quadriga.train.checkpoints.index import checkpoint_ids
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
 from quadriga.train.checkpoints.reading import Contents
-from quadriga.train.checkpoints.store import checkpoint_ids
 from quadriga.train.core.arrays import SavedState
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
@@ -38,6 +34,7 @@ from quadriga.wire.jobs.spec import JobSpec, parse_spec
 
 STANDS_OUT_FACTOR = 10.0
 HEALTHY_EXAMPLES = 8
+_REPORTED = ("index", "loss", "grad_norm", "non_finite_fields")
 
 
 class Example(NamedTuple):
@@ -57,6 +54,10 @@ class Example(NamedTuple):
         """The gradient norm, or infinity if that or the loss is not finite."""
         return self.grad_norm if math.isfinite(self.loss + self.grad_norm) else math.inf
 
+    @property
+    def non_finite_fields(self) -> list[str]:
+        return [name for name, column in self.rows.items() if not np.isfinite(column).all()]
+
 
 def explain(
     task: Task,
@@ -67,24 +68,23 @@ def explain(
     devices: Sequence[Any],
 ) -> dict[str, Any]:
     nearest = _nearest_checkpoint(location, step - 1)
-    task = task_to_resume(task, nearest[0]) if nearest else task
+    task = metadata.task_to_resume(task, nearest[0]) if nearest else task
     names = nearest[1]["model"].keys() if nearest else None
     plan, initial = make_plan(
         task, spec, len(devices), microbatch_size=microbatch_size, saved_names=names
     )
     trainer = Trainer(plan, initial, devices)
-    start = 0
+    start = nearest[0].step if nearest else 0
     if nearest:
         manifest, saved = nearest
-        start = manifest.step
         trainer.load(saved, location.url, manifest.job.get("precision", "float32"))
     else:
         gang = Gang(devices)
-        trainer.start(gang, *first_weights(task, resolve_init_from(spec, gang)))
+        trainer.start(gang, *metadata.first_weights(task, metadata.resolve_init_from(spec, gang)))
     with contextlib.closing(trainer.batches(range(start + 1, step + 1))) as batches:
         for _ in range(start + 1, step):
             trainer.step(next(batches).result()).fetch_metrics()
-        before = jax.tree.map(jnp.copy, trainer.whole_model())
+        before = jax.tree.map(jnp.copy, trainer.placement.gather(trainer.state.model))
         (metrics,) = trainer.step(next(batches).result()).fetch_metrics()
     examples = _one_by_one(plan, before, step)
     culprits = standing_out(examples)
@@ -95,18 +95,18 @@ def explain(
         "grad_norm": metrics[metric_names.GRAD_NORM],
         "skipped": bool(metrics[metric_names.SKIPPED]),
         "batch_size": len(examples),
-        "median_grad_norm": _median_size(examples),
-        "examples": [_describe(example) for example in culprits],
+        "median_grad_norm": float(np.quantile([e.size for e in examples], 0.5, method="nearest")),
+        "examples": [{key: getattr(e, key) for key in _REPORTED} for e in culprits],
         **_blame(plan, before, step, examples, culprits),
     }
 
 
 def standing_out(examples: Sequence[Example]) -> list[Example]:
-    """The worst first. If every example is bad, only bad inputs single one out."""
+    """Lists the outliers, worst first. If no example is finite, lists those with bad inputs."""
     sizes = [example.size for example in examples if math.isfinite(example.size)]
     if not sizes:
-        return [example for example in examples if _non_finite_fields(example)]
-    # Where most examples are already learnt, the few that are not are no outliers.
+        return [example for example in examples if example.non_finite_fields]
+    # A high quantile, since the median is near 0 once most examples have been learnt.
     usual = float(np.quantile(sizes, 0.9, method="lower"))
     outliers = [example for example in examples if example.size > STANDS_OUT_FACTOR * usual]
     return sorted(outliers, key=lambda example: -example.size)
@@ -163,7 +163,7 @@ def _one_by_one(plan: Plan, leaves: Leaves, step: int) -> list[Example]:
 def _blame(
     plan: Plan, leaves: Leaves, step: int, examples: Sequence[Example], culprits: Sequence[Example]
 ) -> dict[str, Any]:
-    """Where the worst example goes wrong: in the forward pass, or else in the backward one."""
+    """Finds where the worst example goes wrong: in the forward pass, or else the backward one."""
     worst = culprits[0] if culprits else max(examples, key=lambda example: example.size)
     if not culprits and math.isfinite(worst.size):
         return {"layer": None, "pass": None, "field": None, "operation": None}
@@ -172,35 +172,15 @@ def _blame(
     layer_of = {name: layer for layer, names in plan.model.layers.items() for name in names}
     loss = functools.partial(_loss, plan, step, worst.microbatch)
     references = [example.rows for example in healthy[:HEALTHY_EXAMPLES]]
-    origin = find_origin(loss, leaves, layer_of, worst.rows, references)
-    if origin:
+    if origin := find_origin(loss, leaves, layer_of, worst.rows, references):
         return {**origin._asdict(), "pass": "forward"}
     usual = np.max([example.layer_norms for example in healthy], axis=0) if healthy else 1.0
     with np.errstate(all="ignore"):
         growth = np.where(np.isfinite(worst.layer_norms), worst.layer_norms / usual, math.inf)
     by_layer = dict(zip(plan.model.layers, np.nan_to_num(growth), strict=True))
-    backwards = [layer_of[n] for n in forward_order(loss, leaves, worst.rows) if n in layer_of][
-        ::-1
-    ]
-    layer = max(backwards, key=by_layer.__getitem__)
+    layers = [layer_of[n] for n in forward_order(loss, leaves, worst.rows) if n in layer_of]
+    layer = max(reversed(layers), key=by_layer.__getitem__)
     return {"layer": layer, "pass": "backward", "field": None, "operation": None}
-
-
-def _describe(example: Example) -> dict[str, Any]:
-    return {
-        "index": example.index,
-        "loss": example.loss,
-        "grad_norm": example.grad_norm,
-        "non_finite_fields": _non_finite_fields(example),
-    }
-
-
-def _non_finite_fields(example: Example) -> list[str]:
-    return [name for name, column in example.rows.items() if not np.isfinite(column).all()]
-
-
-def _median_size(examples: Sequence[Example]) -> float:
-    return float(np.quantile([example.size for example in examples], 0.5, method="nearest"))
 
 
 def main(

@@ -14,6 +14,8 @@ from quadriga.train.core.norms import is_real
 from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.objective import Batch
 
+Loss = Callable[[Leaves, Batch], jax.Array]
+
 ABNORMAL_FACTOR = 10.0
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -27,11 +29,7 @@ class Origin(NamedTuple):
 
 
 def find_origin(
-    loss: Callable[[Leaves, Batch], jax.Array],
-    leaves: Leaves,
-    layer_of: Mapping[str, str],
-    suspect: Batch,
-    healthy: Sequence[Batch],
+    loss: Loss, leaves: Leaves, layer_of: Mapping[str, str], suspect: Batch, healthy: list[Batch]
 ) -> Origin | None:
     """Finds the first abnormal value that leads to the loss. Returns None if the loss is normal.
 
@@ -68,10 +66,8 @@ def find_origin(
     )
 
 
-def forward_order(
-    loss: Callable[[Leaves, Batch], jax.Array], leaves: Leaves, batch: Batch
-) -> list[str]:
-    """The names of the leaves, in the order in which the loss first uses them."""
+def forward_order(loss: Loss, leaves: Leaves, batch: Batch) -> list[str]:
+    """Lists the leaves in the order in which the loss first uses them."""
     with jax.disable_jit():
         program = jax.make_jaxpr(loss)(leaves, batch).jaxpr
     names = dict(zip(program.invars, sorted(leaves), strict=False))
@@ -80,7 +76,7 @@ def forward_order(
 
 
 def _sizes(traced: Any, variables: Sequence[Any], inputs: Sequence[Any]) -> np.ndarray:
-    """Each variable's largest magnitude. NaN ranks above infinity, which masks use on purpose."""
+    """Gives each variable's largest magnitude. NaN ranks above infinity, which masks may hold."""
     program = traced.jaxpr
     opened = program.replace(outvars=variables, debug_info=program.debug_info.with_unknown_names())
     values = core.jaxpr_as_fun(core.ClosedJaxpr(opened, traced.consts))(*inputs)
@@ -89,7 +85,7 @@ def _sizes(traced: Any, variables: Sequence[Any], inputs: Sequence[Any]) -> np.n
 
 
 def _latest_layers(program: Any, parameters: Mapping[Any, str | None]) -> dict[Any, str]:
-    """For each variable, the last layer whose parameters went into it."""
+    """Maps each variable to the last layer whose parameters went into it."""
     latest = {var: layer for var, layer in parameters.items() if layer}
     order: dict[str, int] = {}
     for equation in program.eqns:

@@ -5,12 +5,8 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from quadriga.train.checkpoints.continuity.data_identity import (
-    Identity,
-    change_since,
-    identify,
-    is_complete,
-)
+from quadriga.train.checkpoints.continuity import data_identity
+from quadriga.train.checkpoints.continuity.data_identity import Identity, change_since
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
 from quadriga.train.checkpoints.store import StoredCheckpoint
@@ -26,7 +22,7 @@ ALLOWED_DATA = "allowed-data.json"
 """In a checkpoint's folder: the other data that its job may go on with."""
 
 
-def manifest_for(plan: Plan, step: int, data: Identity) -> Manifest:
+def manifest_for(plan: Plan, step: int, data: Identity, programs: dict[str, str]) -> Manifest:
     return Manifest(
         step=step,
         time=0.0,
@@ -37,6 +33,7 @@ def manifest_for(plan: Plan, step: int, data: Identity) -> Manifest:
         metadata=dict(plan.task.metadata),
         evaluation={},
         data=data,
+        programs=programs,
     )
 
 
@@ -77,10 +74,10 @@ def check_data(
             )
         warn(what)
     has_same_fingerprint = saved.get("fingerprint") == plan.task.data_fingerprint
-    still_fits = not change and has_same_fingerprint and is_complete(saved)
+    still_fits = not change and has_same_fingerprint and data_identity.is_complete(saved)
     if still_fits or not gang.is_leader:
         return saved
-    identity = identify(plan)
+    identity = data_identity.identify(plan)
     if change and stored and is_allowed:
         allowed = {"data": identity, "metadata": dict(plan.task.metadata)}
         with contextlib.suppress(OSError):  # At worst, the user is asked again.

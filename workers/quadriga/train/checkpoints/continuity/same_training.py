@@ -26,7 +26,7 @@ from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec, spec_to_dict
 
 MOST_COMPARED_VALUES = 4096
-"""Of one constant: enough for class weights or rates by layer, without reading a whole model."""
+"""The limit for one constant: enough for class weights or rates by layer, but not for a model."""
 
 _FUNCTIONS = ("loss", "after_update", "init")
 _ADVICE = "give this training a folder of its own, with init_from if it should build on that one."
@@ -45,14 +45,12 @@ def check_settings(spec: JobSpec, stored: StoredCheckpoint) -> None:
 
 
 def programs_of(plan: Plan, initial: InitialModel) -> dict[str, str]:
-    """Digests of the task's functions, and of what else shapes a trace."""
-    leaves = initial.leaves
-    devices = plan.parallel.microbatching.devices if plan.model.has_collectives else None
+    """Digests the task's functions, and whatever else changes their traces."""
+    leaves, batching = initial.leaves, plan.parallel.microbatching
+    devices = batching.devices if plan.model.has_collectives else None
     programs = {
         "libraries": _digest([version(name) for name in ("jax", "flax", "optax")]),
-        "conditions": _digest(
-            [plan.parallel.microbatching.microbatch_size, plan.spec.precision, devices]
-        ),
+        "conditions": _digest([batching.microbatch_size, plan.spec.precision, devices]),
         "loss": _trace_digest(plan.model.trace.program),
         "after_update": _after_update_digest(plan, leaves),
     }
@@ -120,7 +118,7 @@ def _after_update_digest(plan: Plan, leaves: Leaves) -> str:
 
 
 def _values_digest(leaves: Leaves) -> str:
-    """Of a sum to four digits, since other devices may round the values differently."""
+    """Sums the values to four digits, since other devices may round the values differently."""
     starts = (np.asarray(leaf).ravel()[:4096].astype(np.complex128) for leaf in leaves.values())
     return f"{sum(float(np.abs(start).sum()) for start in starts):.4g}"
 
@@ -130,7 +128,7 @@ def _trace_digest(program: Any) -> str:
 
 
 def _operations(program: Any) -> Iterator[str]:
-    """Its primitives and the numbers written into it, such as a rate or an exponent."""
+    """Yields its primitives and the numbers written into it, such as a rate or an exponent."""
     yield from _numbers(getattr(program, "consts", ()))
     for equation in program.eqns:
         yield equation.primitive.name

@@ -58,7 +58,7 @@ class Source(abc.ABC):
 
     @property
     def fields(self) -> list[str]:
-        """All numeric fields, whether the loss takes them or not. Reads fill in this list."""
+        """Every numeric field seen so far, whether the loss takes it or not."""
         return self._fields.numeric_names
 
     @property

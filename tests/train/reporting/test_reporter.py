@@ -1,0 +1,22 @@
+"""What the agent hears of the loop."""
+
+from quadriga.train.reporting import reporter as reporter_module
+from quadriga.train.reporting.reporter import Reporter
+from quadriga.v1 import trainer_pb2
+
+
+def test_a_host_is_probed_before_a_save_but_never_delays_the_last_one(monkeypatch):
+    monkeypatch.setattr(reporter_module, "PROBE_EVERY_SECONDS", 0.0)
+    events = []
+    reporter = Reporter(events.append, rank=1, gang_size=2)
+
+    reporter.on_progress(1)
+    reporter.on_activity("checkpoint")
+    reporter.on_phase(trainer_pb2.PHASE_SAVING)
+    reporter.on_activity("steps")
+    reporter.on_progress(2)
+    reporter.on_phase(trainer_pb2.PHASE_SAVING)
+    reporter.on_activity("checkpoint")
+    reporter.close()
+
+    assert [event.progress.step for event in events if event.progress.probe_seconds] == [1]
