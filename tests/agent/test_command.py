@@ -11,7 +11,7 @@ import urllib.request
 
 import pytest
 
-from quadriga.agent.settings import parse_settings
+from quadriga.agent.settings import Settings
 from quadriga.wire.errors import InputError
 from tests.support.waiting import wait_until
 
@@ -75,7 +75,7 @@ def test_a_home_serves_one_agent_at_a_time_and_keeps_its_id(coordinator, start_a
 )
 def test_a_bad_option_is_refused_with_advice(options, message):
     with pytest.raises(InputError, match=message):
-        parse_settings({}, **{"coordinator": "a:1", "home": "h", "grace_seconds": 1} | options)
+        Settings({}, **{"coordinator": "a:1", "home": "h", "grace_seconds": 1} | options)
 
 
 def test_metrics_follow_the_devices_and_the_coordinator(coordinator, start_agent, tmp_path):

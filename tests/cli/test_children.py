@@ -1,5 +1,6 @@
 """The channel between a command and its children, with real processes at both ends."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -29,6 +30,15 @@ def test_progress_and_a_result_come_back_while_the_standard_streams_stay_free():
         child.stdin.write(b"typed\n")
         assert child.call(request, lambda *counts: progress.append(counts)) == request
         assert (progress, child.stdout.read()) == ([(1, 2)], b"typed\n")
+
+
+def test_reading_one_message_loses_none_that_came_with_it():
+    body = "parent.send(result={}); parent.send(error='Refused.')"
+    with contextlib.closing(Child(program(body))) as child:
+        child.channel.sendall(b"{}\n")
+        child.wait()
+        assert next(child.messages()) == {"result": {}}
+        assert list(child.messages()) == [{"error": "Refused."}]
 
 
 def test_an_error_is_raised_in_the_parent():

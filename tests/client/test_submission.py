@@ -2,6 +2,7 @@ import pytest
 
 from quadriga.client import InputError
 from quadriga.client.submission import prepare
+from quadriga.wire.bundles import archive
 from tests.support.files import write_files
 
 KEYS = {"task": "task.py:build", "steps": 1, "batch_size": 1}
@@ -11,7 +12,7 @@ def test_a_checkpoint_beside_the_job_is_named_by_its_whole_path_and_does_not_tra
     write_files(tmp_path, {"task.py": "", "base/quadriga.json": "{}"})
     submission = prepare(KEYS | {"init_from": "base"}, tmp_path)
     assert submission.spec.init_from == str(tmp_path / "base")
-    assert list(submission.files) == ["task.py"]
+    assert list(archive.file_digests(submission.bundle)) == ["task.py"]
     with pytest.raises(InputError, match="init_from is 'bsae', and there is no folder"):
         prepare(KEYS | {"init_from": "bsae"}, tmp_path)
 

@@ -9,7 +9,7 @@ import pytest
 import typer
 
 import quadriga.train
-from quadriga.cli.main import app
+from quadriga.cli.main import make_app
 from quadriga.wire.jobs.job_file import load_job
 from quadriga.wire.jobs.spec import parse_spec, spec_to_dict
 
@@ -18,7 +18,7 @@ DOCS = ROOT / "docs"
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *sorted(DOCS.rglob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(make_app()).commands
 DEFAULT_JOB = spec_to_dict(parse_spec({"task": "lm", "steps": 1, "batch_size": 1}))
 
 

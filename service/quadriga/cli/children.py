@@ -28,6 +28,7 @@ class Child(subprocess.Popen[bytes]):
         self, command: Sequence[object], env: Mapping[str, str] = os.environ, **options: Any
     ) -> None:
         self.channel, theirs = socket.socketpair()
+        self._lines = self.channel.makefile("rb")  # One for all reads, since it reads ahead.
         with theirs:
             env = {**env, CHANNEL_VARIABLE: str(theirs.fileno())}
             words = [str(word) for word in command]
@@ -37,8 +38,8 @@ class Child(subprocess.Popen[bytes]):
         """Yields what the child sends, until it has ended."""
         # A child that leaves its request unread resets the channel, and one that is killed may
         # leave half a line.
-        with suppress(ConnectionError), self.channel.makefile("rb") as lines:
-            yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+        with suppress(ConnectionError):
+            yield from (json.loads(line) for line in self._lines if line.endswith(b"\n"))
 
     def call(
         self, request: Mapping[str, Any], on_progress: Callable[..., None] = lambda *_: None
@@ -60,6 +61,7 @@ class Child(subprocess.Popen[bytes]):
 
     def hang_up(self) -> None:
         """Closes the channel, at which the child exits without saving."""
+        self._lines.close()
         self.channel.close()
 
     def has_ended(self, timeout: float) -> bool:

@@ -129,8 +129,7 @@ class Client:
     def drain(self, worker_id: str, *, undo: bool = False) -> WorkerStatus:
         """Makes a worker's jobs save and move away, or with `undo` puts it back in service."""
         request = rpc.DrainWorkerRequest(id=worker_id, undo=undo)
-        response = self._connection.ask(lambda stub: stub.DrainWorker, request)
-        return worker_status(response.worker)
+        return worker_status(self._connection.ask(lambda stub: stub.DrainWorker, request).worker)
 
     def bundle(self, digest: str) -> bytes:
         """Downloads a job's folder as it was submitted, as a .tar.gz file."""
@@ -156,8 +155,7 @@ class Client:
 
     def whoami(self) -> TokenStatus | None:
         """Describes this client's token, or returns None if the coordinator checks no tokens."""
-        request = access_rpc.WhoAmIRequest()
-        response = self._connection.ask(lambda stub: stub.access.WhoAmI, request)
+        response = self._connection.ask(lambda stub: stub.access.WhoAmI, access_rpc.WhoAmIRequest())
         return token_status(response.token) if response.HasField("token") else None
 
     def is_own(self, job: JobStatus) -> bool:
@@ -198,8 +196,7 @@ class Client:
         return dataclasses.replace(spec, init_from=source.checkpoint.rpartition("/")[0])
 
     def _queue(self, request: rpc.SubmitJobRequest) -> Job:
-        response = self._connection.ask(lambda stub: stub.SubmitJob, request)
-        return self.job(response.job.id)
+        return self.job(self._connection.ask(lambda stub: stub.SubmitJob, request).job.id)
 
 
 def _state_number(state: str) -> job_pb2.JobState.ValueType:

@@ -10,7 +10,6 @@ from typing import Protocol, TypeVar
 
 import grpc
 from grpc import StatusCode
-from grpc_status import rpc_status
 
 from quadriga.client.errors import (
     AccessError,
@@ -205,6 +204,8 @@ class Connection:
 
     def _record_reason(self, address: str, error: grpc.RpcError) -> None:
         """Keeps the reason if the coordinator itself gave one: gRPC's failures have no details."""
+        from grpc_status import rpc_status  # Slow to load, and most commands meet no failure.
+
         self._unavailable_reasons.pop(address, None)
         # A status that contradicts its details, as after a proxy rewrote it, is a ValueError.
         with suppress(ValueError):

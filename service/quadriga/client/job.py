@@ -85,8 +85,7 @@ class Job:
     def cancel(self) -> JobStatus:
         """Asks the job to save and stop. `wait` returns once it has."""
         request = rpc.CancelJobRequest(id=self.id)
-        response = self._connection.ask(lambda stub: stub.CancelJob, request)
-        return job_status(response.job)
+        return job_status(self._connection.ask(lambda stub: stub.CancelJob, request).job)
 
     def profile(self, steps: int = 10) -> str:
         """Traces the running job on every host, and returns the trace's folder or URL."""
@@ -144,5 +143,4 @@ class Job:
         return job_status(response.job)
 
     def _get(self) -> rpc.GetJobResponse:
-        request = rpc.GetJobRequest(id=self.id)
-        return self._connection.ask(lambda stub: stub.GetJob, request)
+        return self._connection.ask(lambda stub: stub.GetJob, rpc.GetJobRequest(id=self.id))

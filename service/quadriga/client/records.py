@@ -124,6 +124,7 @@ class TokenStatus:
 
 def job_status(job: job_pb2.Job) -> JobStatus:
     lost = job.lost_steps
+    submitted = job.submitted_spec if job.HasField("submitted_spec") else job.spec
     return JobStatus(
         id=job.id,
         name=job.spec.name,
@@ -157,9 +158,7 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         bundle_digest=job.bundle_digest or None,
         files_read=list(job.files_read),
         spec=_spec_keys(job.spec),
-        submitted_spec=_spec_keys(
-            job.submitted_spec if job.HasField("submitted_spec") else job.spec
-        ),
+        submitted_spec=_spec_keys(submitted),
     )
 
 

@@ -15,8 +15,6 @@ from quadriga.wire.jobs.spec import JOB_ID, JobSpec
 @dataclasses.dataclass(frozen=True)
 class Submission:
     spec: JobSpec
-    # The files in the bundle, by name.
-    files: dict[str, Path]
     bundle: bytes
 
     @property
@@ -60,7 +58,7 @@ def _packed(spec: JobSpec, folder: Path | str | None, exclude: Iterable[Path]) -
     if folder is None:
         if spec.files or spec.task.rpartition(":")[0].endswith(".py"):
             raise InputError("This job needs files of its own. Say where they are with folder=.")
-        return Submission(spec, files={}, bundle=b"")
+        return Submission(spec, bundle=b"")
     named = bundle_files.named_paths(spec, Path(folder).resolve())
     files = bundle_files.select(folder, spec.files, exclude, named)
-    return Submission(spec, files, bundle.archive(files))
+    return Submission(spec, bundle.archive(files))

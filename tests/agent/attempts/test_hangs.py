@@ -15,14 +15,14 @@ def stalls_at(detector, seconds):
 
 
 def test_training_may_pause_for_a_minute_or_ten_of_its_longest_gaps():
-    detector = HangDetector(None).after_progress(PHASE_TRAINING)
+    detector = HangDetector().after_progress(PHASE_TRAINING)
     assert stalls_at(detector, 60)
     detector = detector.after_silence(20).after_progress(PHASE_TRAINING)
     assert stalls_at(detector.after_silence(1).after_progress(PHASE_TRAINING), 200)
 
 
 def test_a_long_compilation_or_save_does_not_loosen_the_rule_for_training():
-    detector = HangDetector(None).after_silence(900).after_progress(PHASE_SAVING).after_silence(900)
+    detector = HangDetector().after_silence(900).after_progress(PHASE_SAVING).after_silence(900)
     assert stalls_at(detector.after_progress(PHASE_TRAINING), 60)
 
 

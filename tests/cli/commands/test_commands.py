@@ -247,6 +247,6 @@ def test_a_closed_pipe_gives_no_traceback(cluster, running):
 
 
 def test_client_commands_load_no_heavy_package():
-    code = "import sys, quadriga.cli.main; print(*sys.modules)"
+    code = "import sys; from quadriga.cli.main import make_app; make_app(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "numpy", "sqlalchemy", "rich", "yaml", "pathspec"} & set(loaded)

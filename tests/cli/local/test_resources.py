@@ -1,7 +1,6 @@
 import pytest
 
-from quadriga.cli.local.request_ids import as_first_asked, new_request_id
-from quadriga.cli.local.resources import fit
+from quadriga.cli.local.resources import as_first_asked, fit, new_request_id
 from quadriga.cli.local.service import LocalDevices
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import parse_spec

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from quadriga.cli.local.request_ids import new_request_id
+from quadriga.cli.local.resources import new_request_id
 from quadriga.cli.local.run_choice import choose, settings_from_resume
 from quadriga.client import NotFoundError
 from quadriga.client.records import job_status

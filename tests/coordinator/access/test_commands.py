@@ -6,7 +6,7 @@ import sys
 import pytest
 import typer.main
 
-from quadriga.cli.main import app, main
+from quadriga.cli.main import main, make_app
 from tests.support.secured import JOB
 
 
@@ -77,7 +77,7 @@ def test_secure_says_what_it_made_and_shows_no_token(quadriga, tmp_path):
 
 
 def test_every_command_that_calls_a_coordinator_takes_credentials():
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(make_app()).commands
     for name, command in (commands | commands["tokens"].commands).items():
         flags = {flag for parameter in command.params for flag in parameter.opts}
         assert "--coordinator" not in flags or "--credentials" in flags, name

@@ -158,6 +158,6 @@ def test_an_ipv6_listener_takes_ipv4_clients_too():
 
 def test_no_process_loads_the_http_libraries_to_start():
     modules = "quadriga.cli.main, quadriga.coordinator.server, quadriga.agent.__main__"
-    code = f"import sys, {modules}; print(*sys.modules)"
+    code = f"import sys, {modules}; quadriga.cli.main.make_app(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"anyio", "starlette", "uvicorn"} & set(loaded)

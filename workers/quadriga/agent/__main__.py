@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
 
 from quadriga.agent.agent import Agent
 from quadriga.agent.attempts.attempt import WorkerContext
@@ -21,10 +20,9 @@ from quadriga.agent.host.addresses import reachable_host
 from quadriga.agent.host.devices import Devices, find_devices, jax_version, tpu_slice
 from quadriga.agent.host.health import HostHealth
 from quadriga.agent.host.home import WorkerHome, open_home
-from quadriga.agent.monitoring.device_series import Sample
-from quadriga.agent.monitoring.exporter import AgentSnapshot, start_exporter
+from quadriga.agent.monitoring.exporter import start_exporter
 from quadriga.agent.processes.spawner import Spawner
-from quadriga.agent.settings import Settings, parse_settings
+from quadriga.agent.settings import Settings
 from quadriga.v1.worker_pb2 import WorkerInfo
 from quadriga.wire.errors import InputError
 from quadriga.wire.parent import Parent
@@ -42,7 +40,7 @@ def main(options_json: str) -> int:
         signal.signal(number, lambda *_: sys.exit(0))  # No trainer runs yet, so none must save.
     parent, status = Parent(), 0
     try:
-        settings = parse_settings(os.environ, **json.loads(options_json))
+        settings = Settings(os.environ, **json.loads(options_json))
         with open_home(settings.home, settings.id) as home:
             devices = find_devices(settings.cpu_devices, os.environ)
             asyncio.run(_serve(settings, home, devices, parent))
@@ -61,7 +59,18 @@ def main(options_json: str) -> int:
 
 
 async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent: Parent) -> None:
-    info = _describe(settings, home, devices)
+    info = WorkerInfo(
+        id=home.worker_id,
+        incarnation=time.time_ns() // 1000,
+        hostname=socket.gethostname(),
+        platform=devices.platform,
+        device_kind=devices.kind,
+        device_count=devices.count,
+        jax_version=jax_version(),
+        labels=settings.labels,
+        secrets=sorted(settings.secrets),
+        slice=tpu_slice(os.environ) if devices.platform == "tpu" else None,
+    )
     environ = base_environment(os.environ, settings.secrets, devices.platform)
     credentials = settings.credentials
     client = CoordinatorClient(settings.coordinators, credentials, insecure=settings.insecure)
@@ -79,25 +88,9 @@ async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent:
     )
     secrets = [*settings.secrets.values(), credentials.token, os.environ.get(TOKEN_VARIABLE, "")]
     agent = Agent(info, worker, client, Scrubber(secrets))
-    read_gpus = _open_gpu_sensors() if settings.http and devices.platform == "gpu" else list
-
-    def snapshot() -> AgentSnapshot:
-        return AgentSnapshot(
-            info=info,
-            trainers=agent.states,
-            is_connected=client.is_connected,
-            is_draining=agent.is_draining,
-            has_spare=worker.spare.is_waiting,
-            unsent_events=agent.unsent_events,
-            device_memory=agent.device_memory,
-            read_gpus=read_gpus,
-        )
-
     try:
         if settings.http:
-            port = start_exporter(
-                *settings.http, snapshot, settings.security, lambda: client.address
-            )
+            port = start_exporter(agent, *settings.http)
             name = await reachable_host(settings.http[0], settings.host, settings.coordinators)
             info.http_address = join_address(name, port)
         _stop_when_asked(agent, parent)
@@ -106,36 +99,6 @@ async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent:
     finally:
         await spawner.close()
         await client.close()
-
-
-def _describe(settings: Settings, home: WorkerHome, devices: Devices) -> WorkerInfo:
-    return WorkerInfo(
-        id=home.worker_id,
-        incarnation=time.time_ns() // 1000,
-        hostname=socket.gethostname(),
-        platform=devices.platform,
-        device_kind=devices.kind,
-        device_count=devices.count,
-        jax_version=jax_version(),
-        labels=settings.labels,
-        secrets=sorted(settings.secrets),
-        slice=tpu_slice(os.environ) if devices.platform == "tpu" else None,
-    )
-
-
-def _open_gpu_sensors() -> Callable[[], list[Sample]]:
-    """Returns a reader of the GPUs' sensors. A worker that cannot open them still trains."""
-    try:
-        from quadriga.agent.monitoring.nvml import Gpus
-
-        return Gpus().read
-    except (ImportError, OSError) as error:
-        log.warning(
-            "No GPU utilisation, temperature or power in /metrics (%s). They need the cuda12 or "
-            "cuda13 extra, and in a container the driver's `utility` capability.",
-            error,
-        )
-        return list
 
 
 def _stop_when_asked(agent: Agent, parent: Parent) -> None:

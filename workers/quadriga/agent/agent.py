@@ -31,9 +31,9 @@ class Agent:
     def __init__(
         self, info: WorkerInfo, worker: WorkerContext, client: CoordinatorClient, scrubber: Scrubber
     ) -> None:
-        self._info = info
-        self._worker = worker
-        self._client = client
+        self.info = info
+        self.worker = worker
+        self.client = client
         self._scrubber = scrubber
         self._assignments: dict[AttemptKey, Assignment] = {}
         self._assignments_version = ""
@@ -60,7 +60,7 @@ class Agent:
     def drain(self) -> None:
         """Asks the trainers to save and exit, after which `run` returns."""
         self.is_draining = True
-        self._client.report_soon(is_urgent=True)
+        self.client.report_soon(is_urgent=True)
         self._converge()
 
     def abort(self) -> None:
@@ -70,47 +70,47 @@ class Agent:
 
     async def run(self) -> None:
         """Serves until drained. Raises the coordinator client's errors, in an ExceptionGroup."""
-        await self._worker.health.check_disk()
+        await self.worker.health.check_disk()
         async with self._tasks:
             reconciling = self._tasks.create_task(self._reconcile_forever())
-            until_drained = [self._tasks.create_task(self._worker.health.watch())]
-            if self._worker.settings.keep_spare:
-                until_drained.append(self._tasks.create_task(self._worker.spare.keep()))
+            until_drained = [self._tasks.create_task(self.worker.health.watch())]
+            if self.worker.settings.keep_spare:
+                until_drained.append(self._tasks.create_task(self.worker.spare.keep()))
             await self._until(lambda: self.is_draining)
             for task in until_drained:
                 task.cancel()
             await self._end_trainers()
             await self._deliver_last_events()
             reconciling.cancel()
-            await self._client.deregister(self._request(leaving=True))
+            await self.client.deregister(self._request(leaving=True))
 
     async def _reconcile_forever(self) -> None:
         while True:
             request = self._request()
-            response = await self._client.reconcile(request)
+            response = await self.client.reconcile(request)
             if response is None:
                 continue
             if response.incarnation_to_exceed:
                 # The random part keeps two agents with one id from choosing the same incarnation.
-                self._info.incarnation = response.incarnation_to_exceed + random.randint(1, 10**6)
+                self.info.incarnation = response.incarnation_to_exceed + random.randint(1, 10**6)
                 continue
             self._is_joining = False
             self._accept(response)
             had_events = any(report.events for report in request.trainers)
             if had_events and request.ByteSize() < REQUEST_BUDGET_BYTES:
                 # Wait between calls, or a trainer that prints all the time would cause a flood.
-                await self._client.pause(LOG_BATCH_SECONDS if self.unsent_events else 0)
+                await self.client.pause(LOG_BATCH_SECONDS if self.unsent_events else 0)
 
     def _request(self, *, leaving: bool = False) -> ReconcileRequest:
         request = ReconcileRequest(
-            worker=self._info,
+            worker=self.info,
             draining=self.is_draining,
             leaving=leaving,
             joining=self._is_joining,
-            unhealthy_reason=self._scrubber.scrub(self._worker.health.unhealthy_reason),
+            unhealthy_reason=self._scrubber.scrub(self.worker.health.unhealthy_reason),
         )
         request.send_time.GetCurrentTime()
-        if self._client.is_connected and not leaving:  # With a version, it is a long poll.
+        if self.client.is_connected and not leaving:  # With a version, it is a long poll.
             request.assignments_version = self._assignments_version
         # Shortest backlog first, so that a long one does not delay other trainers' events.
         for attempt in sorted(self._attempts.values(), key=lambda a: len(a.recorder.outbox)):
@@ -149,9 +149,9 @@ class Agent:
         match action:
             case Action.ADMIT:
                 recorder = EventRecorder(
-                    Outbox(self._worker.scratch), self._scrubber, self._client.report_soon
+                    Outbox(self.worker.scratch), self._scrubber, self.client.report_soon
                 )
-                attempt = Attempt(self._assignments[key], self._worker, recorder, self._converge)
+                attempt = Attempt(self._assignments[key], self.worker, recorder, self._converge)
                 self._attempts[key] = attempt
                 self._tasks.create_task(attempt.run())
             case Action.START:
@@ -162,7 +162,7 @@ class Agent:
                 self._attempts[key].kill("the coordinator withdrew its assignment")
 
     async def _end_trainers(self) -> None:
-        grace_seconds = self._worker.settings.grace_seconds
+        grace_seconds = self.worker.settings.grace_seconds
         await self._until(lambda: self._is_aborting or not self._alive(), grace_seconds)
         for attempt in self._alive():
             log.warning("Killing %s, which has not finished saving", attempt.key)

@@ -39,18 +39,14 @@ def parse_security(
             "--insecure and --credentials (or QUADRIGA_CREDENTIALS) contradict each other. "
             "Give one of them."
         )
-    if folder:
-        return _load(folder, environ)
     for address in addresses:
-        if not insecure and not is_loopback(split_address(address)[0]):
+        if not (folder or insecure or is_loopback(split_address(address)[0])):
             raise InputError(
                 f"{address} is beyond loopback, and this worker has no credentials. Pass "
                 "--credentials (see `quadriga secure`), or --insecure on a network that you trust."
             )
-    return None
-
-
-def _load(folder: str, environ: Mapping[str, str]) -> Security:
+    if not folder:
+        return None
     path = credentials_folder(folder)
     certificate = load_server_certificate(path)
     if WORKER_URI not in certificate.names:

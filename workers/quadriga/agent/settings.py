@@ -5,12 +5,11 @@ import re
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from quadriga.agent.security import Security, parse_security
+from quadriga.agent.security import parse_security
 from quadriga.wire.errors import InputError
-from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES, NO_CREDENTIALS, Credentials
+from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES, NO_CREDENTIALS
 from quadriga.wire.transport.channels import parse_addresses, split_address
 
 LAUNCHER = (sys.executable, "-P", "-m", "quadriga.agent.processes.launcher")
@@ -18,76 +17,53 @@ TRAINER_COMMAND = (*LAUNCHER, "quadriga.train.run.process")
 MAX_CPU_DEVICES = 1024
 
 
-@dataclass(frozen=True, kw_only=True)
 class Settings:
-    coordinators: list[str]
-    home: Path
-    id: str | None
-    cpu_devices: int | None
-    labels: dict[str, str]
-    secrets: dict[str, str]
-    compile_cache: Path
-    host: str | None
-    http: tuple[str, int] | None
-    keep_spare: bool
-    grace_seconds: float
-    print_json: bool
-    trainer_command: tuple[str, ...]
-    security: Security | None
-    insecure: bool
+    """Checks and holds the command's options. Raises InputError."""
 
-    @property
-    def credentials(self) -> Credentials:
-        return self.security.credentials if self.security else NO_CREDENTIALS
-
-
-def parse_settings(
-    environ: Mapping[str, str],
-    *,
-    coordinator: str,
-    home: str,
-    grace_seconds: float,
-    credentials: str | None = None,
-    insecure: bool = False,
-    id: str | None = None,
-    cpu_devices: int | None = None,
-    labels: Sequence[str] = (),
-    secrets: Sequence[str] = (),
-    compile_cache: str | None = None,
-    host: str | None = None,
-    http: str | None = None,
-    keep_spare: bool = True,
-    print_json: bool = False,
-    trainer_command: Sequence[str] = TRAINER_COMMAND,
-) -> Settings:
-    """Checks the command's options. Raises InputError."""
-    if id is not None and not re.fullmatch(r"\w[\w.-]{0,99}", id, re.ASCII):
-        raise InputError(f"--id is {id!r}. Use 1 to 100 letters, digits, dots and dashes.")
-    if cpu_devices is not None and not 1 <= cpu_devices <= MAX_CPU_DEVICES:
-        raise InputError(f"--cpu-devices is {cpu_devices}. Use 1 to {MAX_CPU_DEVICES}.")
-    if not 0 <= grace_seconds < math.inf:
-        raise InputError(f"--grace-seconds is {grace_seconds}. Use 0 or more.")
-    home_path = Path(home).expanduser().resolve()
-    coordinators = parse_addresses(coordinator)
-    return Settings(
-        coordinators=coordinators,
-        home=home_path,
-        id=id,
-        cpu_devices=cpu_devices,
-        labels=dict(_parse_label(label) for label in labels),
-        secrets={name: _read_secret(name, environ) for name in secrets},
-        compile_cache=Path(compile_cache or home_path / "compile-cache").expanduser().resolve(),
-        host=_check_host(host) if host else None,
-        http=split_address(http) if http else None,
-        keep_spare=keep_spare,
-        grace_seconds=grace_seconds,
-        print_json=print_json,
-        trainer_command=tuple(trainer_command),
-        insecure=insecure,
-        security=parse_security(
-            credentials, insecure, filter(None, [*coordinators, http]), environ
-        ),
-    )
+    def __init__(
+        self,
+        environ: Mapping[str, str],
+        *,
+        coordinator: str,
+        home: str,
+        grace_seconds: float,
+        credentials: str | None = None,
+        insecure: bool = False,
+        id: str | None = None,
+        cpu_devices: int | None = None,
+        labels: Sequence[str] = (),
+        secrets: Sequence[str] = (),
+        compile_cache: str | None = None,
+        host: str | None = None,
+        http: str | None = None,
+        keep_spare: bool = True,
+        print_json: bool = False,
+        trainer_command: Sequence[str] = TRAINER_COMMAND,
+    ) -> None:
+        if id is not None and not re.fullmatch(r"\w[\w.-]{0,99}", id, re.ASCII):
+            raise InputError(f"--id is {id!r}. Use 1 to 100 letters, digits, dots and dashes.")
+        if cpu_devices is not None and not 1 <= cpu_devices <= MAX_CPU_DEVICES:
+            raise InputError(f"--cpu-devices is {cpu_devices}. Use 1 to {MAX_CPU_DEVICES}.")
+        if not 0 <= grace_seconds < math.inf:
+            raise InputError(f"--grace-seconds is {grace_seconds}. Use 0 or more.")
+        self.coordinators = parse_addresses(coordinator)
+        self.home = Path(home).expanduser().resolve()
+        self.id = id
+        self.cpu_devices = cpu_devices
+        self.labels = dict(_parse_label(label) for label in labels)
+        self.secrets = {name: _read_secret(name, environ) for name in secrets}
+        cache = Path(compile_cache or self.home / "compile-cache")
+        self.compile_cache = cache.expanduser().resolve()
+        self.host = _check_host(host) if host else None
+        self.http = split_address(http) if http else None
+        self.keep_spare = keep_spare
+        self.grace_seconds = grace_seconds
+        self.print_json = print_json
+        self.trainer_command = trainer_command
+        self.insecure = insecure
+        addresses = filter(None, [*self.coordinators, http])
+        self.security = parse_security(credentials, insecure, addresses, environ)
+        self.credentials = self.security.credentials if self.security else NO_CREDENTIALS
 
 
 def _parse_label(label: str) -> tuple[str, str]:

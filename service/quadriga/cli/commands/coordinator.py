@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from quadriga.cli.local.home import Home
+from quadriga.cli.options import HttpAddress
 from quadriga.cli.terminal.output import show_json
 from quadriga.wire.errors import InputError
 from quadriga.wire.parent import Parent
@@ -29,9 +30,7 @@ def coordinator(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where to serve gRPC. Port 0 is a free one.")
     ] = "127.0.0.1:7460",
-    http: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to serve the web page and /metrics.")
-    ] = "127.0.0.1:7461",
+    http: HttpAddress = "127.0.0.1:7461",
     home: CoordinatorHome = _DEFAULT_HOME,
     database: Database = None,
     checkpoints: Annotated[

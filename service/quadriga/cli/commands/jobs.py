@@ -2,13 +2,15 @@
 
 import contextlib
 import itertools
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from quadriga.cli.connection import connect
-from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
+from quadriga.cli.connection import Cluster, ClusterOrHome
+from quadriga.cli.options import AsJson, JobFile, JobId, Overrides
 from quadriga.cli.terminal import job_text
 from quadriga.cli.terminal.output import (
     exit_unless_succeeded,
@@ -21,6 +23,7 @@ from quadriga.cli.terminal.output import (
 from quadriga.cli.terminal.watch import note_page, watch_job
 from quadriga.client import Client, CoordinatorError, JobStatus
 from quadriga.wire import metric_names
+from quadriga.wire.errors import InputError
 
 EXIT_TIMED_OUT = 124
 _CANCEL_WAIT_SECONDS = 10.0
@@ -33,18 +36,18 @@ Timeout = Annotated[
 
 
 def submit(
+    target: Cluster,
     job_file: JobFile,
     overrides: Overrides = None,
     request_id: Annotated[
         str | None,
         typer.Option(metavar="TEXT", help="Submitting again under this id gives the same job."),
     ] = None,
-    coordinator: Coordinator = None,
     as_json: AsJson = False,
 ) -> None:
     """Queue a job, and print its id."""
-    with connect(coordinator) as service:
-        job = service.client.submit(job_file, overrides=overrides or (), request_id=request_id)
+    with target.connect() as client:
+        job = client.submit(job_file, overrides=overrides or (), request_id=request_id)
         if as_json:
             show_json(job.status())
         else:
@@ -52,29 +55,25 @@ def submit(
             note_page(job)
 
 
-def status(
-    id: JobId, coordinator: Coordinator = None, home: RunHome = None, as_json: AsJson = False
-) -> None:
+def status(target: ClusterOrHome, id: JobId, as_json: AsJson = False) -> None:
     """Show where a job stands, its attempts and its error."""
-    with connect(coordinator, home) as service:
-        job = service.client.job(id).status()
-        if not service.has_workers:
+    with target.connect() as client:
+        job = client.job(id).status()
+        if not client.has_workers:
             job = job_text.as_killed(job)
         show_result(job, as_json, job_text.describe)
-        if service.has_workers and not as_json:  # Without workers, its page ends with this command.
-            note_page(service.client.job(id))
-    if not service.has_workers and not job.has_ended:
+        if client.has_workers and not as_json:  # Without workers, its page ends with this command.
+            note_page(client.job(id))
+    if not client.has_workers and not job.has_ended:
         note("Its run was interrupted. The same `quadriga run`, or `resume`, continues it.")
 
 
-def wait(
-    id: JobId, timeout: Timeout = None, coordinator: Coordinator = None, as_json: AsJson = False
-) -> None:
+def wait(target: Cluster, id: JobId, timeout: Timeout = None, as_json: AsJson = False) -> None:
     """Wait quietly for a job to end, and show how it did."""
-    with connect(coordinator) as service, _exit_on_timeout():
+    with target.connect() as client, _exit_on_timeout():
         reason = None
-        for job in service.client.job(id).watch(timeout):
-            if job.wait_reason != reason and _waits_for_repair(service.client, job):
+        for job in client.job(id).watch(timeout):
+            if job.wait_reason != reason and _waits_for_repair(client, job):
                 note(f"Queued: {job.wait_reason}")
             reason = job.wait_reason
         _finish(job, as_json)
@@ -90,12 +89,10 @@ def _waits_for_repair(client: Client, job: JobStatus) -> bool:
     return False
 
 
-def watch(
-    id: JobId, timeout: Timeout = None, coordinator: Coordinator = None, as_json: AsJson = False
-) -> None:
+def watch(target: Cluster, id: JobId, timeout: Timeout = None, as_json: AsJson = False) -> None:
     """Show a job's progress until it ends. With --json, print the job whenever it changes."""
-    with connect(coordinator) as service, _exit_on_timeout():
-        job = service.client.job(id)
+    with target.connect() as client, _exit_on_timeout():
+        job = client.job(id)
         if as_json:
             for update in job.watch(timeout):
                 show_json(update)
@@ -105,19 +102,19 @@ def watch(
 
 
 def logs(
+    target: ClusterOrHome,
     id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
-    coordinator: Coordinator = None,
-    home: RunHome = None,
     as_json: AsJson = False,
 ) -> None:
     """Print what a job's trainers printed."""
-    with connect(coordinator, home) as service:
-        for line in service.client.job(id).logs(follow and service.has_workers):
+    with target.connect() as client:
+        for line in client.job(id).logs(follow and client.has_workers):
             show_result(line, as_json, job_text.log_text)
 
 
 def metrics(
+    target: ClusterOrHome,
     id: JobId,
     points: Annotated[
         int | None,
@@ -128,13 +125,11 @@ def metrics(
             help=f"At most N evenly spaced steps. Default: {_TABLE_ROWS}, or all with --json.",
         ),
     ] = None,
-    coordinator: Coordinator = None,
-    home: RunHome = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a job's history: a short table, or with --json every metric of every step."""
-    with connect(coordinator, home) as service:
-        job = service.client.job(id)
+    with target.connect() as client:
+        job = client.job(id)
         if as_json:
             for row in job.iter_metrics(max_points=points or 0):
                 show_json(row)
@@ -142,10 +137,10 @@ def metrics(
             show(_history_table(job.metrics(max_points=points or _TABLE_ROWS)))
 
 
-def cancel(id: JobId, coordinator: Coordinator = None, as_json: AsJson = False) -> None:
+def cancel(target: Cluster, id: JobId, as_json: AsJson = False) -> None:
     """Make a job save and stop. `resume` continues it."""
-    with connect(coordinator) as service:
-        job = service.client.job(id)
+    with target.connect() as client:
+        job = client.job(id)
         job.cancel()
         try:
             # Waits for the job to stop, so that a `resume` can follow at once.
@@ -157,17 +152,16 @@ def cancel(id: JobId, coordinator: Coordinator = None, as_json: AsJson = False) 
 
 
 def delete(
+    target: ClusterOrHome,
     id: JobId,
     checkpoints: Annotated[
         bool, typer.Option("--checkpoints", help="Delete its checkpoints too.")
     ] = False,
-    coordinator: Coordinator = None,
-    home: RunHome = None,
     as_json: AsJson = False,
 ) -> None:
     """Remove a job that has ended, with its log and history. Its checkpoints stay unless asked."""
-    with connect(coordinator, home) as service:
-        job = service.client.delete(id, checkpoints=checkpoints)
+    with target.connect() as client:
+        job = client.delete(id, checkpoints=checkpoints)
     if as_json:
         show_json(job)
     elif checkpoints:
@@ -178,7 +172,39 @@ def delete(
         show(f"Deleted job {id}.")
 
 
+def profile(
+    target: ClusterOrHome,
+    id: JobId,
+    steps: Annotated[
+        int, typer.Option(metavar="N", min=1, max=1000, help="Trace at least this many steps.")
+    ] = 10,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Copy the trace here from the job's checkpoint folder."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Trace a running job on all its hosts, without stopping it."""
+    if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"--output {output} is not an empty folder. Name a new one.")
+    with target.connect() as client:
+        if not client.has_workers:
+            raise InputError(
+                f"No run is live in {target.home}. Only a running job can be profiled."
+            )
+        path = client.job(id).profile(steps)
+    if output:
+        path = _copy_trace(path, output)
+    if as_json:
+        show_json({"path": path})
+        return
+    show(path)
+    note("Perfetto: open a rank-*.perfetto.json.gz from that folder at https://ui.perfetto.dev")
+    note(f"XProf, for all hosts: pip install xprof && xprof --logdir {shlex.quote(path)}")
+
+
 def list_jobs(
+    target: ClusterOrHome,
     states: Annotated[
         list[str] | None,
         typer.Option("--state", metavar="STATE", help="Only jobs in this state. Repeatable."),
@@ -186,13 +212,11 @@ def list_jobs(
     limit: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=2**31, help="Only the newest N.")
     ] = None,
-    coordinator: Coordinator = None,
-    home: RunHome = None,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    with connect(coordinator, home) as service:
-        jobs = list(itertools.islice(service.client.iter_jobs(states or ()), limit))
+    with target.connect() as client:
+        jobs = list(itertools.islice(client.iter_jobs(states or ()), limit))
     show_result(jobs, as_json, _job_table)
 
 
@@ -234,3 +258,16 @@ def _history_table(rows: list[dict[str, float]]) -> str:
 
 def _cell(values: dict[str, float], name: str) -> str:
     return job_text.number(values[name]) if name in values else "-"
+
+
+def _copy_trace(path: str, output: Path) -> str:
+    import fsspec  # Slow to load, and only this needs it.
+
+    try:
+        files, root = fsspec.url_to_fs(path)
+        files.get(f"{root}/", f"{output}/", recursive=True)
+    except Exception as error:  # Each bucket client has exceptions of its own.
+        raise InputError(
+            f"The trace is in {path}, but cannot be copied to {output} from this machine: {error}"
+        ) from error
+    return str(output)

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from quadriga.cli.children import PYTHON_MODULE, Child, ChildDiedError
-from quadriga.cli.connection import connect
-from quadriga.cli.options import AsJson, Coordinator, JobFile, JobId, Overrides, RunHome
+from quadriga.cli.connection import ClusterOrHome
+from quadriga.cli.options import AsJson, JobFile, JobId, Overrides
 from quadriga.cli.terminal import model_text
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
 from quadriga.cli.terminal.output import EXIT_BAD_INPUT, note, show_result
@@ -69,23 +69,22 @@ def check(
 
 
 def explain(
+    target: ClusterOrHome,
     id: JobId,
     step: Annotated[int, typer.Option(metavar="N", min=1, help="The step to look into.")],
-    coordinator: Coordinator = None,
-    home: RunHome = None,
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Replay a step on this machine, and name the examples and the layer behind it."""
     from quadriga.wire.bundles.archive import unpack
 
-    with connect(coordinator, home) as service:
-        job = service.client.job(id).status()
+    with target.connect() as client:
+        job = client.job(id).status()
         if step > job.step:
             raise InputError(f"Job {job.id} has only reached step {job.step}.")
-        is_trusted = trust or service.client.is_own(job)
-        bundle = service.client.bundle(job.bundle_digest) if job.bundle_digest else None
-        recorded = service.client.job(id).iter_metrics(after_step=step - 1)
+        is_trusted = trust or client.is_own(job)
+        bundle = client.bundle(job.bundle_digest) if job.bundle_digest else None
+        recorded = client.job(id).iter_metrics(after_step=step - 1)
         recorded_loss = next(recorded, {}).get("loss")
     if not is_trusted:
         ask_to_run_here(job)

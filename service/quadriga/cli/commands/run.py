@@ -5,28 +5,17 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from quadriga.cli.connection import connect, existing_home
+from quadriga.cli.connection import ClusterOrHome
 from quadriga.cli.local.history_file import check_writable
 from quadriga.cli.local.home import Home
-from quadriga.cli.local.request_ids import as_first_asked, new_request_id
-from quadriga.cli.local.resources import check_offered, fit
+from quadriga.cli.local.resources import as_first_asked, check_offered, fit, new_request_id
 from quadriga.cli.local.run import LocalRun
 from quadriga.cli.local.service import ANY_PORT
-from quadriga.cli.options import (
-    AsJson,
-    Coordinator,
-    CpuDevices,
-    HistoryFile,
-    JobFile,
-    JobId,
-    Overrides,
-    RunHome,
-    WorkerCount,
-)
+from quadriga.cli.options import AsJson, HttpAddress, JobFile, JobId, Overrides
 from quadriga.cli.terminal import job_text
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
 from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json, show_result
@@ -37,6 +26,23 @@ from quadriga.wire.jobs.spec import JobSpec, parse_spec, spec_to_dict
 if TYPE_CHECKING:
     from quadriga.cli.local.run_choice import Choice
     from quadriga.client.submission import Submission
+
+WorkerCount = Annotated[
+    int | None,
+    typer.Option("--workers", metavar="N", min=1, max=64, help="Local workers. Default: 1."),
+]
+CpuDevices = Annotated[
+    int | None,
+    typer.Option(
+        metavar="K",
+        min=1,
+        help="Give each local worker K CPU devices, in place of the accelerators that it finds.",
+    ),
+]
+HistoryFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write every step's metrics there, as JSON lines."),
+]
 
 
 def run(
@@ -53,10 +59,7 @@ def run(
     ] = None,
     history: HistoryFile = None,
     overrides: Overrides = None,
-    http: Annotated[
-        str,
-        typer.Option(metavar="HOST:PORT", help="Where to serve the web page and /metrics."),
-    ] = ANY_PORT,
+    http: HttpAddress = ANY_PORT,
     checkpoints: Annotated[
         str | None,
         typer.Option(metavar="URL", help="A folder, gs:// or s3://. Default: HOME/checkpoints."),
@@ -153,6 +156,7 @@ def _check_database_is_there(home: Home) -> None:
 
 
 def resume(
+    target: ClusterOrHome,
     id: JobId,
     steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=2**31 - 1, help="A new total of steps.")
@@ -172,8 +176,6 @@ def resume(
             help="Change parallelism, precision, microbatch_size or deterministic. Repeatable.",
         ),
     ] = None,
-    coordinator: Coordinator = None,
-    home: RunHome = None,
     workers: WorkerCount = None,
     cpu_devices: CpuDevices = None,
     history: HistoryFile = None,
@@ -182,40 +184,30 @@ def resume(
 ) -> None:
     """Continue a job from its newest checkpoint. With --home, train it here as `run` does."""
     overrides = overrides or []
-
-    def resume_in(local: LocalRun) -> Job:
-        # The workers have to offer the job's secrets, so they start only once it is known.
-        local.connect()
-        earlier = local.client.job(id).status()
-        if not trust and not local.client.is_own(earlier):
-            ask_to_run_here(earlier)
-        spec = _spec_to_resume(earlier, steps, devices, overrides)
-        local.start_workers(workers, cpu_devices, spec)
-        local.wait_for_workers()
-        resources = fit(spec, local.devices)
-        local.prepare_for_job(earlier)
-        return local.resume(
-            id, resources, steps, allow_changed_data=allow_changed_data, overrides=overrides
-        )
-
-    if home:
-        run_home = existing_home(home, coordinator)
-        with run_home.lock() as lock:
+    changes: dict[str, Any] = {"allow_changed_data": allow_changed_data, "overrides": overrides}
+    if home := target.open_home():
+        with home.lock() as lock:
             if not isinstance(lock, str):
                 check_writable(history)
-                with LocalRun(run_home, lock) as local:
-                    status = local.run_to_end(resume_in(local), history)
-                _finish(status, run_home, as_json)
+                with LocalRun(home, lock) as local:
+                    # The workers offer the job's secrets, so they start only once it is known.
+                    local.connect()
+                    earlier = local.client.job(id).status()
+                    if not trust and not local.client.is_own(earlier):
+                        ask_to_run_here(earlier)
+                    spec = _spec_to_resume(earlier, steps, devices, overrides)
+                    local.start_workers(workers, cpu_devices, spec)
+                    local.wait_for_workers()
+                    resources = fit(spec, local.devices)
+                    local.prepare_for_job(earlier)
+                    job = local.resume(id, resources, steps, **changes)
+                    status = local.run_to_end(job, history)
+                _finish(status, home, as_json)
                 return
     if workers or cpu_devices or history:
         raise InputError("--workers, --cpu-devices and --history need a --home with no live run.")
-    with connect(coordinator, home) as service:
-        status = service.client.job(id).resume(
-            steps,
-            resources={"devices": devices},
-            allow_changed_data=allow_changed_data,
-            overrides=overrides,
-        )
+    with target.connect() as client:
+        status = client.job(id).resume(steps, resources={"devices": devices}, **changes)
     if home:
         note("A run is live in that home. The job joins its queue, and stops when that run ends.")
     show_result(status, as_json, lambda job: job.id)

@@ -14,6 +14,7 @@ from quadriga.cli.terminal.output import note, show_result, table
 from quadriga.cli.terminal.progress import PLAIN_INTERVAL_SECONDS
 
 _NAMED_FILES = 5
+_LAYOUTS = {"text": "running text", "documents": "documents", "answers": "prompts with answers"}
 
 
 def tokenize(
@@ -104,18 +105,13 @@ def _progress_bar() -> Iterator[Callable[[int, int, int], None]]:
 
 def _summary_text(summary: Mapping[str, Any]) -> str:
     end = summary["end_of_text"]
-    documents = {
-        "text": "running text",
-        "documents": "documents",
-        "answers": "prompts with answers",
-    }
     left_out = {"blank": summary["blank_records"], "repeated headers": summary["repeated_headers"]}
     rows = {
         "Wrote": summary["folder"],
         "Tokenizer": f"{summary['tokenizer']}, vocabulary {summary['vocabulary_size']:,}, "
         + ("no end-of-text added" if end is None else f"end-of-text {end}"),
         "Files": f"{summary['files']:,}",
-        "Content": f"{summary['documents']:,} {documents[summary['layout']]}",
+        "Content": f"{summary['documents']:,} {_LAYOUTS[summary['layout']]}",
         "Left out": ", ".join(f"{count:,} {kind}" for kind, count in left_out.items() if count),
         "Tokens": f"{summary['tokens']:,}, of which {summary['eval_tokens']:,} are held out",
         "Resumed": summary["reused_tokens"] and f"after {summary['reused_tokens']:,} tokens",

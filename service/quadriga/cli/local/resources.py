@@ -1,12 +1,17 @@
 """Fits the resources that a job asks for to the devices of the local workers."""
 
 import dataclasses
+import uuid
 from collections.abc import Mapping
 
 from quadriga.cli.local.service import LocalDevices
 from quadriga.cli.terminal.job_text import count
+from quadriga.client import JobStatus
 from quadriga.wire.errors import InputError, one_of
 from quadriga.wire.jobs.spec import JobSpec, ResourceSpec, most_devices_that_divide
+
+# The request id of a local job records whether `run` or the user chose its device count.
+_FITTED, _SIZED = "run", "run+resources"
 
 
 def check_offered(spec: JobSpec, environment: Mapping[str, str]) -> None:
@@ -30,12 +35,10 @@ def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
             "Use one worker, or add --cpu-devices."
         )
     if wanted.platform not in (None, devices.platform):
-        fix = (
-            "Add --cpu-devices" if wanted.platform == "cpu" else "Add --set resources.platform=null"
-        )
+        fix = "--cpu-devices" if wanted.platform == "cpu" else "--set resources.platform=null"
         raise InputError(
             f"resources.platform is {wanted.platform}, and the devices here are "
-            f"{devices.platform}. {fix} to run it here."
+            f"{devices.platform}. Add {fix} to run it here."
         )
     if not wanted.is_sized:
         most = most_devices_that_divide(spec, max(counts))
@@ -44,17 +47,34 @@ def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
         return dataclasses.replace(wanted, devices=most)
     usable = (option for option in counts if not option % spec.parallelism.tensor)
     if not any(wanted.fewest <= option <= wanted.most for option in usable):
-        more = (
-            f"Add --cpu-devices {wanted.fewest}, or change"
-            if devices.platform == "cpu"
-            else "Change"
-        )
+        is_cpu = devices.platform == "cpu"
+        more = f"Add --cpu-devices {wanted.fewest}, or change" if is_cpu else "Change"
         raise InputError(
             f"The job needs {count(wanted.fewest, 'device')}, and "
             f"{count(devices.workers, 'worker')} of {count(devices.per_worker, 'device')} can give "
             f"it {one_of(sorted(counts))}. {more} its resources."
         )
     return wanted
+
+
+def as_first_asked(job: JobStatus, spec: JobSpec) -> JobSpec:
+    """Drops a device count that `run` chose, and keeps the microbatch size that the job has."""
+    spec = without_fitted_devices(job, spec)
+    return dataclasses.replace(spec, microbatch_size=job.microbatch_size)
+
+
+def without_fitted_devices(job: JobStatus, spec: JobSpec) -> JobSpec:
+    if not job.request_id.startswith(f"{_FITTED}-"):
+        return spec
+    return dataclasses.replace(spec, resources=dataclasses.replace(spec.resources, devices=None))
+
+
+def new_request_id(spec: JobSpec) -> str:
+    return f"{_SIZED if spec.resources.is_sized else _FITTED}-{uuid.uuid4().hex}"
+
+
+def is_from_run(job: JobStatus) -> bool:
+    return job.request_id.startswith((f"{_FITTED}-", f"{_SIZED}-"))
 
 
 def _placeable_counts(devices: LocalDevices) -> set[int]:

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -90,12 +91,10 @@ class LocalRun(contextlib.ExitStack):
         id: str,
         resources: ResourceSpec,
         steps: int | None = None,
-        *,
-        allow_changed_data: bool = False,
-        overrides: Sequence[str] = (),
         bundle: bytes = b"",
-        new_files: Sequence[str] = (),
+        **changes: Any,
     ) -> Job:
+        """Resumes a job once it has ended. `changes` are further arguments of `Job.resume`."""
         job = self.client.job(id)
         self._wait_until(lambda: job.status().has_ended)
         status = job.status()
@@ -106,10 +105,8 @@ class LocalRun(contextlib.ExitStack):
         resumed = job.resume(
             steps,
             resources=dataclasses.asdict(resources) if is_resized else None,
-            allow_changed_data=allow_changed_data,
-            overrides=overrides,
             bundle_digest=self.client.upload(bundle) if bundle else "",
-            new_files=new_files,
+            **changes,
         )
         if resumed.checkpoint_location != status.checkpoint_location:
             note(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from quadriga.cli.local.request_ids import is_from_run, without_fitted_devices
+from quadriga.cli.local.resources import is_from_run, without_fitted_devices
 from quadriga.client import JobStatus, NotFoundError
 from quadriga.wire.bundles import archive
 from quadriga.wire.bundles.read_sets import covers

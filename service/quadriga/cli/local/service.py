@@ -47,8 +47,11 @@ class _Server(Child):
                 start_new_session=True,  # Ctrl-C is for the parent, which stops things in order.
             )
 
-    def read_ready_message(self) -> dict[str, Any]:
+    def wait_until_ready(self, *ticks: Callable[[], None]) -> dict[str, Any]:
         """Returns what the command's --json would print once it serves."""
+        while not select.select([self.channel], [], [], _TICK_SECONDS)[0]:
+            for tick in ticks:
+                tick()
         message = next(self.messages(), {})
         if "result" not in message:
             raise self._explain_exit(message)
@@ -108,17 +111,11 @@ class LocalService:
 
     def wait_for_coordinator(self, tick: Callable[[], None] = lambda: None) -> str:
         """Returns the address of its /metrics."""
-        return str(self._wait_for(self._coordinator, tick)["http"])
+        return str(self._coordinator.wait_until_ready(self.check, tick)["http"])
 
     def wait_for_workers(self, tick: Callable[[], None]) -> LocalDevices:
-        *_, last = [self._wait_for(worker, tick) for worker in self._workers]
+        *_, last = [worker.wait_until_ready(self.check, tick) for worker in self._workers]
         return LocalDevices(last["platform"], len(self._workers), last["devices"])
-
-    def _wait_for(self, server: _Server, tick: Callable[[], None]) -> dict[str, Any]:
-        while not select.select([server.channel], [], [], _TICK_SECONDS)[0]:
-            self.check()
-            tick()
-        return server.read_ready_message()
 
     def check(self) -> None:
         for child in (self._coordinator, *self._workers):

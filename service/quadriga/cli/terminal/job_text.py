@@ -142,10 +142,8 @@ def lost_text(job: JobStatus) -> str:
 def _skipped_text(job: JobStatus) -> str:
     if not job.skipped_steps:
         return ""
-    why = (
-        "non-finite or spikes" if job.spec.get("bad_steps", {}).get("skip_spikes") else "non-finite"
-    )
-    return f"{job.skipped_steps:,} of {count(job.step, 'step')}, as {why}"
+    spikes = " or spikes" if job.spec.get("bad_steps", {}).get("skip_spikes") else ""
+    return f"{job.skipped_steps:,} of {count(job.step, 'step')}, as non-finite{spikes}"
 
 
 def _timing_rows(job: JobStatus) -> Iterator[tuple[str, str]]:

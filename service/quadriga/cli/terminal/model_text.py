@@ -27,12 +27,15 @@ def check_report(report: Report) -> str:
         f"{count(report['devices'], 'device')}, microbatches of {report['microbatch_size']}.",
         "Memory per device (activations before fusion, so on the high side):\n"
         + table(sizes, "  "),
-        *_xla_memory(report),
-        textwrap.fill(
-            "Metrics: " + ", ".join(_folded(report["metrics"])), 100, subsequent_indent="  "
-        ),
-        *(f"Warning: {warning}" for warning in report["warnings"]),
     ]
+    if figures := report.get("xla_bytes_per_device"):
+        sections.append(
+            f"XLA's own figure, compiled for {report['compiled_for']}: {_size(figures['total'])} a "
+            f"device, of which {_size(figures['arguments'])} are the state and the batch."
+        )
+    metrics = ", ".join(_folded(report["metrics"]))
+    sections.append(textwrap.fill(f"Metrics: {metrics}", 100, subsequent_indent="  "))
+    sections += [f"Warning: {warning}" for warning in report["warnings"]]
     return "\n\n".join(sections)
 
 
@@ -40,7 +43,7 @@ def _parameter_table(leaves: Sequence[Report]) -> str:
     """Lists the parameters, with columns for weight decay and Muon if the job uses them."""
     columns: dict[str, Callable[[Report], str]] = {
         "PARAMETER": lambda leaf: leaf["name"],
-        "SHAPE": _shape,
+        "SHAPE": lambda leaf: f"{leaf['dtype']}{leaf['shape']}",
         "ROLE": lambda leaf: leaf["role"],
     }
     if any(leaf["decays"] for leaf in leaves):
@@ -57,14 +60,6 @@ def _muon(leaf: Report) -> str:
         return "no"
     stack = f"{muon['matrices']} of " if muon["matrices"] > 1 else ""
     return f"{stack}{muon['inputs']} -> {muon['outputs']}"
-
-
-def _xla_memory(report: Report) -> Iterator[str]:
-    if figures := report.get("xla_bytes_per_device"):
-        yield (
-            f"XLA's own figure, compiled for {report['compiled_for']}: {_size(figures['total'])} a "
-            f"device, of which {_size(figures['arguments'])} are the state and the batch."
-        )
 
 
 def eager_report(report: Report) -> str:
@@ -120,17 +115,11 @@ def _examples(report: Report) -> Iterator[str]:
             f"Responsible: {len(examples)} of its {report['batch_size']} examples. "
             f"The median example's gradient norm is {number(median)}."
         )
-        rows = [
-            (
-                e["index"],
-                number(e["loss"]),
-                number(e["grad_norm"]),
-                " ".join(e["non_finite_fields"]),
-            )
-            for e in examples[:_MOST_EXAMPLES]
-        ]
-        header = ("EXAMPLE", "LOSS", "GRADIENT NORM", "NON-FINITE FIELDS")
-        yield table([header, *rows], "  ") + _more(examples, _MOST_EXAMPLES)
+        rows = [("EXAMPLE", "LOSS", "GRADIENT NORM", "NON-FINITE FIELDS")]
+        for example in examples[:_MOST_EXAMPLES]:
+            loss, norm = number(example["loss"]), number(example["grad_norm"])
+            rows.append((example["index"], loss, norm, " ".join(example["non_finite_fields"])))
+        yield table(rows, "  ") + _more(examples, _MOST_EXAMPLES)
 
 
 def _layer(report: Report) -> Iterator[str]:
@@ -153,10 +142,6 @@ def _folded(names: Sequence[str]) -> Iterator[str]:
             yield f"{family}/<{len(members)} layers>"
         else:
             yield from members
-
-
-def _shape(leaf: Report) -> str:
-    return f"{leaf['dtype']}{leaf['shape']}"
 
 
 def _size(size_bytes: int) -> str:

@@ -49,7 +49,7 @@ def next_actions(
     """Returns the next action for each attempt that needs one. Applying them may allow more."""
     new = [key for key in assignments if key not in states and key not in finished]
     actions = dict.fromkeys(new, Action.ADMIT)
-    busy = busy_devices(states)
+    busy = set(busy_devices(states))
     for key, (stage, devices) in states.items():
         assignment = assignments.get(key)
         if stage in (Stage.DYING, Stage.GONE):
@@ -65,11 +65,7 @@ def next_actions(
     return actions
 
 
-def busy_devices(states: Mapping[AttemptKey, AttemptState]) -> set[int]:
-    return set(device_jobs(states))
-
-
-def device_jobs(states: Mapping[AttemptKey, AttemptState]) -> dict[int, str]:
+def busy_devices(states: Mapping[AttemptKey, AttemptState]) -> dict[int, str]:
     """Maps each busy device to the id of the job that holds it."""
     holding = (Stage.RUNNING, Stage.STOPPING, Stage.DYING)
     return {

@@ -23,21 +23,13 @@ from quadriga.agent.host.disk import mentions_no_room
 from quadriga.agent.host.eviction import trim_compile_cache
 from quadriga.agent.host.health import HostHealth
 from quadriga.agent.settings import Settings
+from quadriga.v1 import trainer_pb2 as pb
 from quadriga.v1.job_pb2 import (
     OUTCOME_CRASHED,
     OUTCOME_FAILED,
     OUTCOME_HOST_FAULT,
     OUTCOME_STOPPED,
     Outcome,
-)
-from quadriga.v1.trainer_pb2 import (
-    Assignment,
-    DeviceMemory,
-    Exited,
-    Launch,
-    ProfileRequest,
-    Rendezvous,
-    TrainerEvent,
 )
 from quadriga.wire.bundles import archive
 from quadriga.wire.errors import InputError
@@ -69,7 +61,7 @@ class _StoppedEarlyError(Exception):
 class Attempt:
     def __init__(
         self,
-        assignment: Assignment,
+        assignment: pb.Assignment,
         worker: WorkerContext,
         recorder: EventRecorder,
         on_gone: Callable[[], None],
@@ -82,7 +74,7 @@ class Attempt:
         self._may_start = asyncio.Event()
         self._stopped = asyncio.Event()
         self._job_started = asyncio.Event()
-        self._profiles = asyncio.Queue[ProfileRequest]()
+        self._profiles = asyncio.Queue[pb.ProfileRequest]()
         self._newest_profile = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._reads: ReadWatcher | None = None
@@ -97,15 +89,15 @@ class Attempt:
         return AttemptState(self.stage, frozenset(self._assignment.devices))
 
     @property
-    def device_memory(self) -> dict[int, DeviceMemory]:
+    def device_memory(self) -> dict[int, pb.DeviceMemory]:
         return self._supervisor.device_memory if self._supervisor else {}
 
-    def start(self, assignment: Assignment) -> None:
+    def start(self, assignment: pb.Assignment) -> None:
         self.stage = Stage.RUNNING
         self._assignment = assignment
         self._may_start.set()
 
-    def profile(self, request: ProfileRequest) -> None:
+    def profile(self, request: pb.ProfileRequest) -> None:
         """Passes each request on once, as soon as there is a trainer."""
         if request.number > self._newest_profile:
             self._newest_profile = request.number
@@ -137,7 +129,7 @@ class Attempt:
         await self._remove_working_directory()
         await asyncio.to_thread(trim_compile_cache, self._worker.settings.compile_cache)
 
-    async def _train(self) -> TrainerEvent:
+    async def _train(self) -> pb.TrainerEvent:
         try:
             self._supervisor = self._launch(await self._prepare())
         except _StoppedEarlyError:
@@ -153,7 +145,7 @@ class Attempt:
             await self._diagnose_imports(last_event.exited, self._supervisor.import_failure)
         return last_event
 
-    async def _diagnose_imports(self, exited: Exited, failure: str) -> None:
+    async def _diagnose_imports(self, exited: pb.Exited, failure: str) -> None:
         """Blames the host or the job for a failed import, by trying a trainer without the job."""
         health = self._worker.health
         if health.can_import.is_set():
@@ -167,7 +159,7 @@ class Attempt:
         elif failure:
             exited.outcome, exited.detail = OUTCOME_HOST_FAULT, failure
 
-    async def _diagnose_full_disk(self, exited: Exited) -> None:
+    async def _diagnose_full_disk(self, exited: pb.Exited) -> None:
         """Blames the host for a full disk, unless removing the job's own files makes room."""
         may_be_the_disk = exited.outcome in (OUTCOME_CRASHED, OUTCOME_HOST_FAULT) or (
             exited.outcome == OUTCOME_FAILED and mentions_no_room(exited.detail)
@@ -182,7 +174,7 @@ class Attempt:
         if self._folder:
             await asyncio.to_thread(self._folder.cleanup)
 
-    async def _prepare(self) -> Launch:
+    async def _prepare(self) -> pb.Launch:
         """Does all that can be done while the devices are still busy, then waits for them."""
         worker = self._worker
         if await worker.health.check_disk() or worker.health.unhealthy_reason:
@@ -192,7 +184,7 @@ class Attempt:
         own_address = await self._unless_stopped(self._announce_rendezvous())
         folder = await self._make_working_directory()
         await self._unless_stopped(self._may_start.wait())
-        launch = Launch(
+        launch = pb.Launch(
             assignment=self._assignment,
             platform=worker.devices.platform,
             working_directory=folder,
@@ -212,7 +204,7 @@ class Attempt:
             return ""
         host, coordinator = self._worker.settings.host, self._worker.coordinator()
         address = await asyncio.to_thread(choose_rendezvous, host, coordinator)
-        self.recorder.record(TrainerEvent(rendezvous=Rendezvous(address=address)))
+        self.recorder.record(pb.TrainerEvent(rendezvous=pb.Rendezvous(address=address)))
         return address
 
     async def _make_working_directory(self) -> str:
@@ -227,7 +219,7 @@ class Attempt:
             self._reads = ReadWatcher(Path(self._folder.name), self.recorder.record)
         return self._folder.name
 
-    def _launch(self, launch: Launch) -> Supervisor:
+    def _launch(self, launch: pb.Launch) -> Supervisor:
         import_env = launch.env if launch.assignment.spec.env else {}
         try:
             process = self._worker.spare.take(import_env, self._job_started)
@@ -254,5 +246,5 @@ class Attempt:
         return working.result()
 
 
-def _exited(outcome: Outcome.ValueType, detail: str) -> TrainerEvent:
-    return TrainerEvent(exited=Exited(outcome=outcome, detail=detail))
+def _exited(outcome: Outcome.ValueType, detail: str) -> pb.TrainerEvent:
+    return pb.TrainerEvent(exited=pb.Exited(outcome=outcome, detail=detail))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import grpc
+from grpc import StatusCode
 
 from quadriga.agent.host.eviction import trim
 from quadriga.v1.job_service_pb2 import DownloadBundleRequest
@@ -24,11 +25,7 @@ if TYPE_CHECKING:
 MAX_CACHE_BYTES = 2**30
 DOWNLOAD_DEADLINE_SECONDS = 300
 RETRY_SECONDS = 0.25
-COORDINATOR_AWAY = (
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.CANCELLED,
-)
+COORDINATOR_AWAY = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED)
 
 
 class BundleCache:
@@ -60,11 +57,21 @@ class BundleCache:
     async def _download(self, digest: str) -> bytes:
         while True:
             try:
-                return await _download_from(self._coordinator(), self._credentials, digest)
+                return await self._download_once(digest)
             except grpc.aio.AioRpcError as error:
                 if error.code() not in COORDINATOR_AWAY:
                     raise OSError(f"cannot fetch bundle {digest[:12]}: {error.details()}") from None
             await asyncio.sleep(RETRY_SECONDS)
+
+    async def _download_once(self, digest: str) -> bytes:
+        request, data = DownloadBundleRequest(digest=digest), bytearray()
+        async with open_aio_channel(self._coordinator(), self._credentials) as channel:
+            stub = cast("JobServiceAsyncStub", JobServiceStub(channel))
+            async for piece in stub.DownloadBundle(request, timeout=DOWNLOAD_DEADLINE_SECONDS):
+                data += piece.chunk
+                if len(data) > archive.MAX_BUNDLE_BYTES:
+                    raise OSError(f"bundle {digest[:12]} is larger than any that can be submitted")
+        return bytes(data)
 
     def _store(self, file: Path, data: bytes) -> None:
         """Caches the bundle if it can. The job starts without the cached copy too."""
@@ -86,17 +93,3 @@ def _read_if_intact(file: Path, digest: str) -> bytes | None:
     with suppress(OSError):
         os.utime(file)
     return data if archive.digest(data) == digest else None
-
-
-async def _download_from(address: str, credentials: Credentials, digest: str) -> bytes:
-    data = bytearray()
-    async with open_aio_channel(address, credentials) as channel:
-        stub = cast("JobServiceAsyncStub", JobServiceStub(channel))
-        pieces = stub.DownloadBundle(
-            DownloadBundleRequest(digest=digest), timeout=DOWNLOAD_DEADLINE_SECONDS
-        )
-        async for piece in pieces:
-            data += piece.chunk
-            if len(data) > archive.MAX_BUNDLE_BYTES:
-                raise OSError(f"bundle {digest[:12]} is larger than any that can be submitted")
-    return bytes(data)

@@ -2,29 +2,24 @@
 
 from dataclasses import dataclass, replace
 
-from quadriga.v1.trainer_pb2 import (
-    PHASE_PREPARING,
-    PHASE_READING,
-    PHASE_SAVING,
-    PHASE_TRAINING,
-    Phase,
-)
+from quadriga.v1 import trainer_pb2 as pb
 
 MIN_TRAINING_TIMEOUT_SECONDS = 60.0
 LONGEST_GAP_FACTOR = 10
 SLOW_PHASE_TIMEOUT_SECONDS = 30 * 60.0
 
-_STEADY_PHASES = (PHASE_TRAINING, PHASE_READING)
+_STEADY_PHASES = (pb.PHASE_TRAINING, pb.PHASE_READING)
 
 
 @dataclass(frozen=True)
 class HangDetector:
     """Tracks a trainer's silence against the timeout of its phase. Updates return a copy."""
 
-    hang_timeout_seconds: float | None
-    start_timeout_seconds: float | None = None
-    save_timeout_seconds: float | None = None
-    phase: Phase.ValueType = PHASE_PREPARING
+    # As in the job's message, 0 stands for the default.
+    hang_timeout_seconds: float = 0.0
+    start_timeout_seconds: float = 0.0
+    save_timeout_seconds: float = 0.0
+    phase: pb.Phase.ValueType = pb.PHASE_PREPARING
     silent_seconds: float = 0.0
     suspended_seconds: float = 0.0
     longest_training_gap_seconds: float = 0.0
@@ -36,7 +31,7 @@ class HangDetector:
             suspended_seconds=self.suspended_seconds + seconds if suspended else 0.0,
         )
 
-    def after_progress(self, phase: Phase.ValueType) -> "HangDetector":
+    def after_progress(self, phase: pb.Phase.ValueType) -> "HangDetector":
         gap_seconds = self.silent_seconds if self.phase in _STEADY_PHASES else 0.0
         return replace(
             self,
@@ -60,15 +55,15 @@ class HangDetector:
         """Says what a stalled trainer was doing, and which of the job's keys sets the limit."""
         if self.phase in _STEADY_PHASES or self.silent_seconds < self._slow_timeout_seconds:
             return "The job's hang_timeout_seconds sets this limit."
-        if self.phase == PHASE_SAVING:
+        if self.phase == pb.PHASE_SAVING:
             return "It was saving: the job's save_timeout_seconds sets this limit."
         return "It was loading or compiling: the job's start_timeout_seconds sets this limit."
 
     @property
     def _slow_timeout_seconds(self) -> float:
-        is_saving = self.phase == PHASE_SAVING
+        is_saving = self.phase == pb.PHASE_SAVING
         own = self.save_timeout_seconds if is_saving else self.start_timeout_seconds
-        return own or max(SLOW_PHASE_TIMEOUT_SECONDS, self.hang_timeout_seconds or 0.0)
+        return own or max(SLOW_PHASE_TIMEOUT_SECONDS, self.hang_timeout_seconds)
 
     @property
     def _training_timeout_seconds(self) -> float:

@@ -11,17 +11,8 @@ from quadriga.agent.attempts.hangs import HangDetector
 from quadriga.agent.events.recorder import EventRecorder
 from quadriga.agent.processes.launcher import NATIVE_CRASHES, import_failure
 from quadriga.agent.processes.spawner import TrainerProcess, describe_exit
+from quadriga.v1 import trainer_pb2 as pb
 from quadriga.v1.job_pb2 import OUTCOME_CRASHED, OUTCOME_STOPPED
-from quadriga.v1.trainer_pb2 import (
-    PHASE_READING,
-    PHASE_TRAINING,
-    DeviceMemory,
-    Exited,
-    Launch,
-    ProfileRequest,
-    Stalled,
-    TrainerEvent,
-)
 
 TICK_SECONDS = 0.25
 STACK_DUMP_SECONDS = 0.5
@@ -35,7 +26,7 @@ class Supervisor:
     def __init__(
         self,
         process: TrainerProcess,
-        launch: Launch,
+        launch: pb.Launch,
         recorder: EventRecorder,
         job_started: asyncio.Event,
     ) -> None:
@@ -45,18 +36,16 @@ class Supervisor:
         self._job_started = job_started
         spec = launch.assignment.spec
         self._detector = HangDetector(
-            hang_timeout_seconds=spec.hang_timeout_seconds or None,
-            start_timeout_seconds=spec.start_timeout_seconds or None,
-            save_timeout_seconds=spec.save_timeout_seconds or None,
+            spec.hang_timeout_seconds, spec.start_timeout_seconds, spec.save_timeout_seconds
         )
-        self._exit_event: TrainerEvent | None = None
+        self._exit_event: pb.TrainerEvent | None = None
         self._kill_reason: str | None = None
-        self.device_memory: dict[int, DeviceMemory] = {}
+        self.device_memory: dict[int, pb.DeviceMemory] = {}
         self._has_reported = False
         # After its exit: its report of a failed import, and whether an import may have crashed it.
         self.import_failure, self.crashed_at_start = "", False
 
-    async def run(self, profiles: asyncio.Queue[ProfileRequest]) -> TrainerEvent:
+    async def run(self, profiles: asyncio.Queue[pb.ProfileRequest]) -> pb.TrainerEvent:
         """Returns the `exited` event once the process is gone and its output is read."""
         relays = [
             asyncio.create_task(self._relay_events(profiles)),
@@ -73,7 +62,7 @@ class Supervisor:
         self.import_failure = import_failure(status, self._recorder.last_lines)
         self.crashed_at_start = status in NATIVE_CRASHES and not self._has_reported
         # The trainer's own event has the true time, which shows who in a gang failed first.
-        return self._exit_event or TrainerEvent(
+        return self._exit_event or pb.TrainerEvent(
             exited=explain_exit(status, self._kill_reason, self._recorder.last_lines)
         )
 
@@ -87,14 +76,14 @@ class Supervisor:
             self._kill_reason = self._kill_reason or reason
             self._process.kill()
 
-    async def _relay_events(self, profiles: asyncio.Queue[ProfileRequest]) -> None:
+    async def _relay_events(self, profiles: asyncio.Queue[pb.ProfileRequest]) -> None:
         try:
             async for event in self._process.events(self._launch, profiles):
                 self._on_event(event)
         except DecodeError:
             self.kill("something wrote to the socket that is reserved for its reports")
 
-    def _on_event(self, event: TrainerEvent) -> None:
+    def _on_event(self, event: pb.TrainerEvent) -> None:
         self._has_reported = True
         if event.HasField("exited"):
             self._exit_event = event
@@ -102,7 +91,7 @@ class Supervisor:
             return
         if event.HasField("progress"):
             self._detector = self._detector.after_progress(event.progress.phase)
-            if event.progress.steps or event.progress.phase == PHASE_TRAINING:
+            if event.progress.steps or event.progress.phase == pb.PHASE_TRAINING:
                 self._job_started.set()
             self.device_memory.update(
                 zip(self._launch.assignment.devices, event.progress.device_memory, strict=False)
@@ -127,11 +116,11 @@ class Supervisor:
 
     async def _report_stall(self, silent_seconds: float) -> None:
         silence = f"No progress for {silent_seconds:g} s."
-        event = TrainerEvent(
-            stalled=Stalled(silent_seconds=silent_seconds, advice=self._detector.advice)
+        event = pb.TrainerEvent(
+            stalled=pb.Stalled(silent_seconds=silent_seconds, advice=self._detector.advice)
         )
         is_suspended = self._process.is_suspended
-        if is_suspended or self._detector.phase == PHASE_READING:
+        if is_suspended or self._detector.phase == pb.PHASE_READING:
             # Backdated, so that the coordinator blames this trainer and not the peers it holds up.
             event.time.FromNanoseconds(time.time_ns() - int(silent_seconds * 1e9))
         if is_suspended:
@@ -144,10 +133,10 @@ class Supervisor:
             self._recorder.record(event)
 
 
-def explain_exit(status: int, kill_reason: str | None, last_lines: Iterable[str]) -> Exited:
+def explain_exit(status: int, kill_reason: str | None, last_lines: Iterable[str]) -> pb.Exited:
     """Builds the `exited` event for a trainer that ended without sending one."""
     if status == -signal.SIGTERM:
-        return Exited(outcome=OUTCOME_STOPPED, detail="Stopped before training began.")
+        return pb.Exited(outcome=OUTCOME_STOPPED, detail="Stopped before training began.")
     if kill_reason:
         detail = f"The worker killed the trainer because {kill_reason}."
     elif status == -signal.SIGKILL:
@@ -156,4 +145,4 @@ def explain_exit(status: int, kill_reason: str | None, last_lines: Iterable[str]
         detail = f"The trainer {describe_exit(status)}."
     if output := "\n".join(line[:MAX_QUOTED_LINE_CHARS] for line in last_lines).strip():
         detail += f" Its last output:\n{output}"
-    return Exited(outcome=OUTCOME_CRASHED, detail=detail)
+    return pb.Exited(outcome=OUTCOME_CRASHED, detail=detail)

@@ -31,10 +31,7 @@ print(json.dumps({
 }))
 """
 # libtpu reads these bounds under both names, and GKE sets the second.
-ONE_TPU_HOST = {
-    "TPU_PROCESS_BOUNDS": "1,1,1",
-    "TPU_HOST_BOUNDS": "1,1,1",
-}
+ONE_TPU_HOST = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
 
 
 @dataclass(frozen=True)

@@ -20,20 +20,16 @@ def why_full(home: Path) -> str:
         usage = shutil.disk_usage(home)
         needed_bytes = min(MIN_FREE_BYTES, usage.total * MIN_FREE_SHARE)
         if usage.free < needed_bytes:
-            return _sentence(home, f"less than {needed_bytes / 2**20:.3g} MiB is free")
+            raise OSError(errno.ENOSPC, f"less than {needed_bytes / 2**20:.3g} MiB is free")
         # Only a write shows that a quota or the inodes are used up.
         with tempfile.TemporaryFile(dir=home, buffering=0) as probe:
             probe.write(b"\0")
     except OSError as error:
         if error.errno in _NO_ROOM:
-            return _sentence(home, str(error.strerror))
+            return f"The disk that holds {home} is full ({error.strerror}). Free some space."
     return ""
 
 
 def mentions_no_room(text: str) -> bool:
     """Reads a trainer's error as text, since XLA and TensorStore pass on no errno."""
     return any(os.strerror(number) in text for number in _NO_ROOM)
-
-
-def _sentence(home: Path, evidence: str) -> str:
-    return f"The disk that holds {home} is full ({evidence}). Free some space."

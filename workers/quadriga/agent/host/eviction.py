@@ -1,6 +1,5 @@
 """Keeps a cache's folder within its size, by removing the files used longest ago."""
 
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -21,17 +20,14 @@ def trim(folder: Path, pattern: str, max_bytes: int) -> None:
         with suppress(OSError):
             if time.time() - file.stat().st_mtime > ABANDONED_SECONDS:
                 file.unlink()
-    files: dict[Path, os.stat_result] = {}
+    files = []
     for file in folder.glob(pattern):
         with suppress(OSError):
-            files[file] = file.stat()
+            status = file.stat()
+            files.append((max(status.st_atime_ns, status.st_mtime_ns), status.st_size, file))
     kept_bytes = 0
-    for file in sorted(files, key=lambda file: _last_use(files[file]), reverse=True):
-        kept_bytes += files[file].st_size
-        if kept_bytes > max_bytes or not files[file].st_size:
+    for _last_use, size, file in sorted(files, reverse=True):
+        kept_bytes += size
+        if kept_bytes > max_bytes or not size:
             with suppress(OSError):
                 file.unlink()
-
-
-def _last_use(status: os.stat_result) -> int:
-    return max(status.st_atime_ns, status.st_mtime_ns)

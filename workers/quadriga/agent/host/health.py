@@ -76,13 +76,10 @@ class HostHealth:
         self._on_change()
 
 
-def _installation() -> dict[str, int | None]:
+def _installation() -> dict[str, int]:
     """Returns a fingerprint that changes when packages are installed, removed or remounted."""
-    return {folder: _modified(folder) for folder in sys.path}
-
-
-def _modified(folder: str) -> int | None:
-    try:
-        return Path(folder).stat().st_mtime_ns
-    except OSError:
-        return None
+    modified = {}
+    for folder in sys.path:
+        with suppress(OSError):
+            modified[folder] = Path(folder).stat().st_mtime_ns
+    return modified

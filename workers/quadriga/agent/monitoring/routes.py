@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from quadriga.agent.attempts.attempt import WorkerContext
 from quadriga.agent.monitoring.token_check import TokenChecker
-from quadriga.agent.security import Security
 from quadriga.wire.transport.channels import bearer_token, is_loopback
 from quadriga.wire.transport.http_app import PROMETHEUS_TEXT, make_app, run_on_loop, text_response
 
@@ -27,10 +27,10 @@ def worker_app(
     agent_loop: asyncio.AbstractEventLoop,
     host: str,
     snapshot: Callable[[], Collector],
-    security: Security | None,
-    coordinator: Callable[[], str],
+    worker: WorkerContext,
 ) -> ASGIApp:
-    tokens = TokenChecker(coordinator, security.credentials.ca) if security else None
+    security = worker.settings.security
+    tokens = TokenChecker(worker.coordinator, security.credentials.ca) if security else None
 
     async def admit_and_snapshot(path: str, token: str) -> Collector:
         if tokens and ROUTES[path]:
@@ -42,9 +42,7 @@ def worker_app(
         collector = run_on_loop(agent_loop, work, LOOP_TIMEOUT_SECONDS, "agent")
         if path == "/healthz":
             return text_response(HTTPStatus.OK, "ok")
-        registry = CollectorRegistry()
-        registry.register(collector)
-        return Response(generate_latest(registry), media_type=PROMETHEUS_TEXT)
+        return Response(generate_latest(collector), media_type=PROMETHEUS_TEXT)
 
     return make_app(
         [Route(path, partial(answer, path)) for path in ROUTES],

@@ -1,6 +1,7 @@
 """Starts trainer processes in such a way that none can outlive the agent."""
 
 import asyncio
+import concurrent.futures
 import itertools
 import logging
 import os
@@ -177,7 +178,7 @@ class Spawner:
                 log.warning("Cannot start the guard process: %s", error)
             else:
                 self._update_guard()
-                status = await asyncio.shield(_in_own_thread(self._guard.wait))
+                status = await _in_own_thread(self._guard.wait)
                 log.warning("The guard process %s. Starting another.", describe_exit(status))
             await asyncio.sleep(GUARD_RESTART_SECONDS)
 
@@ -192,13 +193,7 @@ def describe_exit(status: int) -> str:
 
 def _in_own_thread(wait: Callable[[], int]) -> asyncio.Future[int]:
     """Waits in a new thread, since a whole job would tie up one of asyncio.to_thread's few."""
-    loop = asyncio.get_running_loop()
-    result: asyncio.Future[int] = loop.create_future()
-
-    def run() -> None:
-        status = wait()
-        with suppress(RuntimeError):  # The loop has closed, and nobody is waiting.
-            loop.call_soon_threadsafe(result.set_result, status)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result
+    result = concurrent.futures.Future[int]()
+    result.set_running_or_notify_cancel()  # The wait goes on even if its caller is cancelled.
+    threading.Thread(target=lambda: result.set_result(wait()), daemon=True).start()
+    return asyncio.wrap_future(result)
