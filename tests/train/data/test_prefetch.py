@@ -1,6 +1,7 @@
 """Slow data code that is not thread-safe, read by a thread and then by processes."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -252,9 +253,11 @@ def test_an_sqlite_connection_may_be_opened_beforehand(tmp_path, elsewhere):
         assert_has_its_indices(loader, read_until(loader, lambda: elsewhere.reads() > 6))
 
 
-def test_code_that_is_bound_to_a_thread_is_found_whatever_its_error_says():
+@pytest.mark.parametrize("cache_size", [0, None], ids=["uncached", "cached"])
+def test_code_that_is_bound_to_a_thread_is_found_whatever_its_error_says(cache_size):
     owner = threading.current_thread()
 
+    @functools.lru_cache(cache_size)
     def example(index):
         if threading.current_thread() is not owner:
             raise LookupError("no context")

@@ -95,7 +95,7 @@ def test_the_model_of_evaluation_is_in_inference_mode_and_leaves_it_to_train_aga
         (eqx.tree_at(lambda m: m.norm.inference, init(KEY)[0], True), [False, True, False]),
     ]:
         again, _ = plan_for(dataclasses.replace(TASK, init=lambda _, m=given: (m, state)))
-        assert flags(again.layout.assemble(initial.leaves, KEY, train=True)) == expected
+        assert flags(again.model.layout.assemble(initial.leaves, KEY, train=True)) == expected
 
 
 def test_a_users_optimizer_sees_the_filtered_model():

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from quadriga.train.core.jaxpr import inner_jaxprs
+from quadriga.train.core.jaxpr import inner_jaxprs, summed_size
 
 # Dense bfloat16 FLOP/s by JAX's device_kind. docs/researcher/performance.md gives the sources.
 PEAK_FLOPS_PER_SECOND = {
@@ -42,9 +42,7 @@ def _flops_of(equation: Any) -> int:
         return 0
     params = equation.params
     if equation.primitive is jax.lax.dot_general_p:
-        (summed, _), _ = params["dimension_numbers"]
-        terms = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-        return int(2 * equation.outvars[0].aval.size * terms)
+        return int(2 * equation.outvars[0].aval.size * summed_size(equation))
     if equation.primitive is jax.lax.conv_general_dilated_p:
         kernel = equation.invars[1].aval
         terms = kernel.size // max(kernel.shape[params["dimension_numbers"].rhs_spec[0]], 1)

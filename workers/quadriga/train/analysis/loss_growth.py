@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from quadriga.train.core.jaxpr import inner_jaxprs, open_jaxpr, scan_carry
+from quadriga.train.core.jaxpr import inner_jaxprs, open_jaxpr, scan_carry, summed_size
 from quadriga.train.core.primitives import CALLS, IDENTITIES, RESHAPES, primitive_set
 from quadriga.train.models.layout import Leaves
 
@@ -171,9 +171,8 @@ class _GrowthRules:
         """A scan's `results`, with a power for each carry that only adds something in each pass."""
         small, large = open_jaxpr(equation.params["jaxpr"]), open_jaxpr(twin.params["jaxpr"])
         carry = scan_carry(equation)
-        if _outline(small) != _outline(large) or not equation.params["length"]:
-            return results
-        if not (totals := _totals(small, carry)):
+        totals = _totals(small, carry)
+        if not totals or not equation.params["length"] or _outline(small) != _outline(large):
             return results
         inputs = list(operands)
         inputs[carry] = [UNKNOWN if i in totals else results[i] for i in range(len(inputs[carry]))]
@@ -182,13 +181,12 @@ class _GrowthRules:
             for body in (small, large)
         )
         passes = math.log2(twin.params["length"] / equation.params["length"])
-        found = list(results)
         for place, term in zip(totals, self.outputs(first, second, inputs), strict=True):
             start = operands[carry][place].power
             if term.power is not None and start is not None:
                 power = max(start, term.power + passes)
-                found[place] = term._replace(power=power, dependence=Dependence.OTHER)
-        return found
+                results[place] = term._replace(power=power, dependence=Dependence.OTHER)
+        return results
 
     def _divides_by_size(self, equation: Any, twin: Any, spans_devices: bool) -> bool:
         """As in `errors.sum() / 32`, which is a mean for as long as the sum is over 32 examples."""
@@ -231,8 +229,11 @@ def _outline(body: Any) -> list[Any]:
 
 def _doublings(small: Any, large: Any) -> float:
     """How many of an array's axes run over the examples."""
-    sizes = [math.prod(getattr(var.aval, "shape", ())) for var in (small, large)]
-    return math.log2(sizes[1] / sizes[0]) if all(sizes) else 0.0
+    return _log_ratio(*(math.prod(getattr(var.aval, "shape", ())) for var in (small, large)))
+
+
+def _log_ratio(small: float, large: float) -> float:
+    return math.log2(large / small) if small and large else 0.0
 
 
 def _of_constant(small: Any, large: Any) -> LossGrowth:
@@ -270,7 +271,7 @@ def _power(
     if primitive is lax.div_p:
         return None if powers[1] == _ZERO else powers[0] - powers[1]
     if primitive in (lax.reduce_sum_p, lax.dot_general_p):
-        summed = _summed_doublings(equation, twin)
+        summed = _log_ratio(summed_size(equation), summed_size(twin))
         # Among pairs of examples, a mask may pick one of each row or a share of it.
         return None if summed and max(before) > 1.5 else sum(powers) + summed
     if primitive in _COMPARISONS and (len(powers) == 1 or _ZERO in powers):
@@ -281,13 +282,6 @@ def _power(
     if set(powers) - {0, _ZERO} or _depends_on_position(equation, twin, before, after):
         return None
     return 0
-
-
-def _summed_doublings(equation: Any, twin: Any) -> float:
-    params, is_sum = equation.params, equation.primitive is lax.reduce_sum_p
-    axes = params["axes"] if is_sum else params["dimension_numbers"][0][0]
-    small, large = (math.prod(e.invars[0].aval.shape[a] for a in axes) for e in (equation, twin))
-    return math.log2(large / small) if small and large else 0.0
 
 
 def _depends_on_position(equation: Any, twin: Any, before: list[float], after: float) -> bool:

@@ -36,14 +36,14 @@ class _Value(NamedTuple):
     """Equal for values that are computed alike."""
     from_batch: bool = False
     has_gradient: bool = False
+    follows_ratio: bool = False
+    """Whether a division by a count went into it."""
     as_count: "_Value | None" = None
     """The sum over the batch that this is, but for constant factors and guards against 0."""
     divided_by: "_Value | None" = None
     """The count that divides every part of this that comes from the batch."""
     if_one: Any = None
     """What the batch would contribute to this count or ratio if the count were 1."""
-    follows_ratio: bool = False
-    """Whether a division by a count went into it."""
 
 
 def with_denominator(
@@ -103,9 +103,8 @@ def _apply(equation: Any, operands: list[_Value], identities: dict[Any, int]) ->
     follows_ratio = divides_by_count or any(operand.follows_ratio for operand in operands)
     results = []
     for place, array in enumerate(bind(equation, arrays)):
-        is_differentiable = has_gradient and is_inexact(equation.outvars[place].aval)
-        value = _Value(array, (identity, place), from_batch, is_differentiable)
-        results.append(value._replace(follows_ratio=follows_ratio))
+        has_tangent = has_gradient and is_inexact(equation.outvars[place].aval)
+        results.append(_Value(array, (identity, place), from_batch, has_tangent, follows_ratio))
     if len(results) != 1:
         return results
     (result,) = results

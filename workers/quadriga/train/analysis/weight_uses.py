@@ -8,7 +8,6 @@ weight's own axes it stands for.
 import enum
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -120,7 +119,7 @@ def find_uses(
     ]
     tracker = _WeightTracker(shapes)
     tracker.run(_forward_pass(program.jaxpr, len(weights)), inputs, in_vmap=False)
-    return {name: tracker.uses[name] for name in weights}
+    return tracker.uses
 
 
 def _whole_weight(name: str, shape: Axes) -> _Value:
@@ -144,7 +143,7 @@ class _WeightTracker:
 
     def __init__(self, shapes: Mapping[str, Axes]) -> None:
         self._shapes = shapes
-        self.uses: dict[str, list[WeightUse]] = defaultdict(list)
+        self.uses: dict[str, list[WeightUse]] = {name: [] for name in shapes}
 
     def run(self, program: Any, inputs: Sequence[_Value], in_vmap: bool) -> list[_Value]:
         def apply(equation: Any, operands: list[_Value]) -> list[_Value]:
@@ -260,9 +259,8 @@ class _WeightTracker:
                 elif matrix and not view.factor and not view.is_picked:
                     self._note(weight, UseKind.WEIGHT_PRODUCT, matrix)
                     if equation.primitive is lax.dot_general_p and inputs[1 - side].views:
-                        views[weight] = _WeightView(
-                            _in_product(equation, side, view), factor=matrix
-                        )
+                        axes = _in_product(equation, side, view)
+                        views[weight] = _WeightView(axes, factor=matrix)
         return _Value(origin, views)
 
     def _scan(self, equation: Any, inputs: list[_Value], in_vmap: bool) -> list[_Value]:

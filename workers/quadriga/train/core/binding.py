@@ -7,10 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from quadriga.train.core.errors import TaskError, definition_of
-from quadriga.wire.errors import one_of, suggest
+from quadriga.wire.errors import one_of
 
 LOSS_NAMES = ("batch", "rng", "train", "step")
-DATA_NAMES = ("step", "indices", "rng", "model")
 
 
 def loss_model_parameter(loss: Callable[..., Any], fields: Collection[str]) -> str:
@@ -31,14 +30,6 @@ def loss_model_parameter(loss: Callable[..., Any], fields: Collection[str]) -> s
     )
 
 
-def check_data_function(function: Callable[..., Any]) -> None:
-    for name in unfilled(function, DATA_NAMES):
-        raise TaskError(
-            f"{definition_of(function)}: the data function has a parameter {name!r} that "
-            f"Quadriga cannot fill. {suggest(name, DATA_NAMES)}"
-        )
-
-
 def parameter_names(function: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in _parameters(function)]
 
@@ -46,16 +37,13 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 def by_name(function: Callable[..., Any]) -> Callable[[Mapping[str, Any]], Any]:
     """Wraps `function` to take a mapping, and to pick from it the values that it names."""
     parameters = _parameters(function)
+    # By position where possible: jit and vmap wrappers may not take keywords.
+    positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
 
     def call(values: Mapping[str, Any]) -> Any:
-        positional, keywords = [], {}
-        for parameter in parameters:
-            # By position where possible: jit and vmap wrappers may not take keywords.
-            if parameter.kind is not parameter.KEYWORD_ONLY:
-                positional.append(values.get(parameter.name, parameter.default))
-            elif parameter.name in values:
-                keywords[parameter.name] = values[parameter.name]
-        return function(*positional, **keywords)
+        given = {name: values[name] for name in keywords if name in values}
+        return function(*(values.get(p.name, p.default) for p in positional), **given)
 
     return call
 

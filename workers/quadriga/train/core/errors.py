@@ -63,7 +63,7 @@ def user_traceback(error: BaseException) -> str:
         return "".join(report.format()).rstrip()
     link: traceback.TracebackException | None = report
     while link:
-        link.stack = traceback.StackSummary.from_list(_user_frames(link.stack))
+        link.stack = _user_frames(link.stack)
         link.__notes__ = [n for n in link.__notes__ or [] if "JAX has removed" not in n]
         link = link.__cause__ or link.__context__
     # The path of a worker's copy of the job's folder means nothing to the job's author.
@@ -80,9 +80,8 @@ def explained() -> Iterator[None]:
         frames = _user_frames(traceback.extract_tb(error.__traceback__))
         if not advice or not frames:
             raise
-        frame = frames[-1]
-        where = place(frame.filename, frame.lineno)
-        raise TaskError(f"{where}: {advice}\n    {frame.line}".rstrip()) from None
+        where = place(frames[-1].filename, frames[-1].lineno)
+        raise TaskError(f"{where}: {advice}\n    {frames[-1].line}".rstrip()) from None
 
 
 class MissingFieldError(KeyError):
@@ -120,8 +119,8 @@ def _advice(error: Exception) -> str | None:
     return None
 
 
-def _user_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
-    return [frame for frame in stack if _is_users(frame.filename)]
+def _user_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
+    return traceback.StackSummary(frame for frame in stack if _is_users(frame.filename))
 
 
 def _is_users(filename: str) -> bool:

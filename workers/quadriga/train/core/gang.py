@@ -1,6 +1,6 @@
 """Lets the processes of one job, its gang, agree on values. A lone process is a gang of one."""
 
-import time
+import timeit
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -27,8 +27,7 @@ class Gang:
         """Every rank's numbers, in rank order."""
         if self.size == 1:
             return [list(numbers)]
-        table = multihost_utils.process_allgather(np.array(numbers, np.int32))
-        return list(table.tolist())
+        return list(multihost_utils.process_allgather(np.array(numbers, np.int32)).tolist())
 
     def first_text(self, own: str) -> str:
         """The text of the lowest rank that has one, on every rank."""
@@ -64,13 +63,6 @@ def probe_seconds() -> float:
     """How long this host takes over a fixed computation. Call it while the devices are idle."""
     size = 256 if jax.default_backend() == "cpu" else 4096
     matrices = [jnp.ones((size, size), device=device) for device in jax.local_devices()]
-    jax.block_until_ready([_square(matrix) for matrix in matrices])  # Compiles, the first time.
-    began = time.perf_counter()
-    for _ in range(8):
-        jax.block_until_ready([_square(matrix) for matrix in matrices])
-    return time.perf_counter() - began
-
-
-@jax.jit
-def _square(matrix: jax.Array) -> jax.Array:
-    return matrix @ matrix
+    timer = timeit.Timer(lambda: jax.block_until_ready([x @ x for x in matrices]))
+    timer.timeit(1)  # Compiles, the first time.
+    return timer.timeit(8)

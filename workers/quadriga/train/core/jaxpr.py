@@ -1,6 +1,7 @@
 """Walks, interprets and rewrites jaxprs, down through their loops, branches and calls."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -47,6 +48,13 @@ def input_vars(equation: Any) -> list[Any]:
 
 def ranks(variables: Sequence[Any]) -> list[int]:
     return [len(getattr(var.aval, "shape", ())) for var in variables]  # A token has no shape.
+
+
+def summed_size(equation: Any) -> int:
+    """How many terms a `reduce_sum` or `dot_general` adds up for each number of its result."""
+    params, is_sum = equation.params, equation.primitive is jax.lax.reduce_sum_p
+    axes = params["axes"] if is_sum else params["dimension_numbers"][0][0]
+    return int(math.prod(equation.invars[0].aval.shape[axis] for axis in axes))
 
 
 def scan_carry(equation: Any) -> slice:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from quadriga.train.core.tree_paths import group_by_layer, named_leaves
 
@@ -31,22 +32,18 @@ def squares_by_layer(leaves: Mapping[str, Any], layers: Mapping[str, list[str]])
     return jnp.array([squared_norm([leaves[name] for name in names]) for names in layers.values()])
 
 
-def is_real(leaf: Any) -> bool:
-    """Whether the leaf holds floating-point numbers."""
-    return isinstance(leaf, float) or (
-        hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
-    )
+def is_inexact(leaf: Any) -> bool:
+    """Whether the leaf holds numbers that can have a gradient."""
+    has_inexact_dtype = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return has_inexact_dtype or isinstance(leaf, float | complex)
 
 
 def is_complex(leaf: Any) -> bool:
-    return isinstance(leaf, complex) or (
-        hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.complexfloating)
-    )
+    return is_inexact(leaf) and np.iscomplexobj(leaf)
 
 
-def is_inexact(leaf: Any) -> bool:
-    """Whether the leaf holds numbers that can have a gradient."""
-    return is_real(leaf) or is_complex(leaf)
+def is_real(leaf: Any) -> bool:
+    return is_inexact(leaf) and not np.iscomplexobj(leaf)
 
 
 def _sum_of_squares(leaf: Any) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from quadriga.train.core.jaxpr import rewritten
+from quadriga.train.core.jaxpr import rewritten, summed_size
 from quadriga.train.core.primitives import PRODUCTS
 
 T = TypeVar("T")
@@ -33,7 +33,9 @@ def _in_bfloat16(equation: Any) -> Callable[..., Any] | None:
     if equation.primitive not in PRODUCTS or equation.params["precision"] is not None:
         return None
     types = {var.aval.dtype.name for var in equation.invars}
-    if types - {"bfloat16"} != {"float32"} or _is_outer_product(equation):
+    # An outer product gains no speed, and bfloat16 would round the positions in rotary angles.
+    is_outer = equation.primitive is jax.lax.dot_general_p and summed_size(equation) == 1
+    if types - {"bfloat16"} != {"float32"} or is_outer:
         return None
 
     def product(*factors: jax.Array) -> Any:
@@ -43,11 +45,3 @@ def _in_bfloat16(equation: Any) -> Callable[..., Any] | None:
         return narrow.astype(equation.outvars[0].aval.dtype)
 
     return product
-
-
-def _is_outer_product(equation: Any) -> bool:
-    """An outer product gains no speed, and bfloat16 would round the positions in rotary angles."""
-    if equation.primitive is not jax.lax.dot_general_p:
-        return False
-    (summed, _), _ = equation.params["dimension_numbers"]
-    return all(equation.invars[0].aval.shape[axis] == 1 for axis in summed)

@@ -59,8 +59,7 @@ class Folder:
 
     def read(self, name: str) -> bytes:
         with self._opened() as fs:
-            data: bytes = fs.cat_file(f"{self.url}/{name}")
-        return data
+            return bytes(fs.cat_file(f"{self.url}/{name}"))
 
     def write(self, name: str, data: bytes) -> None:
         """The file appears whole or not at all, and outlasts a power cut."""
@@ -85,9 +84,8 @@ class Folder:
     def upload(self, source: Path) -> None:
         """Copies the contents of a local folder into this one."""
         files = files_in(source)
-        targets = [f"{self.url}/{name}" for name in files]
         with self._opened() as fs:
-            fs.put([str(path) for path in files.values()], targets)
+            fs.put(list(map(str, files.values())), [f"{self.url}/{name}" for name in files])
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,20 +13,16 @@ from flax.core.meta import AxisMetadata
 from quadriga.wire.errors import InputError, suggest
 
 MAX_LAYERS = 64
+_BOXES = (nnx.Variable, AxisMetadata)
 
 Keys = tuple[str, ...]
 
 
 def keyed_leaves(tree: Any, **flatten_options: Any) -> list[tuple[Keys, Any]]:
     """The leaves in order, with their paths as strings, without the `.value` of Flax's boxes."""
-    boxes = {path for path, node in jax.tree.leaves_with_path(tree, _is_box) if _is_box(node)}
-
-    def words(path: tuple[Any, ...]) -> Keys:
-        is_boxed = path[:-1] in boxes and path[-1] == jax.tree_util.GetAttrKey("value")
-        return _words(path[:-1] if is_boxed else path)
-
+    boxed = {(*path, jax.tree_util.GetAttrKey("value")) for path in _boxes(tree)}
     pairs = jax.tree.leaves_with_path(tree, **flatten_options)
-    return [(words(path), leaf) for path, leaf in pairs]
+    return [(_words(path[:-1] if path in boxed else path), leaf) for path, leaf in pairs]
 
 
 def named_leaves(tree: Any, bare_name: str, **flatten_options: Any) -> dict[str, Any]:
@@ -42,7 +38,8 @@ def short_name(name: str) -> str:
 
 def group_by_layer(names: Iterable[str], at_most: int = MAX_LAYERS) -> dict[str, list[str]]:
     """Groups leaves by the module that holds them, or more coarsely to stay within `at_most`."""
-    modules = {name: _module(name) for name in sorted(names, key=natural_order)}
+    paths = {name: short_name(name).split("/") for name in sorted(names, key=natural_order)}
+    modules = {name: words[:-1] or words for name, words in paths.items()}
     depth = max(map(len, modules.values()), default=0)
     layers = _cut_at(modules, depth)
     while len(layers) > at_most:
@@ -82,10 +79,12 @@ def matching(
 
 def boxes_by_name(tree: Any) -> dict[str, Any]:
     """Flax's wrappers around leaves, which hold their annotations."""
-    found = {
-        "/".join(_words(path)): node for path, node in jax.tree.leaves_with_path(tree, _is_box)
-    }
-    return {name: node for name, node in found.items() if _is_box(node)}
+    return {"/".join(_words(path)): box for path, box in _boxes(tree).items()}
+
+
+def map_nodes(is_node: Callable[[Any], bool], change: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree`, with `change` applied to the outermost subtrees that `is_node` picks."""
+    return jax.tree.map(lambda x: change(x) if is_node(x) else x, tree, is_leaf=is_node)
 
 
 def natural_order(name: str) -> list[str | int]:
@@ -97,13 +96,9 @@ def _words(path: tuple[Any, ...]) -> Keys:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def _is_box(node: Any) -> bool:
-    return isinstance(node, nnx.Variable | AxisMetadata)
-
-
-def _module(name: str) -> list[str]:
-    words = short_name(name).split("/")
-    return words[:-1] or words
+def _boxes(tree: Any) -> dict[tuple[Any, ...], Any]:
+    nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, _BOXES))
+    return {path: node for path, node in nodes if isinstance(node, _BOXES)}
 
 
 def _cut_at(modules: dict[str, list[str]], depth: int) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ import socket
 import stat
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -22,7 +23,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from quadriga.train.data.pickling import pickled
+from quadriga.train.data import pickling
 from quadriga.train.data.read_lock import READ_LOCK
 
 Read = Callable[[Any], Any]
@@ -112,10 +113,9 @@ def forked(read: Read, count: int) -> Iterator[LoaderProcess]:
 
 def spawned(read: Read, count: int) -> Iterator[LoaderProcess]:
     """Starts fresh interpreters, with JAX on the CPU. That takes seconds."""
-    with READ_LOCK.acquire():
-        settings = {name: jax.config.values[name] for name in _JAX_SETTINGS}
-        file = pickled(settings, read)
-    with file:
+    with tempfile.TemporaryFile() as file:
+        with READ_LOCK.acquire():
+            pickling.dump(file, {name: jax.config.values[name] for name in _JAX_SETTINGS}, read)
         for _ in range(count):
             ours, theirs = Pipe()
             with theirs:

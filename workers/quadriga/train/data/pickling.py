@@ -3,12 +3,10 @@
 import _thread
 import contextlib
 import io
-import mmap
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -22,15 +20,16 @@ MOST_BYTES = 2**28
 _LOCK_MAKERS = {type(make()): make for make in (_thread.allocate_lock, threading.RLock)}
 
 
-def pickled(*values: Any) -> IO[bytes]:
-    """Returns a temporary file that holds one pickle for each value."""
-    with contextlib.ExitStack() as on_failure, _user_modules_by_value():
-        file = on_failure.enter_context(tempfile.TemporaryFile())
+def dump(file: IO[bytes], *values: Any) -> None:
+    """Writes one pickle for each value."""
+    with contextlib.ExitStack() as registrations:
+        # A user's modules are pickled whole: a new import would lack the globals that the task set.
+        for module in _unregistered_user_modules():
+            cloudpickle.register_pickle_by_value(module)
+            registrations.callback(cloudpickle.unregister_pickle_by_value, module)
         for value in values:
             _Pickler(_Bounded(file)).dump(value)
-        file.flush()
-        on_failure.pop_all()
-    return file
+    file.flush()
 
 
 class _Bounded:
@@ -66,23 +65,14 @@ def memory_map_of(array: np.ndarray) -> np.memmap | None:
     return array if is_of_file else None  # type: ignore[return-value]
 
 
-@contextlib.contextmanager
-def _user_modules_by_value() -> Iterator[None]:
-    """Pickles a user's modules whole: a new import would lack the globals that the task has set."""
+def _unregistered_user_modules() -> list[ModuleType]:
     registered = cloudpickle.list_registry_pickle_by_value()
-    modules = [
+    return [
         module
         for name, module in list(sys.modules.items())
-        if type(module) is type(sys) and module.__name__ == name and name not in registered
+        if type(module) is ModuleType and module.__name__ == name and name not in registered
         if str(vars(module).get("__file__")).endswith(".py") and is_user_module(vars(module))
     ]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
 
 
 def _open_at(path: Path, mode: str, text: dict[str, Any], position: int) -> IO[Any]:
@@ -91,9 +81,5 @@ def _open_at(path: Path, mode: str, text: dict[str, Any], position: int) -> IO[A
     return file
 
 
-def _map(
-    path: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
-) -> np.ndarray:
-    with Path(path).open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.ndarray(shape, dtype, memory, offset, strides)
+def _map(path: str, shape: Any, dtype: np.dtype, offset: int, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)

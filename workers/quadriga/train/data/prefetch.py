@@ -244,13 +244,14 @@ class _Prefetcher:
     def _retry(self, item: Any, error: Exception) -> HostBatch:
         """Raises `error` unless the code is bound to this thread, as an SQLite connection is.
 
-        It is bound if the read works here, and then fails again on another thread.
+        It is bound if the read fails again on another thread, and then works here. In the other
+        order, a cache that was filled here would let the other thread succeed.
         """
         if self._needs_callers_thread:
             return self._read_here(item)
         with contextlib.suppress(Exception), ThreadPoolExecutor(1) as other_thread:
-            batch = self._read_here(item)
             if other_thread.submit(self._read, item).exception():
+                batch = self._read_here(item)
                 self._needs_callers_thread = True
                 return batch
         raise error

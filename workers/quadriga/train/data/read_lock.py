@@ -4,32 +4,27 @@ Training and evaluation may share a file handle or a scratch array, and always s
 random generators. A plain lock will not do: it must be possible to revoke it from a stuck read.
 """
 
-import contextlib
 import os
 import threading
 from collections.abc import Iterator
-
-
-class Lease(contextlib.ExitStack):
-    """One read's hold on the lock. Its callbacks restore the process when the hold ends."""
-
-    has_ended = False
+from contextlib import ExitStack, contextmanager
 
 
 class _ReadLock:
-    _lease: Lease | None
+    lease: ExitStack | None
+    """The current read's hold on the lock. Its callbacks restore the process when the hold ends."""
 
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
-    @contextlib.contextmanager
-    def acquire(self) -> Iterator[Lease]:
-        lease = Lease()
+    @contextmanager
+    def acquire(self) -> Iterator[ExitStack]:
+        lease = ExitStack()
         try:
             with self._changed:
-                self._changed.wait_for(lambda: self._lease is None)
-                self._lease, self._owner = lease, threading.current_thread()
+                self._changed.wait_for(lambda: self.lease is None)
+                self.lease, self._owner = lease, threading.current_thread()
             yield lease
         finally:
             self._release(lease)
@@ -37,19 +32,19 @@ class _ReadLock:
     def revoke(self, thread: threading.Thread) -> None:
         """Takes the lock from a stuck thread, so that a later `fit` need not wait for it."""
         with self._changed:
-            if self._lease and self._owner is thread:
-                self._release(self._lease)
+            if self.lease and self._owner is thread:
+                self._release(self.lease)
 
-    def _release(self, lease: Lease) -> None:
+    def _release(self, lease: ExitStack) -> None:
         with self._changed:
-            if self._lease is lease:
-                lease.has_ended, self._lease = True, None
+            if self.lease is lease:
+                self.lease = None
                 self._changed.notify_all()
                 lease.close()
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._lease = None
+        self.lease = None
 
 
 READ_LOCK = _ReadLock()

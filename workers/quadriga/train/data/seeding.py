@@ -1,6 +1,5 @@
 """Seeds the random generators that a user's data code draws from, and restores them afterwards."""
 
-import contextlib
 import functools
 import hashlib
 import random
@@ -8,15 +7,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from quadriga.train.data.reachable import reachable_from
-from quadriga.train.data.read_lock import READ_LOCK, Lease
+from quadriga.train.data.read_lock import READ_LOCK
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 Reseed = Callable[[int], None]
 """Seeds the generators for the example in this row of a read."""
@@ -37,13 +37,10 @@ class Generators:
 
     def __init__(self, data: Any) -> None:
         self._data = data
-        self._used: set[str] = set()
+        self.used: set[str] = set()
+        """The names of the generators that reads have drawn from."""
         self._reachable: dict[str, Any] = {}
         self.discover()
-
-    @property
-    def are_used(self) -> bool:
-        return bool(self._used)
 
     def discover(self, *, in_libraries: bool = False) -> bool:
         """Searches the data for generators, and returns whether they differ from those known."""
@@ -56,7 +53,7 @@ class Generators:
         }
         return self._reachable.keys() != before.keys()
 
-    def run(self, read: Callable[[Reseed], Result], seed: int, stream: int, start: int) -> Result:
+    def run(self, read: Callable[[Reseed], T], seed: int, stream: int, start: int) -> T:
         """Runs `read` under the read lock, with draws that depend only on the other arguments.
 
         `read` calls its argument before each example, or once for a whole microbatch.
@@ -64,7 +61,7 @@ class Generators:
         with READ_LOCK.acquire() as lease:
             return self._run(read, f"{seed} {stream:d}", start, lease)
 
-    def _run(self, read: Callable[[Reseed], Result], key: str, start: int, lease: Lease) -> Result:
+    def _run(self, read: Callable[[Reseed], T], key: str, start: int, lease: ExitStack) -> T:
         entropy = lease.enter_context(seeded_entropy(0))
         watched: dict[str, tuple[_Controls, Any]] = {}
 
@@ -72,21 +69,20 @@ class Generators:
             found = _global_generators() | self._reachable | {"entropy": entropy}
             new = found.keys() - watched.keys()
             for name in new:
-                controls = _controls(found[name])
-                assert controls
-                watched[name] = controls, controls.get_state()
+                if controls := _controls(found[name]):
+                    watched[name] = controls, controls.get_state()
             return new
 
         def restore() -> None:
-            for name in self._used & watched.keys():
+            for name in self.used & watched.keys():
                 controls, state = watched[name]
                 controls.set_state(state)
 
         def reseed(row: int) -> None:
-            if lease.has_ended:
+            if READ_LOCK.lease is not lease:
                 raise CancelledError
             # Sorted, because two generators may share a state, and a set's order varies by process.
-            for name in sorted(self._used & watched.keys()):
+            for name in sorted(self.used & watched.keys()):
                 text = f"{key} {start + row} {name}"
                 digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
                 watched[name][0].seed(int.from_bytes(digest))
@@ -96,10 +92,10 @@ class Generators:
             drawn_from = {
                 name
                 for name, (controls, state) in watched.items()
-                if name not in self._used and not _same(controls.get_state(), state)
+                if name not in self.used and not _same(controls.get_state(), state)
             }
-            self._used |= drawn_from
-            return bool(drawn_from or imported) and not lease.has_ended
+            self.used |= drawn_from
+            return bool(drawn_from or imported) and READ_LOCK.lease is lease
 
         watch()
         lease.callback(restore)
@@ -125,7 +121,7 @@ class _Entropy:
         return random.Random(repr(self.state)).getrandbits(count)
 
 
-@contextlib.contextmanager
+@contextmanager
 def seeded_entropy(seed: int) -> Iterator[_Entropy]:
     """Makes `np.random.default_rng()` and `np.random.seed()` repeatable, on this thread."""
     module: Any = np.random.bit_generator
@@ -139,31 +135,26 @@ def seeded_entropy(seed: int) -> Iterator[_Entropy]:
         module.randbits = system
 
 
-@contextlib.contextmanager
+@contextmanager
 def seeded_from_the_start(seed: int) -> Iterator[None]:
     """Seeds the code that builds a task, even if it imports PyTorch and draws from it at once."""
     random.seed(seed)
     np.random.seed(seed)
     if generator := _global_generators().get("torch"):
         generator.manual_seed(seed)
-    finder = _SeedsTorch(seed)
+
+    def find_spec(name: str, *_: object) -> None:
+        """An import hook that finds nothing. `torch.random` is imported once seeding can work."""
+        if name == "torch.random":
+            sys.modules["torch._C"].default_generator.manual_seed(seed)
+
+    finder = SimpleNamespace(find_spec=find_spec)
     sys.meta_path.insert(0, finder)
     try:
         with seeded_entropy(seed):
             yield
     finally:
         sys.meta_path.remove(finder)
-
-
-@dataclass(frozen=True)
-class _SeedsTorch:
-    """An import hook that finds nothing. PyTorch imports `torch.random` once it can be seeded."""
-
-    seed: int
-
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "torch.random":
-            sys.modules["torch._C"].default_generator.manual_seed(self.seed)
 
 
 def _global_generators() -> dict[str, Any]:

@@ -12,6 +12,7 @@ _ROUNDS = 6
 _BLOCK = 8192
 
 Indices = NDArray[np.int64]
+_Words = NDArray[np.uint64]
 
 
 def shuffled_indices(size: int, seed: int, start: int, count: int) -> Indices:
@@ -37,9 +38,7 @@ def _block(size: int, seed: int, number: int) -> Indices:
     return indices.astype(np.int64)
 
 
-def _feistel(
-    values: NDArray[np.uint64], keys: NDArray[np.uint64], half_bits: int
-) -> NDArray[np.uint64]:
+def _feistel(values: _Words, keys: _Words, half_bits: int) -> _Words:
     shift, mask = np.uint64(half_bits), np.uint64(2**half_bits - 1)
     left, right = values >> shift, values & mask
     for _ in range(_ROUNDS):
@@ -48,7 +47,7 @@ def _feistel(
     return np.asarray((left << shift) | right)
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mix(x: _Words) -> _Words:
     """The SplitMix64 hash."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from quadriga.train.core.tree_paths import Keys, keyed_leaves, named_leaves
+from quadriga.train.core.tree_paths import Keys, keyed_leaves, map_nodes, named_leaves
 
 
 def loaded_equinox() -> Any:
@@ -45,17 +45,15 @@ class States:
     """The `eqx.nn.State` objects in a model, whose leaves are named only by their positions."""
 
     def __init__(self, tree: Any, modules: dict[Keys, Any]) -> None:
-        self._places = {
-            keys: {marker: (*keys, str(i)) for i, marker in enumerate(_entries(state))}
-            for keys, state in _states_in(tree).items()
-        }
         eqx = loaded_equinox()
         indices = {k: m.marker for k, m in modules.items() if isinstance(m, eqx.nn.StateIndex)}
-        self.index_paths = list(indices)
+        self.index_paths = set(indices)
         self.owners: dict[str, Keys] = {}
         """For each leaf of a State, the path of the `StateIndex` through which a layer uses it."""
-        for keys, state in _states_in(tree).items():
-            for marker, value in _entries(state).items():
+        self._places: dict[Keys, dict[Hashable, Keys]] = {}
+        for keys, entries in _states_in(tree).items():
+            self._places[keys] = {marker: (*keys, str(i)) for i, marker in enumerate(entries)}
+            for marker, value in entries.items():
                 # Two models of one class have the same markers, and each lies beside its State.
                 users = [path for path, other in indices.items() if other == marker]
                 owner = max(users, key=lambda path: _shared_length(path, keys), default=keys)
@@ -68,20 +66,14 @@ class States:
         """
         leaves: dict[str, Any] = {}
         states = _states_in(returned)
-        for keys, state in states.items():
-            entries = _entries(state)
+        for keys, entries in states.items():
             fitting = [k for k, places in self._places.items() if entries.keys() <= places.keys()]
-            if entries and keys not in fitting and len(fitting) != 1:
+            fitting = [keys] if keys in fitting else fitting
+            if entries and len(fitting) != 1:
                 raise LookupError(f"fits {len(fitting) or 'none'} of the model's")
             for marker, value in entries.items():
-                leaves |= _named(
-                    self._places[keys if keys in fitting else fitting[0]][marker], value
-                )
-        if states:
-            returned = jax.tree.map(
-                lambda x: None if is_state(x) else x, returned, is_leaf=is_state
-            )
-        return returned, leaves
+                leaves |= _named(self._places[fitting[0]][marker], value)
+        return map_nodes(is_state, lambda _: None, returned) if states else returned, leaves
 
 
 def with_lenient_states(tree: Any) -> Any:
@@ -92,8 +84,7 @@ def with_lenient_states(tree: Any) -> Any:
     """
     if not _states_in(tree):
         return tree
-    lenient = _lenient_state_class()
-    return jax.tree.map(lambda x: _as(lenient, x) if is_state(x) else x, tree, is_leaf=is_state)
+    return map_nodes(is_state, functools.partial(_as, _lenient_state_class()), tree)
 
 
 @functools.cache
@@ -125,10 +116,9 @@ def _as(cls: Any, state: Any) -> Any:
     return cls.tree_unflatten(markers, values)
 
 
-def _states_in(tree: Any) -> dict[Keys, Any]:
-    if loaded_equinox() is None:
-        return {}
-    return {keys: node for keys, node in keyed_leaves(tree, is_leaf=is_state) if is_state(node)}
+def _states_in(tree: Any) -> dict[Keys, dict[Hashable, Any]]:
+    nodes = keyed_leaves(tree, is_leaf=is_state) if loaded_equinox() else []
+    return {keys: _entries(node) for keys, node in nodes if is_state(node)}
 
 
 def _entries(state: Any) -> dict[Hashable, Any]:
@@ -141,5 +131,4 @@ def _named(place: Keys, value: Any) -> dict[str, Any]:
 
 
 def _shared_length(first: Keys, second: Keys) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+    return sum(first[:end] == second[:end] for end in range(1, len(first) + 1))

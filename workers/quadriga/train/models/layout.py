@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
+from quadriga.train.core import tree_paths
 from quadriga.train.core.errors import TaskError
 from quadriga.train.core.norms import is_inexact
-from quadriga.train.core.tree_paths import Keys, boxes_by_name, keyed_leaves, named_leaves
+from quadriga.train.core.tree_paths import Keys, boxes_by_name, map_nodes, named_leaves
 from quadriga.train.models import equinox_trees, frozen_norms, modes
 from quadriga.train.models.frozen_norms import LINEN_COLLECTION
 
@@ -50,7 +51,7 @@ class ModelLayout:
         self.annotated_axes = _annotated_axes(tree)
         """The axis that tensor parallelism splits, for each leaf that is annotated with one."""
         self._structure = jax.tree.structure(tree)
-        paths = [keys or (_BARE_NAME,) for keys, _ in keyed_leaves(tree)]
+        paths = [keys or (_BARE_NAME,) for keys, _ in tree_paths.keyed_leaves(tree)]
         self.keys: dict[str, Keys] = {"/".join(keys): keys for keys in paths}
         if len(self.keys) < len(paths):
             raise TaskError("Two leaves of the model have the same path. Rename one of them.")
@@ -65,6 +66,7 @@ class ModelLayout:
         """The leaves that are not arrays, and so are neither trained nor saved."""
         self._key_impls = {n: jax.random.key_impl(v) for n, v in found.items() if is_key(v)}
         self._rng_streams = {n: jax.typeof(found[n]) for n in self._of_type(tree, nnx.RngState)}
+        self._array_names = self.keys.keys() - {*self._rng_streams, *self.python_objects}
         self.dtypes = {name: jnp.result_type(leaf) for name, leaf in self.leaves(tree).items()}
         self.statistics = self._statistics(tree)
         """The state that layers gather in training, each leaf with the path of its layer."""
@@ -73,32 +75,24 @@ class ModelLayout:
         self.overwritten: frozenset[str] = frozenset()
         """Parameters that the loss writes to, and whose update then starts from the new value."""
         self._flags = self._mode_flags(layers)
-        self._switched = {flag for flag in self._flags if modes.was_switched(layers[flag[:-1]])}
+        self._switched = {flag for flag in self._flags if id(layers[flag[:-1]]) in modes.SWITCHED}
+        self.comes_from_fit = bool(self._switched)
         self.kept_flags = frozenset(flag for flag, is_set in self._flags.items() if is_set)
         """The flags that stay in evaluation mode during training."""
         self._frozen: frozenset[str] = frozenset()
 
-    @property
-    def comes_from_fit(self) -> bool:
-        return bool(self._switched)
-
     def with_frozen(self, names: Collection[str]) -> Self:
         """This layout, with the layers whose statistics are among `names` normalizing by them."""
-        layout = copy.copy(self)
-        layout._frozen = frozenset(names)
-        return layout
+        return self._with(_frozen=frozenset(names))
 
     def with_overwritten(self, names: Collection[str]) -> Self:
-        layout = copy.copy(self)
-        layout.overwritten = frozenset(names)
-        return layout
+        return self._with(overwritten=frozenset(names))
 
     def with_modes_for(self, trained: Collection[str]) -> Self:
         """This layout, with the parts that hold the `trained` parameters in training mode."""
-        layout, names = copy.copy(self), set(trained)
+        names = set(trained)
         is_trained = {self.keys[name]: name in names for name in self.parameters}
-        layout.kept_flags = modes.flags_to_keep(self._flags, self._switched, is_trained)
-        return layout
+        return self._with(kept_flags=modes.flags_to_keep(self._flags, self._switched, is_trained))
 
     def aliases(self) -> dict[str, list[str]]:
         """Other names for `freeze`: Equinox's state by its layer's path, and all without "0/"."""
@@ -114,13 +108,10 @@ class ModelLayout:
         tree = nnx.state(model) if self.is_nnx and isinstance(model, nnx.Module) else model
         if self._is_pair and equinox_trees.is_module(tree):
             tree = (tree,)
-        found = named_leaves(tree, _BARE_NAME)
         return {
             name: jax.random.key_data(leaf) if is_key(leaf) else leaf
-            for name, leaf in found.items()
-            if name in self.keys
-            and name not in self._rng_streams
-            and name not in self.python_objects
+            for name, leaf in named_leaves(tree, _BARE_NAME).items()
+            if name in self._array_names
         }
 
     def arrays_among(self, weights: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -143,16 +134,14 @@ class ModelLayout:
         for name, kind in self._key_impls.items():
             if name in leaves:
                 values[name] = jax.random.wrap_key_data(leaves[name], impl=kind)
-        for name, like in self._rng_streams.items():
-            values[name] = _seeded(name, like, key)
+        values |= {name: _seeded(name, like, key) for name, like in self._rng_streams.items()}
         if self.is_equinox:
             values |= {"/".join(flag): not train or flag in self.kept_flags for flag in self._flags}
         tree = jax.tree.unflatten(self._structure, [values[name] for name in self.keys])
         model = self._merge(tree, train) if self.is_nnx else _without_constraints(tree)
         if not train and (switched := self._flags.keys() - self.kept_flags):
             layers = self._layers(model)
-            for flag in switched:
-                modes.note_switched(layers[flag[:-1]])
+            modes.SWITCHED.update({id(layers[flag[:-1]]): layers[flag[:-1]] for flag in switched})
         return model
 
     @contextlib.contextmanager
@@ -186,20 +175,18 @@ class ModelLayout:
 
     def as_optimizer_state(self, stored: Any) -> Any:
         """The inverse of `from_optimizer_state`."""
-
-        def is_wrapped(node: Any) -> bool:
-            return isinstance(node, _FirstOfPair)
-
-        return jax.tree.map(lambda x: x[0] if is_wrapped(x) else x, stored, is_leaf=is_wrapped)
+        return map_nodes(lambda node: isinstance(node, _FirstOfPair), lambda node: node[0], stored)
 
     def from_optimizer_state(self, state: Any) -> Any:
         """A user's optimizer's state, in which each moment's path ends in its parameter's name."""
         if not self._is_pair:
             return state
-        is_model = equinox_trees.is_module
-        return jax.tree.map(
-            lambda x: _FirstOfPair([x]) if is_model(x) else x, state, is_leaf=is_model
-        )
+        return map_nodes(equinox_trees.is_module, lambda module: _FirstOfPair([module]), state)
+
+    def _with(self, **changes: Any) -> Self:
+        layout = copy.copy(self)
+        vars(layout).update(changes)
+        return layout
 
     def _merge(self, tree: Any, train: bool) -> Any:
         model = nnx.merge(self._graph if train else self._eval_graph, tree)
@@ -255,10 +242,10 @@ class ModelLayout:
 
     def _parameters(self, tree: Any, found: Mapping[str, Any]) -> list[str]:
         if self.is_nnx:
-            return list(self._of_type(tree, nnx.Param))
+            return self._of_type(tree, nnx.Param)
         if self.is_linen:
             return [name for name in self.dtypes if self.keys[name][0] == "params"]
-        state = {*self.statistics, *self._under(set(self.equinox_states.index_paths))}
+        state = {*self.statistics, *self._under(self.equinox_states.index_paths)}
         return [n for n in self.dtypes if is_inexact(found[n]) and n not in state]
 
     def _under(self, parents: Collection[Keys]) -> list[str]:
@@ -268,10 +255,8 @@ class ModelLayout:
             if any(keys[:depth] in parents for depth in range(len(keys)))
         ]
 
-    def _of_type(self, tree: Any, variable_type: type) -> Collection[str]:
-        if not self.is_nnx:
-            return ()
-        return list(named_leaves(nnx.filter_state(tree, variable_type), _BARE_NAME))
+    def _of_type(self, tree: Any, kind: type) -> list[str]:
+        return list(named_leaves(nnx.filter_state(tree, kind), _BARE_NAME)) if self.is_nnx else []
 
 
 class _FirstOfPair(list[Any]):
@@ -305,9 +290,7 @@ def _without_constraints(tree: Any) -> Any:
     def is_box(node: Any) -> bool:
         return type(node) is linen.Partitioned
 
-    return jax.tree.map(
-        lambda x: _UnconstrainedBox(x.value, x.names) if is_box(x) else x, tree, is_leaf=is_box
-    )
+    return map_nodes(is_box, lambda box: _UnconstrainedBox(box.value, box.names), tree)
 
 
 def _own_key(entry: Any, word: str) -> Any:

@@ -12,16 +12,8 @@ from quadriga.train.core.tree_paths import Keys, is_under
 NNX_FLAGS = ("deterministic", "use_running_average")
 EQUINOX_FLAG = "inference"
 
-_SWITCHED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def note_switched(layer: Any) -> None:
-    """Remembers that Quadriga, and not the model's author, put this layer in evaluation mode."""
-    _SWITCHED[id(layer)] = layer
-
-
-def was_switched(layer: Any) -> bool:
-    return id(layer) in _SWITCHED
+SWITCHED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""By `id`, the layers that Quadriga, and not the model's author, has put in evaluation mode."""
 
 
 def flags_to_keep(
@@ -42,8 +34,7 @@ def flags_to_keep(
 def _part_trains(layer: Keys, is_trained: Mapping[Keys, bool]) -> bool:
     """A layer's part is the nearest module around it that holds parameters."""
     for depth in reversed(range(len(layer))):
-        if inside := [
-            trains for keys, trains in is_trained.items() if is_under(keys, layer[:depth])
-        ]:
+        inside = [trains for keys, trains in is_trained.items() if is_under(keys, layer[:depth])]
+        if inside:
             return any(inside)
     return True

@@ -10,7 +10,7 @@ from quadriga.train.core.errors import TaskError, definition_of, last_line_of
 from quadriga.train.core.norms import is_inexact
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import group_by_layer, matching, natural_order
-from quadriga.train.data.sources import Source
+from quadriga.train.data.sources.base import Source
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.planning.init import InitialModel
 from quadriga.train.planning.objective import Batch, Objective

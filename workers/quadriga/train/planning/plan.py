@@ -11,9 +11,11 @@ import jax
 from quadriga.train.core.binding import parameter_names
 from quadriga.train.core.errors import TaskError, definition_of, explained
 from quadriga.train.core.task import Task
+from quadriga.train.data.fields import HostBatch
 from quadriga.train.data.loader import DataLoader, ModelAt
 from quadriga.train.data.microbatches import Microbatching
-from quadriga.train.data.sources import HostBatch, Source, open_source
+from quadriga.train.data.sources import open_source
+from quadriga.train.data.sources.base import Source
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.planning.init import InitialModel, computed_model, traced_model
 from quadriga.train.planning.model_plan import ModelPlan, plan_model

@@ -16,7 +16,7 @@ import numpy as np
 from quadriga.train.checkpoints.saver import Saver
 from quadriga.train.core.errors import TrainingError
 from quadriga.train.core.gang import Gang
-from quadriga.train.data.sources import HostBatch
+from quadriga.train.data.fields import HostBatch
 from quadriga.train.reporting.history import StepRecord, diverged, events_of, history_values
 from quadriga.train.reporting.observer import Activity, Observer
 from quadriga.train.step.evaluation import Metrics, merge_in_order, values_of

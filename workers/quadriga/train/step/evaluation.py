@@ -15,7 +15,8 @@ from quadriga.train.core.metrics import Metric
 from quadriga.train.core.task import Task
 from quadriga.train.data.loader import DataLoader, ModelAt, lay_out
 from quadriga.train.data.microbatches import Microbatching
-from quadriga.train.data.sources import HostBatch, open_source
+from quadriga.train.data.fields import HostBatch
+from quadriga.train.data.sources import open_source
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.fsdp import WeightGatherer
 from quadriga.train.parallel.mesh import DeviceMesh

@@ -8,10 +8,8 @@ from typing import Literal
 
 from quadriga.train.core.errors import TaskError
 from quadriga.train.core.task import Task
-from quadriga.train.data.fields import Fields, HostBatch
+from quadriga.train.data.fields import Fields
 from quadriga.train.data.sources.base import Source
-
-__all__ = ["HostBatch", "Source", "open_source"]
 
 
 def open_source(task: Task, label: Literal["train_data", "eval_data"]) -> Source:

@@ -61,10 +61,6 @@ class Source(abc.ABC):
         """Every numeric field seen so far, whether the loss takes it or not."""
         return self._fields.numeric_names
 
-    @property
-    def is_in_arrays(self) -> bool:
-        return self.arrays is not None
-
     def training_indices(self, seed: int, start: int, count: int) -> Indices:
         """The examples at `count` positions from `start` of the training order."""
         if self.size is None:

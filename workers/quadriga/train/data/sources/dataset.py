@@ -5,7 +5,7 @@ import copy
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -21,6 +21,10 @@ _IMMUTABLE = (int, float, str, bytes, np.generic)
 
 class DatasetSource(UserCodeSource):
     precedence = 20
+    state_error = (
+        f"its examples depend on more than their index. {STREAM_ADVICE} "
+        "Take random numbers from NumPy, `random` or PyTorch, which are seeded for you."
+    )
 
     def __init__(self, data: Any, fields: Fields) -> None:
         super().__init__(data, fields)
@@ -47,7 +51,7 @@ class DatasetSource(UserCodeSource):
         indices: list[int] = request.indices.tolist()
         rows = None
         # Random draws made for a whole microbatch would depend on the microbatch size.
-        if self._has_batched_read and not self._generators.are_used and not self._reuses_memory:
+        if self._has_batched_read and not self._generators.used and not self._reuses_memory:
             rows = self._data.__getitems__(indices)
             if isinstance(rows, Mapping):
                 return self._fields.narrowed(self._fields.numeric(rows), copy=True)
@@ -91,12 +95,6 @@ class DatasetSource(UserCodeSource):
                 )
         return {name: [row[name] for row in rows] for name in rows[0]}
 
-    def _refuse_state(self, symptom: str) -> NoReturn:
-        self._fields.refuse(
-            f"{symptom}, so its examples depend on more than their index. {STREAM_ADVICE} "
-            "Take random numbers from NumPy, `random` or PyTorch, which are seeded for you."
-        )
-
 
 def _copy(value: Any) -> Any:
     if isinstance(value, np.ndarray):
@@ -116,14 +114,12 @@ def _share_memory(rows: Sequence[Any]) -> bool:
     for name in rows[0]:
         values = [row.get(name) for row in rows]
         values = [v for v in values if v is not None and not isinstance(v, _IMMUTABLE)]
-        spans = sorted(byte_bounds(np.asarray(v)) for v in values if _is_viewable(v))
+        # Only PyTorch's tensors have `data_ptr`.
+        views = [v for v in values if isinstance(v, np.ndarray) or hasattr(v, "data_ptr")]
+        spans = sorted(byte_bounds(np.asarray(view)) for view in views)
         if _repeats(values) or any(a[1] > b[0] for a, b in itertools.pairwise(spans)):
             return True
     return _repeats(rows)
-
-
-def _is_viewable(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(value, "data_ptr")  # Or PyTorch's tensor.
 
 
 def _repeats(objects: Sequence[Any]) -> bool:

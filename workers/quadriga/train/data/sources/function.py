@@ -2,23 +2,34 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
-from quadriga.train.core.binding import by_name, check_data_function, parameter_names
-from quadriga.train.core.errors import last_line_of
+from quadriga.train.core.binding import by_name, parameter_names, unfilled
+from quadriga.train.core.errors import TaskError, definition_of, last_line_of
 from quadriga.train.data.fields import Fields, HostBatch
 from quadriga.train.data.reachable import is_user_module, references
 from quadriga.train.data.seeding import Reseed
 from quadriga.train.data.sources.base import ReadRequest
 from quadriga.train.data.sources.user_code import STREAM_ADVICE, UserCodeSource
+from quadriga.wire.errors import suggest
+
+DATA_NAMES = ("step", "indices", "rng", "model")
 
 
 class FunctionSource(UserCodeSource):
     precedence = 10
+    state_error = (
+        f"its data depends on more than its arguments. {STREAM_ADVICE} A function gets `indices` "
+        "and `step` for its position, and may draw from `rng`, NumPy, `random` or PyTorch."
+    )
 
     def __init__(self, function: Callable[..., Any], fields: Fields) -> None:
         super().__init__(function, fields)
-        check_data_function(function)
+        for name in unfilled(function, DATA_NAMES):
+            raise TaskError(
+                f"{definition_of(function)}: the data function has a parameter {name!r} that "
+                f"Quadriga cannot fill. {suggest(name, DATA_NAMES)}"
+            )
         self._call = by_name(function)
         self.wants = frozenset(parameter_names(function))
         if not self.wants and _calls_next(function):
@@ -50,13 +61,6 @@ class FunctionSource(UserCodeSource):
         if not isinstance(columns, Mapping):
             self._fields.refuse(f"returns a {type(columns).__name__}. Return a dict of arrays.")
         return self._fields.narrowed(self._fields.numeric(columns), copy=True)
-
-    def _refuse_state(self, symptom: str) -> NoReturn:
-        self._fields.refuse(
-            f"{symptom}, so its data depends on more than its arguments. {STREAM_ADVICE} A "
-            "function gets `indices` and `step` for its position, and may draw from `rng`, NumPy, "
-            "`random` or PyTorch."
-        )
 
 
 def _calls_next(function: Any) -> bool:

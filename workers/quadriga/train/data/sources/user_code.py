@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -23,6 +23,8 @@ class UserCodeSource(Source):
     """Runs one read at a time, with seeded generators, and checks that reads can be repeated."""
 
     runs_user_code = True
+    state_error: ClassVar[str]
+    """Ends the error for code whose results depend on its earlier calls."""
 
     def __init__(self, data: Any, fields: Fields) -> None:
         super().__init__(data, fields)
@@ -47,9 +49,8 @@ class UserCodeSource(Source):
     def _read(self, request: ReadRequest, reseed: Reseed) -> HostBatch:
         """Calls the user's code, and copies what it gives, since it may reuse its arrays."""
 
-    @abc.abstractmethod
     def _refuse_state(self, symptom: str) -> NoReturn:
-        """Raises the error for code whose results depend on its earlier calls."""
+        self._fields.refuse(f"{symptom}, so {self.state_error}")
 
     def _read_seeded(self, request: ReadRequest) -> HostBatch:
         read = functools.partial(self._read, request)
