@@ -24,8 +24,8 @@ from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.v1.job_pb2 import Job, StepMetrics
 from quadriga.wire.jobs.spec import parse_spec
 from quadriga.wire.jobs.spec_message import spec_to_message
-from tests.support.browser import running_chromium
-from tests.support.coordinator_process import CoordinatorProcess
+from tests.support.infrastructure.browser import running_chromium
+from tests.support.service.coordinator_process import CoordinatorProcess
 
 LONG_JOB = Job(id="job-0")
 LAYERS = {f"grad_norm/blocks/{block}/{part}": 0.1 for block in range(6) for part in "abcd"}

@@ -6,7 +6,7 @@ import signal
 import jax
 import pytest
 
-from tests.support.quick_compiles import compile_quickly, optimized  # noqa: F401
+from tests.support.training.quick_compiles import compile_quickly, optimized  # noqa: F401
 
 FAIL_ON_SKIP = "QUADRIGA_FAIL_ON_SKIP"
 

@@ -18,8 +18,8 @@ from benchmarks.cluster.bench import Bench
 from benchmarks.marks import Result
 from quadriga.client import Client
 from quadriga.wire.transport.channels import split_address
-from tests.support.cluster import Cluster
-from tests.support.prometheus import fetch
+from tests.support.infrastructure.prometheus import fetch
+from tests.support.service.cluster import Cluster
 from tests.support.waiting import wait_until
 
 AGENTS = 2000

@@ -8,8 +8,8 @@ from benchmarks.cluster.agents import progress
 from benchmarks.cluster.bench import Bench
 from benchmarks.marks import Result
 from quadriga.client import Job
-from tests.support.cluster import Cluster
-from tests.support.scripted_worker import ScriptedWorker
+from tests.support.service.cluster import Cluster
+from tests.support.service.scripted_worker import ScriptedWorker
 
 LONG_STEPS, SHORT_STEPS = 1_000_000, 1_000
 STEPS_PER_REPORT = 1_000

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from benchmarks.cluster.bench import CPU_DEVICES, Bench, wait_for_a_step
 from benchmarks.marks import Result
 from quadriga.client import Job
-from tests.support.cluster import Cluster
+from tests.support.service.cluster import Cluster
 
 KILLS = 3
 SECONDS_BETWEEN_KILLS = 12

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from benchmarks.cluster.bench import CPU_DEVICES, Bench
 from benchmarks.marks import Result
 from quadriga.client import Client
-from tests.support.cluster import Processes
-from tests.support.postgres import running_postgres
-from tests.support.standby import CoordinatorPair
+from tests.support.infrastructure.postgres import running_postgres
+from tests.support.service.cluster import Processes
+from tests.support.service.standby import CoordinatorPair
 
 KILLS = 3
 WATCHED_SECONDS = 5.0

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.agent_process import AgentProcess
-from tests.support.scripted_coordinator import ScriptedCoordinator
+from tests.support.service.agent_process import AgentProcess
+from tests.support.service.scripted_coordinator import ScriptedCoordinator
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 
 from quadriga.agent.coordinator_client import HELD_DEADLINE_SECONDS, CoordinatorClient
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
-from tests.support.agent_process import is_running
-from tests.support.scripted_coordinator import ScriptedCoordinator
+from tests.support.service.agent_process import is_running
+from tests.support.service.scripted_coordinator import ScriptedCoordinator
 from tests.support.waiting import wait_until
 
 
@@ -50,7 +50,7 @@ def test_events_are_sent_again_until_they_are_acknowledged(coordinator, agent):
 
 
 def test_news_does_not_wait_for_a_held_call(coordinator, agent, tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.support.scripted_coordinator.HOLD_SECONDS", None)
+    monkeypatch.setattr("tests.support.service.scripted_coordinator.HOLD_SECONDS", None)
     trainer = coordinator.assign(f"wait_for('{tmp_path}/held'); step(1); hang()")
     trainer.told("pid")
     wait_until(lambda: not coordinator.requests[-1].trainers[0].events, "a call to be held")

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.agent_process import is_running
+from tests.support.service.agent_process import is_running
 from tests.support.waiting import wait_until
 
 # A child with an empty environment, and one that left the process group as a daemon does.

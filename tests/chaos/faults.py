@@ -7,7 +7,7 @@ import time
 from tests.chaos.outages import flickering, moved_aside, unmounted
 from tests.chaos.target import MissedError, manifest_of
 from tests.chaos.workload import has_stepped, until
-from tests.support.cluster import is_alive, wait_until_gone
+from tests.support.service.cluster import is_alive, wait_until_gone
 
 FLICKERED_STEPS = 25
 

@@ -10,9 +10,9 @@ import psutil
 from quadriga.client import Client
 from tests.chaos.disk import small_disk
 from tests.chaos.relay import Relay
-from tests.support.cluster import Processes, is_alive
-from tests.support.postgres import running_postgres
-from tests.support.standby import CoordinatorPair
+from tests.support.infrastructure.postgres import running_postgres
+from tests.support.service.cluster import Processes, is_alive
+from tests.support.service.standby import CoordinatorPair
 
 HOSTS = ("a", "b", "c")
 DEVICES_PER_HOST = 2

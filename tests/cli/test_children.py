@@ -11,7 +11,7 @@ import pytest
 
 from quadriga.cli.children import Child
 from quadriga.wire.errors import InputError
-from tests.support.cluster import wait_until_gone
+from tests.support.service.cluster import wait_until_gone
 
 
 def program(body):

@@ -11,9 +11,9 @@ from quadriga.v1.job_service_pb2 import DownloadBundleRequest
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
 from quadriga.wire.bundles import archive
 from quadriga.wire.transport.channels import open_channel
-from tests.support.cluster import Cluster, dead_address
 from tests.support.files import write_files
-from tests.support.scripted_worker import ScriptedWorker
+from tests.support.service.cluster import Cluster, dead_address
+from tests.support.service.scripted_worker import ScriptedWorker
 
 # No worker has this label, so the job stays in the queue.
 JOB = {"task": "lm", "steps": 10, "batch_size": 4, "resources": {"labels": {"only": "nobody"}}}

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.coordinator_process import CoordinatorProcess, PlayedAgent
-from tests.support.postgres import running_postgres
-from tests.support.story import Story
+from tests.support.infrastructure.postgres import running_postgres
+from tests.support.service.coordinator_process import CoordinatorProcess, PlayedAgent
+from tests.support.service.story import Story
 
 
 @pytest.fixture

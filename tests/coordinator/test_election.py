@@ -8,8 +8,8 @@ import pytest
 
 from quadriga.v1 import job_pb2
 from tests.support.bundles import BUNDLE
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.trainer_events import exited, started, steps
+from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.trainer_events import exited, started, steps
 from tests.support.waiting import wait_until
 
 

@@ -15,11 +15,11 @@ from quadriga.coordinator.store.engine import (
 )
 from quadriga.coordinator.store.writer import StoreWriter, VanishedError
 from quadriga.v1 import job_pb2
-from tests.support.agent_process import AgentProcess
 from tests.support.broken_library import shadow
-from tests.support.coordinator_process import CoordinatorProcess, PlayedAgent
-from tests.support.small_disk import mounted
-from tests.support.trainer_events import exited
+from tests.support.infrastructure.small_disk import mounted
+from tests.support.service.agent_process import AgentProcess
+from tests.support.service.coordinator_process import CoordinatorProcess, PlayedAgent
+from tests.support.service.trainer_events import exited
 from tests.support.waiting import wait_until
 
 

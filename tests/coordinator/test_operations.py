@@ -22,9 +22,9 @@ from quadriga.coordinator.store.reader import StoreReader
 from quadriga.v1 import job_pb2
 from quadriga.wire.bundles import archive
 from tests.support.bundles import BUNDLE
-from tests.support.cluster import QUADRIGA
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.trainer_events import exited, log, started, steps
+from tests.support.service.cluster import QUADRIGA
+from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.trainer_events import exited, log, started, steps
 
 pytestmark = pytest.mark.slow
 

@@ -19,11 +19,11 @@ from quadriga.coordinator.store.write_batch import batch_of
 from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.v1 import job_pb2
 from quadriga.v1.job_service_pb2 import SubmitJobRequest
-from tests.support.coordinator_process import CoordinatorProcess
 from tests.support.files import write_files
+from tests.support.infrastructure.s3 import running_s3
 from tests.support.released_home import contents
-from tests.support.s3 import running_s3
-from tests.support.trainer_events import exited, started, steps
+from tests.support.service.coordinator_process import CoordinatorProcess
+from tests.support.service.trainer_events import exited, started, steps
 from tests.support.waiting import wait_until
 
 NEWEST, BEST = "step-00000009-attempt-0001", "step-00000003-attempt-0001"

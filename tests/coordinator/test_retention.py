@@ -16,7 +16,7 @@ from quadriga.coordinator.store.engine import create_engine
 from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.store.write_batch import bundle_batches
 from quadriga.v1 import job_pb2
-from tests.support.trainer_events import job_spec
+from tests.support.service.trainer_events import job_spec
 
 DAY = 24 * 3600
 DIGEST = "d" * 64

@@ -10,8 +10,8 @@ from quadriga.coordinator.settings import parse_settings
 from quadriga.v1 import job_pb2
 from quadriga.wire.errors import InputError
 from tests.support.bundles import BUNDLE
-from tests.support.coordinator_process import PlayedAgent, coordinator_command
-from tests.support.trainer_events import log, saved, started, steps
+from tests.support.service.coordinator_process import PlayedAgent, coordinator_command
+from tests.support.service.trainer_events import log, saved, started, steps
 from tests.support.waiting import wait_until
 
 

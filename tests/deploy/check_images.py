@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from tests.support.prometheus import require
-from tests.support.site import ROOT, Site, wait_for_workers
-from tests.support.tiny_job import TinyJob
+from tests.support.infrastructure.prometheus import require
+from tests.support.service.site import ROOT, Site, wait_for_workers
+from tests.support.training.tiny_job import TinyJob
 from tests.support.waiting import wait_until
 
 

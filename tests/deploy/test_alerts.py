@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.support.prometheus import SHIPPED, require
+from tests.support.infrastructure.prometheus import SHIPPED, require
 
 DOCS = SHIPPED.parents[1] / "docs"
 RULES = {

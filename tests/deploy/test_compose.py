@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import wait_until_gone
-from tests.support.postgres import running_postgres
-from tests.support.prometheus import Prometheus, require
-from tests.support.site import DEPLOY, PATH, Site, entry_point, free_port, wait_for_workers
-from tests.support.tiny_job import CHECKPOINT_STEP, STEPS, TinyJob, wait_until_held
+from tests.support.infrastructure.postgres import running_postgres
+from tests.support.infrastructure.prometheus import Prometheus, require
+from tests.support.service.cluster import wait_until_gone
+from tests.support.service.site import DEPLOY, PATH, Site, entry_point, free_port, wait_for_workers
+from tests.support.training.tiny_job import CHECKPOINT_STEP, STEPS, TinyJob, wait_until_held
 from tests.support.waiting import wait_until
 
 UNIT = DEPLOY / "systemd/quadriga-worker.service"

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from deploy.grafana.generate import dashboard_files
-from tests.support import grafana
-from tests.support.prometheus import require
+from tests.support.infrastructure import grafana
+from tests.support.infrastructure.prometheus import require
 
 each_dashboard = pytest.mark.parametrize(
     "dashboard", grafana.DASHBOARDS.values(), ids=list(grafana.DASHBOARDS)

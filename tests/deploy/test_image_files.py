@@ -16,8 +16,8 @@ from starlette.routing import Route
 from quadriga.wire.security.server_certificate import load_server_certificate
 from quadriga.wire.transport.http_app import make_app, text_response
 from quadriga.wire.transport.http_port import listen, serve_in_background
-from tests.support.cluster import QUADRIGA, dead_address
-from tests.support.site import DEPLOY, ROOT
+from tests.support.service.cluster import QUADRIGA, dead_address
+from tests.support.service.site import DEPLOY, ROOT
 
 
 def script(name, *arguments):

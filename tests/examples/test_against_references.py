@@ -15,9 +15,9 @@ from flax import nnx
 
 from quadriga.train import fit, load_params
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
-from tests.support import reference
-from tests.support.reference import assert_matches, leaves_by_name, shuffled_batches
-from tests.support.stateful_reference import train_nnx
+from tests.support.training import reference
+from tests.support.training.reference import assert_matches, leaves_by_name, shuffled_batches
+from tests.support.training.stateful_reference import train_nnx
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS, BATCH = 4, 16

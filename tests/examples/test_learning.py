@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Cluster, Processes
-from tests.support.prometheus import require, running_prometheus, shipped_config
+from tests.support.infrastructure.prometheus import require, running_prometheus, shipped_config
+from tests.support.service.cluster import Cluster, Processes
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow

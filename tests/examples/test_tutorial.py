@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from quadriga.client import Client, UnreachableError
-from tests.support.cluster import QUADRIGA, Process, dead_address
-from tests.support.prometheus import fetch
-from tests.support.tiny_job import read_history
+from tests.support.infrastructure.prometheus import fetch
+from tests.support.service.cluster import QUADRIGA, Process, dead_address
+from tests.support.training.tiny_job import read_history
 from tests.support.waiting import wait_until
 
 TUTORIAL = Path(__file__).parents[2] / "docs/tutorial.md"

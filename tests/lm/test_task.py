@@ -7,8 +7,8 @@ import pytest
 
 from quadriga.lm import build
 from quadriga.train.step.trainer import Trainer
-from tests.support import reference
-from tests.support.small_tasks import plan_for, train, without_times
+from tests.support.training import reference
+from tests.support.training.small_tasks import plan_for, train, without_times
 
 FSDP, TENSOR = {"strategy": "fsdp"}, {"tensor": 2}
 SIZE = {"layers": 2, "heads": 2, "width": 12, "context": 8}

@@ -9,8 +9,8 @@ import pytest
 
 from quadriga.client import Client
 from quadriga.coordinator.access.folders import secure
-from tests.support.agent_process import AgentProcess
-from tests.support.secured import JOB, SecuredCoordinator, https_get
+from tests.support.service.agent_process import AgentProcess
+from tests.support.service.secured import JOB, SecuredCoordinator, https_get
 from tests.support.waiting import wait_until
 
 

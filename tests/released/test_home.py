@@ -9,10 +9,10 @@ import pytest
 from quadriga.cli.local.run_choice import choose
 from quadriga.client import Client
 from quadriga.client.submission import prepare
-from tests.support.cluster import Processes
-from tests.support.coordinator_process import CoordinatorProcess
 from tests.support.released_home import FINISHED, INTERRUPTED, contents, unpack
-from tests.support.tiny_job import read_history
+from tests.support.service.cluster import Processes
+from tests.support.service.coordinator_process import CoordinatorProcess
+from tests.support.training.tiny_job import read_history
 
 
 def losses(first, last):

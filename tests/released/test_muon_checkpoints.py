@@ -14,7 +14,7 @@ from quadriga.train import fit, load_params
 from quadriga.train.checkpoints.loading import find_checkpoint
 from quadriga.train.checkpoints.reading import Contents, read_whole
 from tests.released.muon_checkpoints import make
-from tests.support.reference import leaves_by_name
+from tests.support.training.reference import leaves_by_name
 
 MUON, ADAM = (f"inner_states/{side}/inner_state/0" for side in ("muon", "adam"))
 MATRICES = {

@@ -6,8 +6,8 @@ import pytest
 
 from quadriga.lm import build
 from tests.support.language_models import all_rows
-from tests.support.reference import shuffled_batches
-from tests.support.small_tasks import column, train
+from tests.support.training.reference import shuffled_batches
+from tests.support.training.small_tasks import column, train
 
 
 def libraries():

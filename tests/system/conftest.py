@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.cluster import Cluster, Processes
-from tests.support.tiny_job import TinyJob
+from tests.support.service.cluster import Cluster, Processes
+from tests.support.training.tiny_job import TinyJob
 
 
 @pytest.fixture(scope="session")

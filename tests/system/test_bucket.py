@@ -6,8 +6,8 @@ import re
 import pytest
 
 from quadriga.client import Client
-from tests.support.s3 import running_s3
-from tests.support.tiny_job import (
+from tests.support.infrastructure.s3 import running_s3
+from tests.support.training.tiny_job import (
     CHECKPOINT_STEP,
     STEPS,
     assert_close,

@@ -4,9 +4,9 @@ import hashlib
 import json
 import subprocess
 
-from tests.support.cluster import Cluster, is_alive, wait_until_gone
-from tests.support.prometheus import require
-from tests.support.tiny_job import CHECKPOINT_STEP, STEPS, arithmetic, wait_until_held
+from tests.support.infrastructure.prometheus import require
+from tests.support.service.cluster import Cluster, is_alive, wait_until_gone
+from tests.support.training.tiny_job import CHECKPOINT_STEP, STEPS, arithmetic, wait_until_held
 
 
 def final_bits(job):

@@ -12,19 +12,19 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import grafana
-from tests.support.agent_process import AgentProcess
-from tests.support.cluster import Processes
-from tests.support.nvidia_driver import stand_in_gpus
-from tests.support.prometheus import Prometheus, running_prometheus, shipped_config
-from tests.support.secured import JOB, SecuredCoordinator, make_credentials
-from tests.support.tiny_job import TinyJob, wait_until_held
+from tests.support.infrastructure import grafana
+from tests.support.infrastructure.nvidia_driver import stand_in_gpus
+from tests.support.infrastructure.prometheus import Prometheus, running_prometheus, shipped_config
+from tests.support.service.agent_process import AgentProcess
+from tests.support.service.cluster import Processes
+from tests.support.service.secured import JOB, SecuredCoordinator, make_credentials
+from tests.support.training.tiny_job import TinyJob, wait_until_held
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
 AWKWARD_NAME = r'a "b"} (c|d).* \ $job_id {{e}} 123abc"'
-GPU_TRAINER = Path(grafana.__file__).with_name("gpu_trainer.py")
+GPU_TRAINER = Path(__file__).parents[1] / "support/service/gpu_trainer.py"
 NEEDS_ACCELERATORS = re.compile("quadriga_(gpu_|device_|train_mfu|host_probe)")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from quadriga.client import Client
 from tests.support.files import write_files
-from tests.support.tiny_job import read_history
+from tests.support.training.tiny_job import read_history
 from tests.support.waiting import wait_until
 
 # The loss is the sum of the numbers in the files. The job waits after step LAST, if that is set.

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.cluster import Processes
+from tests.support.service.cluster import Processes
 
 TASK = """
 import jax.numpy as jnp

@@ -9,11 +9,11 @@ import pytest
 from jax.profiler import ProfileData
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import gang_task, noisy_task
-from tests.support.cluster import Cluster
-from tests.support.prometheus import fetch
-from tests.support.reading import batch_at, loader_of
-from tests.support.tiny_job import assert_close
+from tests.support.infrastructure.prometheus import fetch
+from tests.support.service.cluster import Cluster
+from tests.support.training import gang_task, noisy_task
+from tests.support.training.reading import batch_at, loader_of
+from tests.support.training.tiny_job import assert_close
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow

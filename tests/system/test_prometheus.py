@@ -3,8 +3,13 @@
 import json
 import subprocess
 
-from tests.support.prometheus import fetch, require, running_prometheus, shipped_config
-from tests.support.tiny_job import STEPS, wait_until_held
+from tests.support.infrastructure.prometheus import (
+    fetch,
+    require,
+    running_prometheus,
+    shipped_config,
+)
+from tests.support.training.tiny_job import STEPS, wait_until_held
 from tests.support.waiting import wait_until
 
 

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.s3 import running_s3
-from tests.support.tiny_job import STEPS, arithmetic, wait_until_held
+from tests.support.infrastructure.s3 import running_s3
+from tests.support.service.cluster import Cluster
+from tests.support.training.tiny_job import STEPS, arithmetic, wait_until_held
 
 
 @pytest.mark.slow

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from quadriga.client import Client
-from tests.support.cluster import is_alive, wait_until_gone
 from tests.support.files import write_files
-from tests.support.prometheus import fetch
-from tests.support.tiny_job import (
+from tests.support.infrastructure.prometheus import fetch
+from tests.support.service.cluster import is_alive, wait_until_gone
+from tests.support.training.tiny_job import (
     CHECKPOINT_STEP,
     STEPS,
     assert_close,

@@ -6,8 +6,8 @@ import shutil
 import jax
 import pytest
 
-from tests.support import gang_tls_task
-from tests.support.secured import https_get
+from tests.support.service.secured import https_get
+from tests.support.training import gang_tls_task
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow

@@ -6,9 +6,9 @@ import optax
 import pytest
 
 from quadriga.train import load_params
-from tests.support import reference
-from tests.support.cluster import Cluster
-from tests.support.small_tasks import examples, mlp_params, mlp_reference_loss
+from tests.support.service.cluster import Cluster
+from tests.support.training import reference
+from tests.support.training.small_tasks import examples, mlp_params, mlp_reference_loss
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import os
 import jax
 from quadriga.train import gang
-from tests.support.small_tasks import examples, mlp_params, mlp_task
+from tests.support.training.small_tasks import examples, mlp_params, mlp_task
 
 gang.BROADCAST_BYTES = 16
 

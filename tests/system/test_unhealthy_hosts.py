@@ -5,8 +5,8 @@ import importlib.metadata
 import pytest
 
 from tests.support.broken_library import ERROR, shadow
-from tests.support.cluster import Cluster
-from tests.support.small_disk import mounted
+from tests.support.infrastructure.small_disk import mounted
+from tests.support.service.cluster import Cluster
 from tests.support.waiting import wait_until
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 
 from quadriga.wire.bundles import archive, files
-from tests.support.agent_process import is_running
+from tests.support.service.agent_process import is_running
 from tests.support.waiting import wait_until
 
 

@@ -3,7 +3,7 @@ import pytest
 from quadriga.agent.events.outbox import MAX_PROGRESS_BYTES, Outbox
 from quadriga.v1.job_pb2 import StepMetrics
 from quadriga.v1.trainer_pb2 import Progress, TrainerEvent
-from tests.support.small_disk import mounted
+from tests.support.infrastructure.small_disk import mounted
 
 
 def progress(step):

@@ -8,9 +8,9 @@ import pytest
 
 from quadriga.agent.host.disk import why_full
 from tests.agent.attempts.test_attempts import pack
-from tests.support.agent_process import FAKE_TRAINER
 from tests.support.broken_library import ERROR, shadow
-from tests.support.small_disk import mounted
+from tests.support.infrastructure.small_disk import mounted
+from tests.support.service.agent_process import FAKE_TRAINER
 from tests.support.waiting import wait_until
 
 # The real launcher, with a trainer that imports only `library`.

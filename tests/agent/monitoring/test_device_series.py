@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.nvidia_driver import stand_in_gpus
-from tests.support.prometheus import fetch, require
+from tests.support.infrastructure.nvidia_driver import stand_in_gpus
+from tests.support.infrastructure.prometheus import fetch, require
 from tests.support.waiting import wait_until
 
 GIB = 2**30

@@ -14,9 +14,9 @@ from quadriga.cli.commands import model
 from quadriga.cli.main import main
 from quadriga.v1 import job_pb2
 from quadriga.wire.errors import InputError
-from tests.support.cluster import QUADRIGA, Cluster, dead_address
 from tests.support.files import write_files
-from tests.support.scripted_worker import ScriptedWorker
+from tests.support.service.cluster import QUADRIGA, Cluster, dead_address
+from tests.support.service.scripted_worker import ScriptedWorker
 
 JOB = {"task": "lm", "steps": 10, "batch_size": 4, "name": "[bold]mine[/] :smile:"}
 TRACEBACK = 'Traceback (most recent call last):\n  File "task.py", line 3\nValueError: no \x1b[2J'

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from tests.support.cluster import QUADRIGA
 from tests.support.corpora import documents_in, prose, saved, train_tokenizer, write_texts
 from tests.support.files import write_files
+from tests.support.service.cluster import QUADRIGA
 from tests.support.waiting import wait_until
 
 

@@ -7,7 +7,7 @@ from quadriga.cli.local.home import Home
 from quadriga.coordinator.access import owner
 from quadriga.wire.errors import InputError
 from tests.support.files import write_files
-from tests.support.other_users import ANN, BOB, needs_root, readable_by
+from tests.support.infrastructure.other_users import ANN, BOB, needs_root, readable_by
 
 STORED = ["quadriga.db", "quadriga.db-wal", "logs/a.log", "checkpoints/j/a", "compile-cache/a"]
 

@@ -10,10 +10,10 @@ from quadriga.cli.commands import model
 from quadriga.cli.main import main
 from quadriga.client import Client
 from quadriga.coordinator.access import owner
-from tests.support.coordinator_process import CoordinatorProcess, PlayedAgent
-from tests.support.other_users import BOB, needs_root, tunnel
-from tests.support.secured import JOB, SecuredCoordinator, make_credentials
-from tests.support.trainer_events import started, steps
+from tests.support.infrastructure.other_users import BOB, needs_root, tunnel
+from tests.support.service.coordinator_process import CoordinatorProcess, PlayedAgent
+from tests.support.service.secured import JOB, SecuredCoordinator, make_credentials
+from tests.support.service.trainer_events import started, steps
 from tests.support.waiting import wait_until
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.secured import SecuredCoordinator, make_credentials
+from tests.support.service.secured import SecuredCoordinator, make_credentials
 
 
 @pytest.fixture(scope="session")

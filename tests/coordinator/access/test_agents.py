@@ -13,9 +13,9 @@ from quadriga.agent.monitoring.token_check import CACHE_SECONDS, TokenChecker
 from quadriga.agent.security import parse_security
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.tokens import new_token
-from tests.support.agent_process import AgentProcess, is_running
-from tests.support.cluster import dead_address
-from tests.support.secured import make_credentials
+from tests.support.service.agent_process import AgentProcess, is_running
+from tests.support.service.cluster import dead_address
+from tests.support.service.secured import make_credentials
 from tests.support.waiting import wait_until
 
 

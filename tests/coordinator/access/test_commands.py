@@ -7,7 +7,7 @@ import pytest
 import typer.main
 
 from quadriga.cli.main import main, make_app
-from tests.support.secured import JOB
+from tests.support.service.secured import JOB
 
 
 @pytest.fixture

@@ -18,11 +18,18 @@ from quadriga.coordinator.web import routes
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
 from quadriga.wire.errors import InputError
 from quadriga.wire.transport.channels import open_channel, split_address
-from tests.support import coordinator_process
-from tests.support.coordinator_process import CoordinatorProcess, coordinator_command
-from tests.support.other_users import ANN, BOB, as_user, needs_root, readable_by, tunnel
-from tests.support.scripted_coordinator import ScriptedCoordinator
-from tests.support.secured import JOB
+from tests.support.infrastructure.other_users import (
+    ANN,
+    BOB,
+    as_user,
+    needs_root,
+    readable_by,
+    tunnel,
+)
+from tests.support.service import coordinator_process
+from tests.support.service.coordinator_process import CoordinatorProcess, coordinator_command
+from tests.support.service.scripted_coordinator import ScriptedCoordinator
+from tests.support.service.secured import JOB
 
 pytestmark = needs_root
 

@@ -15,8 +15,8 @@ from quadriga.agent.monitoring import routes as worker_routes
 from quadriga.coordinator.api import permissions
 from quadriga.coordinator.web import routes
 from quadriga.wire.security.tokens import new_token
-from tests.support.agent_process import AgentProcess
-from tests.support.secured import JOB, https_get
+from tests.support.service.agent_process import AgentProcess
+from tests.support.service.secured import JOB, https_get
 
 STRANGERS = {"no token", "wrong", "revoked"}
 ADMINS, WORKERS = {"admin"}, {"worker"}

@@ -20,8 +20,8 @@ from quadriga.v1.access_service_pb2_grpc import AccessServiceStub
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
 from quadriga.wire.security.tokens import new_token, token_hash
 from tests.support.files import write_files
-from tests.support.secured import JOB, SecuredCoordinator, make_credentials
-from tests.support.trainer_events import exited, log, started
+from tests.support.service.secured import JOB, SecuredCoordinator, make_credentials
+from tests.support.service.trainer_events import exited, log, started
 from tests.support.waiting import wait_until
 
 UNPLACEABLE = JOB | {"resources": {"labels": {"worker": "none"}}}

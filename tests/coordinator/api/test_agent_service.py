@@ -2,8 +2,8 @@ import grpc
 import pytest
 
 from quadriga.v1 import job_pb2
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.trainer_events import exited, log, saved, started, steps
+from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.trainer_events import exited, log, saved, started, steps
 
 
 @pytest.fixture

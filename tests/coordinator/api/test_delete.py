@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from quadriga.client import Client, NotFoundError, StateError
-from tests.support.cluster import Process
 from tests.support.files import write_files
-from tests.support.trainer_events import exited, saved, started, steps
+from tests.support.service.cluster import Process
+from tests.support.service.trainer_events import exited, saved, started, steps
 
 
 @pytest.fixture

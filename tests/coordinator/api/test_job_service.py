@@ -16,8 +16,8 @@ from quadriga.v1 import job_pb2, worker_pb2
 from quadriga.v1 import job_service_pb2 as pb
 from quadriga.wire.bundles.archive import CHUNK_BYTES, MAX_BUNDLE_BYTES
 from tests.support.bundles import bundle_of
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.trainer_events import exited, log, saved, started, steps
+from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.trainer_events import exited, log, saved, started, steps
 
 NOWHERE = {"labels": {"test": "no worker has this"}}
 

@@ -9,8 +9,8 @@ import pytest
 
 from quadriga.v1 import job_service_pb2 as pb
 from tests.support.bundles import bundle_of
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.trainer_events import exited, log, started, steps
+from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.trainer_events import exited, log, started, steps
 from tests.support.waiting import wait_until
 
 

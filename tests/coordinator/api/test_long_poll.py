@@ -2,7 +2,15 @@ import pytest
 
 from quadriga.coordinator.api.long_poll import hold_seconds
 from quadriga.v1.agent_service_pb2 import ReconcileRequest
-from tests.support.trainer_events import exited, log, rendezvous, saved, stalled, started, steps
+from tests.support.service.trainer_events import (
+    exited,
+    log,
+    rendezvous,
+    saved,
+    stalled,
+    started,
+    steps,
+)
 
 
 def held_for(*events, workers, timeout_seconds=20, **fields):

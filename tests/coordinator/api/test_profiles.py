@@ -3,8 +3,8 @@ import pytest
 
 from quadriga.v1.job_service_pb2 import ProfileJobRequest
 from quadriga.v1.trainer_pb2 import TrainerEvent
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.trainer_events import exited, started, steps
+from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.trainer_events import exited, started, steps
 
 
 def ask(coordinator, job, request_id="first", count=5):

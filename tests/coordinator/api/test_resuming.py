@@ -4,7 +4,7 @@ import pytest
 
 from quadriga.cli.terminal import job_text
 from quadriga.client import Client
-from tests.support.trainer_events import exited, saved, started, steps
+from tests.support.service.trainer_events import exited, saved, started, steps
 
 
 @pytest.fixture

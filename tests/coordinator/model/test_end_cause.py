@@ -2,7 +2,7 @@ import pytest
 
 from quadriga.coordinator.model.end_cause import INQUIRY_SECONDS, SETTLE_SECONDS
 from quadriga.coordinator.state.deadlines import ANSWER_SECONDS
-from tests.support.trainer_events import exited, log, rendezvous, saved, stalled
+from tests.support.service.trainer_events import exited, log, rendezvous, saved, stalled
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from quadriga.client.records import job_status
 from quadriga.coordinator.model.end_cause import CANCEL_SECONDS
 from quadriga.coordinator.state import jobs
 from quadriga.v1.trainer_pb2 import TrainerEvent
-from tests.support.trainer_events import exited, saved, started
+from tests.support.service.trainer_events import exited, saved, started
 
 FULL = "The last checkpoint could not be written: No space left on device."
 

@@ -4,9 +4,9 @@ import pytest
 
 from quadriga.coordinator.monitoring.discovery import target_groups
 from quadriga.coordinator.state import workers
-from tests.support.cluster import dead_address
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.prometheus import running_prometheus, shipped_config
+from tests.support.infrastructure.prometheus import running_prometheus, shipped_config
+from tests.support.service.cluster import dead_address
+from tests.support.service.coordinator_process import PlayedAgent
 from tests.support.waiting import wait_until
 
 

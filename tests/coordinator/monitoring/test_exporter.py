@@ -13,7 +13,7 @@ from quadriga.coordinator.monitoring.exporter import scrape
 from quadriga.coordinator.state import workers
 from quadriga.coordinator.state.cluster import LINGER_SECONDS
 from quadriga.v1.trainer_pb2 import TrainerEvent
-from tests.support.trainer_events import exited, saved, started, steps
+from tests.support.service.trainer_events import exited, saved, started, steps
 
 SETUP = {"tokens_per_step": 100, "flops_per_step": 2e9, "peak_flops_per_second": 1e11}
 SPIKE = TrainerEvent(job_event={"kind": "JOB_EVENT_KIND_LOSS_SPIKE", "step": 3})

@@ -1,7 +1,7 @@
 from quadriga.coordinator.model.end_cause import SAVE_SECONDS, STOP_SECONDS
 from quadriga.coordinator.scheduler.planner import MAX_PREEMPTIONS
 from quadriga.v1.trainer_pb2 import PHASE_SAVING
-from tests.support.trainer_events import exited, saved, steps
+from tests.support.service.trainer_events import exited, saved, steps
 
 
 def test_a_lower_priority_saves_gives_way_and_comes_back(story):

@@ -12,8 +12,8 @@ from quadriga.coordinator.scheduler.planner import plan_scheduling_pass
 from quadriga.coordinator.state import jobs, workers
 from quadriga.coordinator.state.cluster import Changes, Cluster
 from quadriga.coordinator.store.records import decode, encode
-from tests.support.story import WORKER_TIMEOUT_SECONDS, Story
-from tests.support.trainer_events import exited, stalled
+from tests.support.service.story import WORKER_TIMEOUT_SECONDS, Story
+from tests.support.service.trainer_events import exited, stalled
 
 HOSTS = st.sampled_from("abcd")
 QUOTAS = Quotas({"ada": 6})

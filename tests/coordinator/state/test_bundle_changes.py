@@ -2,7 +2,7 @@ import pytest
 
 from quadriga.coordinator.state import bundle_changes, jobs
 from quadriga.v1.trainer_pb2 import TrainerEvent
-from tests.support.trainer_events import exited, started, steps
+from tests.support.service.trainer_events import exited, started, steps
 
 
 def opened(*paths):

@@ -4,7 +4,7 @@ from quadriga.coordinator.model.end_cause import CANCEL_SECONDS
 from quadriga.coordinator.model.retries import MAX_STORAGE_BACKOFF_SECONDS
 from quadriga.coordinator.state import clocks
 from quadriga.coordinator.state.quarantine import QUARANTINE_SECONDS
-from tests.support.trainer_events import exited
+from tests.support.service.trainer_events import exited
 
 HOUR = 3600
 

@@ -3,7 +3,7 @@ import pytest
 from quadriga.coordinator.model.end_cause import CANCEL_SECONDS
 from quadriga.coordinator.state import jobs
 from quadriga.coordinator.state.cluster import LINGER_SECONDS
-from tests.support.trainer_events import exited, saved, started, steps
+from tests.support.service.trainer_events import exited, saved, started, steps
 
 
 @pytest.fixture(autouse=True)

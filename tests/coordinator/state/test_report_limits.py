@@ -3,7 +3,7 @@ import pytest
 from quadriga.coordinator.state import report_limits
 from quadriga.wire.log_limits import BURST_LINES, LINES_PER_SECOND, MAX_LINE_CHARS
 from quadriga.wire.metric_names import MAX_NAMES
-from tests.support.trainer_events import log, started, steps
+from tests.support.service.trainer_events import log, started, steps
 
 # It counts as ten.
 LONG_LINE = log("x" * 1800)

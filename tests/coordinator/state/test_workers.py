@@ -3,8 +3,8 @@ import functools
 from quadriga.coordinator.state import deadlines, workers
 from quadriga.coordinator.state.cluster import Changes
 from quadriga.v1.trainer_pb2 import PHASE_SAVING
-from tests.support.story import WORKER_TIMEOUT_SECONDS
-from tests.support.trainer_events import exited, log, saved, steps
+from tests.support.service.story import WORKER_TIMEOUT_SECONDS
+from tests.support.service.trainer_events import exited, log, saved, steps
 
 
 def test_a_worker_given_up_for_lost_comes_back_and_is_not_believed(story):

@@ -18,7 +18,7 @@ from quadriga.coordinator.store.writer import StoreWriter
 from quadriga.v1 import job_pb2
 from quadriga.wire.bundles.archive import CHUNK_BYTES
 from quadriga.wire.errors import InputError
-from tests.support.trainer_events import exited, saved, started, steps
+from tests.support.service.trainer_events import exited, saved, started, steps
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

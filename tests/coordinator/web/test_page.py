@@ -6,10 +6,10 @@ import re
 import pytest
 
 from quadriga.v1.trainer_pb2 import TrainerEvent
-from tests.support.browser import running_chromium
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.secured import JOB, SecuredCoordinator, make_credentials
-from tests.support.trainer_events import exited, log, saved, started, steps
+from tests.support.infrastructure.browser import running_chromium
+from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.secured import JOB, SecuredCoordinator, make_credentials
+from tests.support.service.trainer_events import exited, log, saved, started, steps
 from tests.support.waiting import wait_until
 
 expect = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed.").expect

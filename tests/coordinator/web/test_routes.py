@@ -13,8 +13,8 @@ import pytest
 from quadriga.coordinator.settings import clients_reach
 from quadriga.coordinator.web.routes import FILES
 from quadriga.v1.job_service_pb2 import GetJobRequest
-from tests.support.coordinator_process import PlayedAgent
-from tests.support.trainer_events import exited, log, saved, started, steps
+from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.trainer_events import exited, log, saved, started, steps
 from tests.support.waiting import wait_until
 
 

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from tests.support.kubernetes import CHART, helm, running_control_plane
+from tests.support.infrastructure.kubernetes import CHART, helm, running_control_plane
 
 # The fields of the Prometheus operator's kinds that the chart uses. A strict server refuses others.
 SECRET_KEY = {"name": str, "key": str}

@@ -10,11 +10,11 @@ import pytest
 import yaml
 
 from quadriga.agent.host.devices import tpu_slice
-from tests.support.cluster import QUADRIGA
-from tests.support.kubernetes import EXAMPLES
-from tests.support.postgres import running_postgres
-from tests.support.site import Site, entry_point, wait_for_workers
-from tests.support.tiny_job import STEPS, TinyJob, wait_until_held
+from tests.support.infrastructure.kubernetes import EXAMPLES
+from tests.support.infrastructure.postgres import running_postgres
+from tests.support.service.cluster import QUADRIGA
+from tests.support.service.site import Site, entry_point, wait_for_workers
+from tests.support.training.tiny_job import STEPS, TinyJob, wait_until_held
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow

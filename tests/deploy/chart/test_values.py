@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from tests.support.site import DEPLOY
+from tests.support.service.site import DEPLOY
 
 TPU = {"accelerator": "tpu-v6e-slice", "topology": "4x4", "chipsPerHost": 4}
 

@@ -19,7 +19,7 @@ from tests.support.hugging_face import (
     their_model,
 )
 from tests.support.language_models import all_rows
-from tests.support.small_tasks import train
+from tests.support.training.small_tasks import train
 
 pytestmark = pytest.mark.slow
 

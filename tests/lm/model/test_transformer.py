@@ -16,7 +16,6 @@ from quadriga.lm.task import loss
 from quadriga.train.core.precision import computing_in
 from quadriga.train.core.tree_paths import named_leaves
 from quadriga.wire.errors import InputError
-from tests.support import reference
 from tests.support.language_models import (
     ARCHITECTURES,
     all_rows,
@@ -24,7 +23,8 @@ from tests.support.language_models import (
     random_model,
     tiny_config,
 )
-from tests.support.small_tasks import STRATEGIES, train
+from tests.support.training import reference
+from tests.support.training.small_tasks import STRATEGIES, train
 
 TINY = {"layers": 1, "heads": 2, "width": 8, "context": 6}
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 10, (2, 3, 6))

@@ -19,7 +19,7 @@ from quadriga.wire.errors import InputError
 from tests.support.corpora import write_texts
 from tests.support.language_models import tiny_config
 from tests.support.model_folders import CHAT_TEMPLATE, GENERATION, TOKEN_IDS, save_llama
-from tests.support.small_tasks import train
+from tests.support.training.small_tasks import train
 
 
 def read(path):

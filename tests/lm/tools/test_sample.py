@@ -8,7 +8,7 @@ from quadriga.lm.tools.sample import generate, sample
 from quadriga.lm.tools.stored import open_model
 from quadriga.wire.errors import InputError
 from tests.support.language_models import random_model, tiny_config
-from tests.support.small_tasks import offset_task, train
+from tests.support.training.small_tasks import offset_task, train
 
 RECIPES = {
     "gpt2": (

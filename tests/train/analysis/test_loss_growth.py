@@ -10,9 +10,9 @@ import pytest
 
 from quadriga.train import Task, TaskError
 from quadriga.train.run import lint
-from tests.support import reference, small_tasks
-from tests.support.reference import assert_matches, shuffled_batches
-from tests.support.small_tasks import plan_for, train
+from tests.support.training import reference, small_tasks
+from tests.support.training.reference import assert_matches, shuffled_batches
+from tests.support.training.small_tasks import plan_for, train
 
 DATA = small_tasks.examples(48)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels

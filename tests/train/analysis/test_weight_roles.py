@@ -20,7 +20,7 @@ from quadriga.train.planning.plan import make_plan
 from quadriga.train.tools.check import check
 from quadriga.wire.jobs.spec import parse_spec
 from tests.support.language_models import tiny_config
-from tests.support.small_tasks import job
+from tests.support.training.small_tasks import job
 
 MUON = {"name": "muon", "weight_decay": 0.1}
 DATA = {"x": np.ones((8, 5, 6), np.float32), "ids": np.zeros((8, 5), np.int32)}

@@ -19,7 +19,7 @@ from quadriga.train.core.gang import Gang
 from quadriga.train.core.storage import Folder
 from quadriga.train.reporting.reporter import Reporter
 from quadriga.wire.jobs.spec import CheckpointSpec
-from tests.support.checkpoints import manifest, placed, steps_in
+from tests.support.training.checkpoints import manifest, placed, steps_in
 
 VALUES = np.arange(70, dtype=np.float32).reshape(7, 10)
 

@@ -14,8 +14,8 @@ from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.core.storage import Folder
 from quadriga.train.reporting.history import StepRecord
-from tests.support.checkpoints import begin, placed, save
-from tests.support.s3 import running_s3
+from tests.support.infrastructure.s3 import running_s3
+from tests.support.training.checkpoints import begin, placed, save
 
 pytestmark = pytest.mark.slow
 

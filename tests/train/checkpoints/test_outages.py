@@ -19,9 +19,9 @@ from quadriga.train.checkpoints.store import StorageError
 from quadriga.train.core.errors import TrainingError
 from quadriga.train.core.storage import Folder, files_in
 from quadriga.wire.errors import InputError
-from tests.support.checkpoints import begin, placed, save, steps_in
-from tests.support.mount import Mount
-from tests.support.small_tasks import offset_task, train
+from tests.support.infrastructure.mount import Mount
+from tests.support.training.checkpoints import begin, placed, save, steps_in
+from tests.support.training.small_tasks import offset_task, train
 
 KEYS = {"keep": 2, "best": "eval/loss"}
 NEWEST = CheckpointId(attempt=1, step=3)

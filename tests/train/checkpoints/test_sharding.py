@@ -12,7 +12,7 @@ from quadriga.train import load_params
 from quadriga.train.checkpoints.loading import open_weights
 from quadriga.train.checkpoints.parts import UnreadableCheckpointError
 from quadriga.train.checkpoints.snapshot import Copier
-from tests.support.checkpoints import begin, placed, save
+from tests.support.training.checkpoints import begin, placed, save
 
 VALUES = np.arange(1, 36, dtype=np.float32).reshape(5, 7)
 

@@ -16,7 +16,7 @@ from quadriga.train.checkpoints.format import MANIFEST
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
 from quadriga.train.core.storage import Folder
 from quadriga.wire.errors import InputError
-from tests.support.checkpoints import begin, placed, save, steps_in
+from tests.support.training.checkpoints import begin, placed, save, steps_in
 
 
 def flip_a_bit(file):

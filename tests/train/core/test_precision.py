@@ -7,8 +7,14 @@ from flax import nnx
 from quadriga.train import Task, compute_dtype
 from quadriga.train.core.jaxpr import inner_jaxprs
 from quadriga.train.core.precision import in_precision
-from tests.support import reference
-from tests.support.small_tasks import examples, mlp_params, mlp_reference_loss, mlp_task, train
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
+    examples,
+    mlp_params,
+    mlp_reference_loss,
+    mlp_task,
+    train,
+)
 
 
 def factor_types(program):

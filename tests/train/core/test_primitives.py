@@ -12,7 +12,7 @@ from quadriga.train.core.jaxpr import all_equations
 from quadriga.train.core.precision import in_precision
 from quadriga.train.parallel.fsdp import WeightGatherer
 from quadriga.train.step.deterministic import with_plain_matmuls
-from tests.support.small_tasks import mlp_task, plan_for
+from tests.support.training.small_tasks import mlp_task, plan_for
 
 X = np.eye(4, dtype=np.float32) + np.float32(0.1)
 

@@ -7,7 +7,7 @@ from quadriga.train import TaskError
 from quadriga.train.data.loader import lay_out
 from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.prefetch import prefetch
-from tests.support.small_tasks import column, offset_task, train
+from tests.support.training.small_tasks import column, offset_task, train
 
 
 def test_the_wait_for_a_slow_read_is_reported_at_its_step():

@@ -22,8 +22,8 @@ from quadriga.train import TrainingError
 from quadriga.train.core.errors import user_traceback
 from quadriga.train.data import prefetch
 from quadriga.train.data.prefetch import FORK, SPAWN, is_slow
-from tests.support.reading import Examples, batch_at, batches_ahead, loader_of
-from tests.support.small_tasks import column, offset_task, train
+from tests.support.training.reading import Examples, batch_at, batches_ahead, loader_of
+from tests.support.training.small_tasks import column, offset_task, train
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks processes.")
@@ -316,7 +316,7 @@ def test_slow_code_that_runs_jax_is_read_by_fresh_processes(tmp_path, elsewhere,
 def test_no_process_outlives_a_trainer_that_is_killed_while_they_hang():
     program = """
 import itertools, os, time
-from tests.support.reading import batches_ahead, loader_of
+from tests.support.training.reading import batches_ahead, loader_of
 trainer = os.getpid()
 
 def data():

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from quadriga.train.data import prefetch
-from tests.support.reading import Examples, Subset, batch_at, batches_ahead, loader_of
-from tests.support.small_tasks import column, offset_task, train
+from tests.support.training.reading import Examples, Subset, batch_at, batches_ahead, loader_of
+from tests.support.training.small_tasks import column, offset_task, train
 
 RNG = np.random.default_rng()
 

@@ -14,9 +14,13 @@ from quadriga.train import Task, TaskError, load_params
 from quadriga.train.core.tree_paths import named_leaves
 from quadriga.train.models.layout import ModelLayout
 from quadriga.train.run import lint
-from tests.support.reference import assert_history_matches, assert_params_match, shuffled_batches
-from tests.support.small_tasks import examples, plan_for, train
-from tests.support.stateful_reference import train_with_state
+from tests.support.training.reference import (
+    assert_history_matches,
+    assert_params_match,
+    shuffled_batches,
+)
+from tests.support.training.small_tasks import examples, plan_for, train
+from tests.support.training.stateful_reference import train_with_state
 
 KEY = jax.random.key(0)
 DATA = examples(24)

@@ -12,7 +12,7 @@ from flax import nnx
 
 from quadriga.train import Task, TaskError
 from quadriga.train.run import lint
-from tests.support.small_tasks import StatefulNet, plan_for, stateful_task, train
+from tests.support.training.small_tasks import StatefulNet, plan_for, stateful_task, train
 
 KEY = jax.random.key(0)
 X = (5 + 3 * np.random.default_rng(0).normal(size=(8, 3))).astype(np.float32)

@@ -16,7 +16,7 @@ from flax import nnx
 
 from quadriga.train import Task, fit
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
-from tests.support.reference import assert_params_match, shuffled_batches
+from tests.support.training.reference import assert_params_match, shuffled_batches
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,8 @@ import pytest
 from quadriga.train import Task
 from quadriga.train.parallel.footprint import footprint_of
 from quadriga.train.step.trainer import Trainer
-from tests.support import reference
-from tests.support.small_tasks import plan_for, train
+from tests.support.training import reference
+from tests.support.training.small_tasks import plan_for, train
 
 FSDP = {"strategy": "fsdp"}
 LAYERS = 24

@@ -9,8 +9,8 @@ from flax import linen, nnx
 
 from quadriga.train import Task, TaskError, load_params
 from quadriga.wire.errors import InputError
-from tests.support import reference
-from tests.support.small_tasks import (
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
     column,
     examples,
     mlp_params,

@@ -6,8 +6,8 @@ import pytest
 
 from quadriga.train import Mean, Task, TrainingError, load_params
 from quadriga.train.planning.gradient_stats import SPIKE_WINDOW, spikes
-from tests.support import reference
-from tests.support.small_tasks import (
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
     SGD,
     STRATEGIES,
     column,

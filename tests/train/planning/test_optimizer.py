@@ -9,8 +9,8 @@ from quadriga.train import Task
 from quadriga.train.planning.optimizer import rate_factor
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import OptimizerSpec
-from tests.support import reference
-from tests.support.small_tasks import (
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
     SGD,
     column,
     examples,

@@ -16,15 +16,15 @@ from flax import nnx
 
 from quadriga.train import Max, Mean, Sum, Task, TaskError, fit, load_params
 from quadriga.train.checkpoints.loading import find_checkpoint
-from tests.support import reference
-from tests.support.reference import (
+from tests.support.training import reference
+from tests.support.training.reference import (
     assert_history_matches,
     assert_matches,
     assert_params_match,
     leaves_by_name,
     shuffled_batches,
 )
-from tests.support.stateful_reference import train_nnx, train_with_state
+from tests.support.training.stateful_reference import train_nnx, train_with_state
 
 STEPS, BATCH = 4, 16
 KEY = jax.random.key(0)

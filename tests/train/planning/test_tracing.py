@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from quadriga.train.planning.tracing import with_loss_axis
-from tests.support.small_tasks import mlp_task
+from tests.support.training.small_tasks import mlp_task
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from quadriga.train.reporting import trackers
 from quadriga.train.reporting.observer import Observer, all_of
-from tests.support.small_tasks import offset_task, train
+from tests.support.training.small_tasks import offset_task, train
 
 TRACKER = """
 from quadriga.train.reporting.observer import Observer

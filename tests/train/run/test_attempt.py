@@ -11,7 +11,7 @@ from quadriga.train.reporting.reporter import Reporter
 from quadriga.train.run.attempt import Attempt, run_attempt
 from quadriga.v1 import trainer_pb2
 from quadriga.wire.jobs.spec import parse_spec
-from tests.support.small_tasks import job, offset_task
+from tests.support.training.small_tasks import job, offset_task
 
 
 class Stop(threading.Event):

@@ -11,7 +11,7 @@ from quadriga.train.parallel.footprint import Footprint
 from quadriga.train.run import oom_advice
 from quadriga.train.tools.check import check
 from quadriga.wire.jobs.spec import parse_spec
-from tests.support.small_tasks import job, offset_task, train
+from tests.support.training.small_tasks import job, offset_task, train
 
 GB = 10**9
 

@@ -17,7 +17,7 @@ from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire.jobs.spec import parse_spec
 from quadriga.wire.jobs.spec_message import spec_to_message
 from quadriga.wire.transport.framing import frame, read_frame
-from tests.support.small_tasks import job, mlp_task, train, without_times
+from tests.support.training.small_tasks import job, mlp_task, train, without_times
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("optimized")
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("optimized")
 TASK_FILE = """\
 import pathlib, resource, threading
 import numpy as np
-from tests.support.small_tasks import mlp_params, mlp_task
+from tests.support.training.small_tasks import mlp_params, mlp_task
 
 def build():
 {body}

@@ -17,8 +17,8 @@ from quadriga.train.checkpoints.format import MANIFEST
 from quadriga.train.checkpoints.loading import find_checkpoint
 from quadriga.train.checkpoints.reading import Contents, read_whole
 from quadriga.wire.errors import InputError
-from tests.support import reference
-from tests.support.small_tasks import (
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
     SGD,
     column,
     examples,

@@ -7,8 +7,8 @@ from flax import nnx
 
 from quadriga.train import Task, load_params
 from quadriga.train.step.update import newest_share
-from tests.support import reference
-from tests.support.small_tasks import (
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
     StatefulNet,
     examples,
     offset_task,

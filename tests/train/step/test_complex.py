@@ -11,8 +11,8 @@ from optax.contrib import MuonDimensionNumbers
 
 from quadriga.train import Task, load_params, tree_norm
 from quadriga.train.core.errors import TaskError
-from tests.support import reference
-from tests.support.small_tasks import SGD, column, examples, train
+from tests.support.training import reference
+from tests.support.training.small_tasks import SGD, column, examples, train
 
 DATA = {name: values for name, values in examples(32).items() if name != "mask"}
 PARAMS = {

@@ -3,7 +3,7 @@ import pytest
 
 from quadriga.train import Max, Mean, Min, Perplexity, Sum, Task
 from quadriga.train.step.evaluation import eval_batches
-from tests.support.small_tasks import SGD, column, offset_task, train
+from tests.support.training.small_tasks import SGD, column, offset_task, train
 
 
 def counting_task(eval_data, **options):

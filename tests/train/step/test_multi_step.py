@@ -8,8 +8,8 @@ from quadriga.train.run import attempt
 from quadriga.train.step import multi_step
 from quadriga.train.step.multi_step import DispatchSizer, most_steps_per_dispatch
 from quadriga.train.step.trainer import Trainer
-from tests.support import reference
-from tests.support.small_tasks import (
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
     STRATEGIES,
     column,
     examples,

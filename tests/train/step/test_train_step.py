@@ -8,8 +8,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from quadriga.train import Max, Mean, Min, Perplexity, Sum, Task, load_params
-from tests.support import reference
-from tests.support.small_tasks import (
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
     STRATEGIES,
     column,
     examples,

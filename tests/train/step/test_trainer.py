@@ -7,7 +7,13 @@ import pytest
 
 from quadriga.train import Task
 from quadriga.train.step.trainer import StepInput
-from tests.support.small_tasks import STRATEGIES, mlp_params, mlp_task, plan_for, trainer_for
+from tests.support.training.small_tasks import (
+    STRATEGIES,
+    mlp_params,
+    mlp_task,
+    plan_for,
+    trainer_for,
+)
 
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-\w+)[-(]")
 

@@ -9,8 +9,8 @@ from quadriga.train.core.storage import Folder
 from quadriga.train.data.shuffle import shuffled_indices
 from quadriga.train.tools.explain import explain
 from quadriga.wire.jobs.spec import parse_spec
-from tests.support.reading import Examples, batch_at, loader_of
-from tests.support.small_tasks import offset_task
+from tests.support.training.reading import Examples, batch_at, loader_of
+from tests.support.training.small_tasks import offset_task
 
 ROWS, BATCH, POISONED = 10_000, 100, 7_321
 KEYS = {"steps": 100, "batch_size": BATCH, "checkpoint": {"every": 10, "keep": 20}}

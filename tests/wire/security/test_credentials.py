@@ -3,7 +3,7 @@ import pytest
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import Credentials, find_credentials
 from quadriga.wire.transport.channels import uses_tls
-from tests.support.secured import make_credentials
+from tests.support.service.secured import make_credentials
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from quadriga.wire.security import local_users
 from quadriga.wire.security.local_users import Listener, is_trusted_caller, who_listens
 from quadriga.wire.transport.channels import split_address
-from tests.support.other_users import BOB, needs_root, tunnel
+from tests.support.infrastructure.other_users import BOB, needs_root, tunnel
 
 
 @pytest.fixture(autouse=True, params=["this system's way", "without sock_diag"])

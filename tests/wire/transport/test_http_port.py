@@ -15,7 +15,7 @@ from starlette.routing import Route
 from quadriga.wire.security.server_certificate import load_server_certificate
 from quadriga.wire.transport import http_port, http_protocol
 from quadriga.wire.transport.http_app import make_app, text_response
-from tests.support.secured import https_get, make_credentials
+from tests.support.service.secured import https_get, make_credentials
 
 # The first bytes of a TLS handshake, which promise 200 more.
 HALF_A_HELLO = b"\x16\x03\x01\x00\xc8\x01"

@@ -13,8 +13,8 @@ from quadriga.v1.job_service_pb2 import ListWorkersResponse
 from quadriga.v1.job_service_pb2_grpc import JobServiceServicer, add_JobServiceServicer_to_server
 from quadriga.wire.security.credentials import find_credentials
 from quadriga.wire.transport.tls_faults import find_tls_fault
-from tests.support.cluster import dead_address
-from tests.support.secured import make_credentials
+from tests.support.service.cluster import dead_address
+from tests.support.service.secured import make_credentials
 
 
 class Listener(JobServiceServicer):

@@ -10,7 +10,7 @@ from quadriga.train import Task
 from quadriga.train.checkpoints.continuity import data_identity
 from quadriga.train.checkpoints.continuity.data_identity import change_since, identify, is_complete
 from quadriga.train.data.sources import open_source
-from tests.support.reading import Examples
+from tests.support.training.reading import Examples
 
 OTHER_X = "it has other values in 'x'"
 

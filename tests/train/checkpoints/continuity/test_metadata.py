@@ -10,8 +10,8 @@ import pytest
 from quadriga.train import TaskError, load_params
 from quadriga.train.checkpoints.continuity.data_identity import change_since, identify
 from quadriga.wire.errors import InputError
-from tests.support import reference
-from tests.support.small_tasks import (
+from tests.support.training import reference
+from tests.support.training.small_tasks import (
     column,
     examples,
     mlp_params,

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from quadriga.train import Task, TaskError, fit
-from tests.support import reference
+from tests.support.training import reference
 
 pytestmark = pytest.mark.slow
 

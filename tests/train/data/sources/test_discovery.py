@@ -7,8 +7,8 @@ import pytest
 
 from quadriga.train import TaskError
 from quadriga.train.data import sources
-from tests.support.reading import Subset, batch_at, loader_of
-from tests.support.small_tasks import column, offset_task, train
+from tests.support.training.reading import Subset, batch_at, loader_of
+from tests.support.training.small_tasks import column, offset_task, train
 
 RANGE_SOURCE = """
 import numpy as np

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from quadriga.train import Task, TaskError
-from tests.support.reading import Examples, Subset, batch_at, loader_of
+from tests.support.training.reading import Examples, Subset, batch_at, loader_of
 
 
 def takes_x(model, x):

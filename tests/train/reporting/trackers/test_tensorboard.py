@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from quadriga.train.core.storage import Folder
 from quadriga.train.reporting.history import StepRecord
 from quadriga.train.reporting.trackers.tensorboard import TensorBoardWriter
-from tests.support.small_tasks import column, offset_task, train
+from tests.support.training.small_tasks import column, offset_task, train
 
 
 def scalars_in(folder):

@@ -13,9 +13,9 @@ import numpy as np
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.metrics import Metric
 from quadriga.train.core.task import Task
+from quadriga.train.data.fields import HostBatch
 from quadriga.train.data.loader import DataLoader, ModelAt, lay_out
 from quadriga.train.data.microbatches import Microbatching
-from quadriga.train.data.fields import HostBatch
 from quadriga.train.data.sources import open_source
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.fsdp import WeightGatherer

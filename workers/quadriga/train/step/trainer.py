@@ -11,8 +11,8 @@ import numpy as np
 from quadriga.train.core.arrays import PlacedState, SavedState, Weights
 from quadriga.train.core.errors import explained
 from quadriga.train.core.gang import Gang
-from quadriga.train.data.loader import ModelAt
 from quadriga.train.data.fields import HostBatch
+from quadriga.train.data.loader import ModelAt
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.footprint import require_fits_in_memory
 from quadriga.train.parallel.mesh import DeviceMesh, on_one_device

@@ -10,7 +10,7 @@ from quadriga.client import Client
 from quadriga.coordinator.access.folders import secure
 from quadriga.wire.security.credentials import Credentials
 from quadriga.wire.transport.channels import open_channel, split_address
-from tests.support.coordinator_process import CoordinatorProcess, PlayedAgent
+from tests.support.service.coordinator_process import CoordinatorProcess, PlayedAgent
 
 JOB = {"task": "lm", "steps": 10, "batch_size": 4}
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
-from tests.support.reference import Reference, norms
+from tests.support.training.reference import Reference, norms
 
 
 def train_with_state(params, state, loss, batch_at, steps, *, microbatches, learning_rate=0.1):

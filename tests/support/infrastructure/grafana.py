@@ -7,7 +7,7 @@ import string
 import time
 from pathlib import Path
 
-FOLDER = Path(__file__).parents[2] / "deploy/grafana/dashboards"
+FOLDER = Path(__file__).parents[3] / "deploy/grafana/dashboards"
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
 RANGE_SECONDS = 120
 BUILT_IN_VARIABLES = {"__range": f"{RANGE_SECONDS}s", "__rate_interval": "1m"}

@@ -14,7 +14,7 @@ import yaml
 
 from tests.support.waiting import wait_until
 
-SHIPPED = Path(__file__).parents[2] / "deploy/prometheus"
+SHIPPED = Path(__file__).parents[3] / "deploy/prometheus"
 
 _WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

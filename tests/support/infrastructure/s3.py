@@ -13,7 +13,7 @@ import pytest
 
 from quadriga.train.core.storage import _file_system
 from quadriga.wire.transport.channels import is_loopback
-from tests.support.prometheus import require
+from tests.support.infrastructure.prometheus import require
 from tests.support.waiting import wait_until
 
 BUCKET = "quadriga"

@@ -13,7 +13,7 @@ from quadriga.v1 import job_service_pb2 as pb
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
 from quadriga.wire.transport.channels import open_channel
-from tests.support.trainer_events import AgentRecords, job_spec
+from tests.support.service.trainer_events import AgentRecords, job_spec
 
 DEADLINE_SECONDS = 60
 

@@ -6,8 +6,8 @@ import secrets
 import subprocess
 from contextlib import ExitStack, contextmanager
 
-from tests.support.prometheus import require
-from tests.support.site import DEPLOY, free_port
+from tests.support.infrastructure.prometheus import require
+from tests.support.service.site import DEPLOY, free_port
 from tests.support.waiting import wait_until
 
 CHART = DEPLOY / "helm/quadriga"

@@ -16,10 +16,10 @@ from http.client import HTTPSConnection
 from pathlib import Path
 
 from quadriga.client import Client
-from tests.support.cluster import Process
+from tests.support.service.cluster import Process
 from tests.support.waiting import wait_until
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 DEPLOY = ROOT / "deploy"
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 

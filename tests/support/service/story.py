@@ -4,7 +4,14 @@ from quadriga.coordinator.api import messages, validation
 from quadriga.coordinator.model.entities import job_state_name, outcome_name, worker_state_name
 from quadriga.coordinator.state import deadlines, jobs, scheduling, workers
 from quadriga.coordinator.state.cluster import Cluster
-from tests.support.trainer_events import AgentRecords, exited, job_spec, saved, started, steps
+from tests.support.service.trainer_events import (
+    AgentRecords,
+    exited,
+    job_spec,
+    saved,
+    started,
+    steps,
+)
 
 WORKER_TIMEOUT_SECONDS = 20
 

@@ -2,7 +2,7 @@
 
 import urllib.error
 
-from tests.support.prometheus import fetch
+from tests.support.infrastructure.prometheus import fetch
 from tests.support.waiting import wait_until
 
 
