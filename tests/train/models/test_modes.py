@@ -144,7 +144,7 @@ def test_linens_collections_are_updated_from_aux_too():
         return linen_loss(variables, x, train)[::2]
 
     assert outcome(linen_task(loss))[1] == {"batch_stats/norm/mean", "batch_stats/norm/var"}
-    assert plan_for(linen_task(loss))[0].trace.result.aux == {}
+    assert plan_for(linen_task(loss))[0].model.trace.result.aux == {}
 
 
 @pytest.mark.parametrize(("task", "loss"), [(linen_task, linen_loss), (equinox_task, equinox_loss)])

@@ -17,7 +17,8 @@ OTHER_X = "it has other values in 'x'"
 
 def plan_of(data, **options):
     task = Task(lambda rng: 0, lambda model, batch: 0, data, **options)
-    return SimpleNamespace(task=task, train_source=open_source(task, "train_data"))
+    loader = SimpleNamespace(source=open_source(task, "train_data"))
+    return SimpleNamespace(task=task, data=SimpleNamespace(train=loader))
 
 
 def saved(data):
