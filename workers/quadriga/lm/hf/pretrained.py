@@ -15,7 +15,7 @@ from quadriga.lm.lazy_arrays import stack_layers
 from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.transformer import leaf_shapes
 from quadriga.train.core.arrays import Sliceable, Weights
-from quadriga.wire.errors import InputError
+from quadriga.wire.errors import InputError, listed
 from quadriga.wire.jobs import schema
 
 _ADAPTER = "adapter_config.json"
@@ -23,7 +23,6 @@ _ADJUSTABLE_ARGS = ("context", "dropout", "scan", "remat")
 _DERIVED_BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 """Older checkpoints store the causal mask and the rotary rates, and `transformers` skips them."""
 _ROWS_COMPARED_AT_ONCE = 4096
-_MAX_LISTED = 4
 
 
 def pretrained_config(model: str, args: Mapping[str, Any]) -> TransformerConfig:
@@ -76,11 +75,6 @@ def pretrained_weights(model: str, config: TransformerConfig) -> Weights:
     return stack_layers(weights) if config.scan else weights
 
 
-def listed(names: Collection[str]) -> str:
-    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
-    return ", ".join(sorted(names)[:_MAX_LISTED]) + more
-
-
 def _are_equal(first: Sliceable, second: Sliceable) -> bool:
     rows, width = second.shape
     blocks = (
@@ -93,6 +87,6 @@ def _are_equal(first: Sliceable, second: Sliceable) -> bool:
 def _refuse_any(model: str, fault: str, names: Collection[str]) -> None:
     if names:
         raise InputError(
-            f"{model} {fault}: {listed(names)}. Use a causal language model that is not "
+            f"{model} {fault}: {listed(sorted(names))}. Use a causal language model that is not "
             f"quantized, and whose weights belong to its {settings.FILE}."
         )

@@ -11,7 +11,7 @@ from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokenizers.choice import load_tokenizer, tokenizer_from_metadata
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.generation import Generation, pretrained_generation, recorded_generation
-from quadriga.lm.hf.pretrained import listed, pretrained_config, pretrained_weights
+from quadriga.lm.hf.pretrained import pretrained_config, pretrained_weights
 from quadriga.lm.lazy_arrays import unstack_layers
 from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.transformer import Transformer, abstract_model, leaf_shapes
@@ -19,7 +19,7 @@ from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.core.arrays import Weights
 from quadriga.train.core.tree_paths import named_leaves
-from quadriga.wire.errors import InputError
+from quadriga.wire.errors import InputError, listed
 from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.spec import JOB_ID
 
@@ -81,7 +81,7 @@ def checked_weights(stored: Weights, config: TransformerConfig, origin: str) -> 
         "lacks the leaves": shapes.keys() - weights.keys(),
         "has another shape for": misshapen,
     }
-    if found := [f"{fault} {listed(names)}" for fault, names in faults.items() if names]:
+    if found := [f"{fault} {listed(sorted(names))}" for fault, names in faults.items() if names]:
         raise InputError(
             f"{origin} is not the model that `task: lm` builds: it {', and '.join(found)}. Only "
             "its own task can run it. Read its weights with load_params."

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -142,19 +141,23 @@ def seeded_from_the_start(seed: int) -> Iterator[None]:
     np.random.seed(seed)
     if generator := _global_generators().get("torch"):
         generator.manual_seed(seed)
-
-    def find_spec(name: str, *_: object) -> None:
-        """An import hook that finds nothing. `torch.random` is imported once seeding can work."""
-        if name == "torch.random":
-            sys.modules["torch._C"].default_generator.manual_seed(seed)
-
-    finder = SimpleNamespace(find_spec=find_spec)
+    finder = _TorchSeeder(seed)
     sys.meta_path.insert(0, finder)
     try:
         with seeded_entropy(seed):
             yield
     finally:
         sys.meta_path.remove(finder)
+
+
+class _TorchSeeder(NamedTuple):
+    """An import hook that finds nothing. PyTorch imports `torch.random` once it can be seeded."""
+
+    seed: int
+
+    def find_spec(self, fullname: str, path: object, target: object = None) -> None:
+        if fullname == "torch.random":
+            sys.modules["torch._C"].default_generator.manual_seed(self.seed)
 
 
 def _global_generators() -> dict[str, Any]:
