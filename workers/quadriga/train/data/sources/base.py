@@ -49,7 +49,10 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, request: ReadRequest) -> HostBatch:
-        """Returns one row per index in each field. The same request gives the same batch."""
+        """Returns one row per index in each field. The same request gives the same batch.
+
+        The columns must pass through `self._fields.numeric`, which records their names.
+        """
 
     @staticmethod
     def defined_at(data: Any) -> str | None:
