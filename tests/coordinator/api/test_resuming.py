@@ -61,3 +61,13 @@ def test_the_checkpoint_that_init_from_took_is_kept_across_restarts(coordinator,
     assert status.init_from == "/base/step-2"
     assert ["init_from", "/base/step-2"] in map(str.split, job_text.describe(status).splitlines())
     assert (status.submitted_spec["steps"], status.spec["steps"]) == (100_000, 9)
+
+
+def test_a_noise_scale_that_is_no_longer_estimated_is_not_shown(coordinator, client, agent):
+    job = coordinator.submit(resources=agent.only, steps=40)
+    agent.call()
+    measured = {"loss": 2.0, "grad_noise_scale": 9000.0, "param_norm": 3.0}
+    agent.say(job, started(), steps(1, 2, lambda _: measured))
+    assert client.job(job.id).status().metrics == measured
+    agent.say(job, steps(3, 4, lambda _: {"loss": 1.0}))
+    assert client.job(job.id).status().metrics == {"loss": 1.0, "param_norm": 3.0}

@@ -292,3 +292,13 @@ def test_load_params_updates_an_nnx_model_with_lists_and_its_items_also_answer_t
     copied = serialization.from_bytes(params, serialization.to_bytes(params))
     assert copied["listed"]["0"] == params["listed"][0]
     assert params["listed"].get("0") is params["listed"][0] and not params["listed"].get("1")
+
+
+def test_a_checkpoint_path_may_go_up_a_folder(tmp_path, monkeypatch):
+    (tmp_path / "work/deep").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "work/deep")
+    monkeypatch.chdir(tmp_path)
+    result = train(mlp_task(), steps=2, checkpoints="link/../saved")
+    assert any((tmp_path / "work/saved").glob("step-*"))
+    monkeypatch.chdir(tmp_path / "work/deep")
+    jax.tree.map(np.testing.assert_array_equal, load_params("../saved"), result.model)

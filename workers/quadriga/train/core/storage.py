@@ -28,7 +28,11 @@ class Folder:
     @staticmethod
     def at(location: str | os.PathLike[str]) -> "Folder":
         url = os.fspath(location).removeprefix("file://")
-        url = url.rstrip("/") if "://" in url else str(Path(url).expanduser().absolute())
+        if "://" not in url:
+            path = Path(url).expanduser().absolute()
+            url = str(path.resolve() if ".." in path.parts else path)  # TensorStore refuses "..".
+        else:
+            url = url.rstrip("/")
         return Folder(url, url)
 
     @property
