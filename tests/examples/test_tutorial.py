@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -38,7 +39,8 @@ class Reader:
             (home / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
             (home / "bin" / name).chmod(0o755)
         env = {"PATH": f"{home}/bin:{os.environ['PATH']}", "QUADRIGA_COORDINATOR": grpc_address}
-        self.shell = Process(home, "-e", program=("bash",), env=env | {"JAX_PLATFORMS": "cpu"})
+        env["JAX_PLATFORMS"] = "cpu"
+        self.shell = Process(home, "-e", program=("bash",), env=env, stdin=subprocess.PIPE)
 
     def follow_through(self, command):
         """Goes on up to and including the next block that has `command`."""

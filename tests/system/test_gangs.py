@@ -95,9 +95,12 @@ def test_an_exception_on_one_host_is_named_and_not_its_echo(submit, host):
     assert status.error.endswith("ValueError: this host's disk is bad")
 
 
-@pytest.mark.parametrize("host", "ab")
-def test_a_hang_names_the_host_that_is_stuck_and_saves_the_stacks_of_every_process(submit, host):
-    job = submit(args={"trouble": "hang", "host": host}, hang_timeout_seconds=3)
+@pytest.mark.parametrize(
+    ("host", "save_every"), [("a", 100), ("b", 100), ("b", gang_task.TROUBLED_STEP - 1)]
+)
+def test_a_hang_names_the_stuck_host_and_saves_every_process_stack(submit, host, save_every):
+    keys = {"hang_timeout_seconds": 3, "checkpoint": {"every": save_every}}
+    job = submit(args={"trouble": "hang", "host": host}, **keys)
     (attempt,) = job.wait(timeout=120).attempts
     assert (attempt.outcome, attempt.cause_worker_id) == ("HUNG", host)
     hosts, log = list(attempt.workers), list(job.logs())

@@ -17,7 +17,7 @@ TASK_FILE = """
 import jax.numpy as jnp
 import os
 import jax
-from quadriga.train import gang
+from quadriga.train.core import gang
 from tests.support.training.small_tasks import examples, mlp_params, mlp_task
 
 gang.BROADCAST_BYTES = 16

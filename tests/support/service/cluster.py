@@ -30,7 +30,15 @@ class Launched(NamedTuple):
 class Process:
     """A `quadriga` command in the background, with its output in files."""
 
-    def __init__(self, folder, *arguments, env=None, program=QUADRIGA, popen=subprocess.Popen):
+    def __init__(
+        self,
+        folder,
+        *arguments,
+        env=None,
+        program=QUADRIGA,
+        popen=subprocess.Popen,
+        stdin=subprocess.DEVNULL,
+    ):
         folder.mkdir(parents=True, exist_ok=True)
         self._out, self._err = folder / "stdout.txt", folder / "stderr.txt"
         # Nothing of the developer's own set-up is used: not their cluster, nor their home.
@@ -38,7 +46,7 @@ class Process:
         with self._out.open("w") as out, self._err.open("w") as err:
             self.popen = popen(
                 [*program, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=out,
                 stderr=err,
                 env=inherited | {"HOME": str(folder)} | (env or {}),

@@ -20,3 +20,18 @@ def test_a_host_is_probed_before_a_save_but_never_delays_the_last_one(monkeypatc
     reporter.close()
 
     assert [event.progress.step for event in events if event.progress.probe_seconds] == [1]
+
+
+def test_a_slow_read_after_a_save_is_reported_and_then_the_host_waits_for_the_save_again():
+    events = []
+    reporter = Reporter(events.append, rank=1, gang_size=2)
+
+    reporter.on_progress(1)
+    reporter.on_phase(trainer_pb2.PHASE_SAVING)
+    reporter.on_activity("data")
+    for seconds in (0.1, 1.5, 2.0):
+        reporter.on_data_wait(seconds)
+    reporter.on_activity("steps")
+
+    phases = [trainer_pb2.Phase.Name(event.progress.phase) for event in events]
+    assert phases == ["PHASE_TRAINING", "PHASE_SAVING", "PHASE_READING", "PHASE_SAVING"]

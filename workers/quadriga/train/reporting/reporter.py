@@ -28,7 +28,7 @@ class Reporter(Observer):
         self._lock = threading.RLock()  # The saver's and the profiler's threads send too.
         self._records: list[StepRecord] = []
         self._step = 0
-        self._phase = trainer_pb2.PHASE_PREPARING
+        self._phase = self._phase_before_read = trainer_pb2.PHASE_PREPARING
         self._activity: Activity | None = None
         self._spent: defaultdict[str, float] = defaultdict(float)
         self._counted_until = self._reported_at = self._probed_at = time.monotonic()
@@ -69,6 +69,9 @@ class Reporter(Observer):
     def on_activity(self, activity: Activity) -> None:
         self._count_time()
         self._activity = activity
+        if self._phase == trainer_pb2.PHASE_READING:
+            # The read is over. After a save, the next step may wait long for the leader's storage.
+            self.on_phase(self._phase_before_read)
         # The devices are idle before a save, so a fixed computation shows which host is slow. The
         # last save enters its phase first and is spared: a stop may be urgent, and leave them busy.
         is_save = activity == "checkpoint" and self._phase != trainer_pb2.PHASE_SAVING
@@ -78,7 +81,9 @@ class Reporter(Observer):
 
     def on_data_wait(self, seconds: float) -> None:
         """Sends only what is new, since the agent tells a hang by the trainer's silence."""
-        if seconds >= SLOW_READ_SECONDS and self._phase == trainer_pb2.PHASE_TRAINING:
+        is_past_start = self._phase in (trainer_pb2.PHASE_TRAINING, trainer_pb2.PHASE_SAVING)
+        if seconds >= SLOW_READ_SECONDS and is_past_start:
+            self._phase_before_read = self._phase
             self.on_phase(trainer_pb2.PHASE_READING)
         elif self._records:
             self._flush()
