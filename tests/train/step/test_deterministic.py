@@ -76,6 +76,35 @@ def test_two_hundred_steps_end_with_the_same_bits(bits_on_one_device, devices, s
     assert bits(devices, strategy) == bits_on_one_device
 
 
+def unit(w):
+    return w / jnp.sqrt((w * w).sum())
+
+
+CALLS = {
+    "muon": lambda w: w,
+    "jit": lambda w: w / jnp.linalg.norm(w),
+    "constant": jax.jit(lambda w: unit(w) * (jnp.asarray(np.arange(3.0)) ** 2).mean()),
+    "unrolled": lambda w: jax.lax.scan(lambda c, _: (unit(c), None), w, length=2, unroll=True)[0],
+}
+
+
+@pytest.mark.parametrize("kind", CALLS)
+def test_a_call_that_sums_a_transposed_argument_gives_the_same_bits(kind):
+    random = np.random.default_rng(0)
+    shapes = {"first": (16, 512), "tall": (512, 128), "last": (128, 4)}
+    weights = {name: np.float32(random.normal(size=shape) / 8) for name, shape in shapes.items()}
+
+    def loss(model, x):
+        hidden = jnp.tanh(x @ model["first"]) @ CALLS[kind](model["tall"].T).T
+        return ((jnp.tanh(hidden) @ model["last"] - 0.3) ** 2).mean()
+
+    task = Task(lambda rng: weights, loss, {"x": random.normal(size=(48, 16))})
+    keys = {"steps": 12, "batch_size": 12, "microbatch_size": 3, "deterministic": True}
+    keys["optimizer"] = {"name": "muon" if kind == "muon" else "adamw"}
+    one, two = (fit(task, resources={"devices": n}, quiet=True, **keys).model for n in (1, 2))
+    np.testing.assert_equal(jax.device_get(one), jax.device_get(two))
+
+
 def pairwise(values):
     while len(values) > 1:
         values = [sum(values[i + 1 : i + 2], values[i]) for i in range(0, len(values), 2)]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core, source_info_util
 
-from quadriga.train.core.primitives import cannot_enter, hidden_jaxprs, is_pallas_kernel
+from quadriga.train.core.primitives import CALLS, REMAT, cannot_enter, hidden_jaxprs, is_pallas_kernel
 
 T = TypeVar("T")
 
@@ -117,12 +117,8 @@ def rewritten(function: Callable[[], T], rule: Rule, otherwise: str) -> T:
     Raises if the rule wants an equation that is out of reach. `otherwise` says what that would do.
     """
 
-    def rewrite(node: Any) -> Any:
-        if isinstance(node, core.Jaxpr):
-            return node.replace(eqns=list(map(rewrite_equation, node.eqns)))
-        if isinstance(node, core.ClosedJaxpr):
-            return node.replace(jaxpr=rewrite(node.jaxpr))
-        return tuple(map(rewrite, node)) if type(node) is tuple else node
+    def rewrite(program: Any) -> Any:
+        return program.replace(eqns=list(map(rewrite_equation, program.eqns)))
 
     def rewrite_equation(old: Any) -> Any:
         if replacement := rule(old):
@@ -132,13 +128,80 @@ def rewritten(function: Callable[[], T], rule: Rule, otherwise: str) -> T:
             return old
         if is_wanted_inside(old):
             raise cannot_enter(old, otherwise)
-        return old.replace(params={name: rewrite(param) for name, param in old.params.items()})
+        return _with_bodies(rewrite, old)
 
     def is_wanted_inside(equation: Any) -> bool:
         hidden = all_equations(*hidden_jaxprs(equation.params))
         return any(rule(inner) or is_wanted_inside(inner) for inner in hidden)
 
+    return _call_transformed(function, rewrite)
+
+
+def inlined(function: Callable[[], T]) -> T:
+    """Calls `function` with the bodies of its jitted functions spliced in where they are called."""
+    return _call_transformed(function, _inline)
+
+
+def _inline(program: Any) -> Any:
+    equations = []
+
+    def splice(body: Any, renamed: dict[Any, Any], scope: Any) -> list[Any]:
+        def read(variables: Sequence[Any]) -> list[Any]:
+            return [renamed.get(v, v) if isinstance(v, core.Var) else v for v in variables]
+
+        for old in body.eqns:
+            source = old.source_info.replace(name_stack=scope + old.source_info.name_stack)
+            if _can_inline(old):
+                called = next(inner_jaxprs(old))
+                inner, consts = open_jaxpr(called), getattr(called, "consts", ())
+                pairs = zip(inner.constvars, consts, strict=True)
+                given = {var: core.Literal(value, var.aval) for var, value in pairs}
+                given.update(zip(inner.invars, read(old.invars), strict=True))
+                outputs = splice(inner, given, source.name_stack)
+            else:
+                # One body may be spliced in twice, so each copy gets variables of its own.
+                outputs = [var if body is program else core.Var(var.aval) for var in old.outvars]
+                new = old if is_pallas_kernel(old) else _rolled(_with_bodies(_inline, old))
+                equations.append(
+                    new.replace(invars=read(old.invars), outvars=outputs, source_info=source)
+                )
+            renamed.update(zip(old.outvars, outputs, strict=True))
+        return read(body.outvars)
+
+    outputs = splice(program, {}, source_info_util.new_name_stack())
+    return program.replace(eqns=equations, outvars=outputs)
+
+
+def _can_inline(equation: Any) -> bool:
+    """A recomputation must stay whole, and the effects of a `Ref` would not follow its renaming."""
+    if equation.primitive not in CALLS - {REMAT}:
+        return False
+    operands = (var for inner in all_equations(*inner_jaxprs(equation)) for var in inner.invars)
+    return not any(isinstance(var.aval, jax.ref.AbstractRef) for var in operands)
+
+
+def _rolled(equation: Any) -> Any:
+    """Before JAX 0.12, an unrolled scan is lowered to one call after another."""
+    if equation.primitive is not jax.lax.scan_p or jax.__version_info__ >= (0, 12):
+        return equation
+    return equation.replace(params=equation.params | {"unroll": 1})
+
+
+def _with_bodies(transform: Callable[[Any], Any], equation: Any) -> Any:
+    params = {name: _transformed(transform, param) for name, param in equation.params.items()}
+    return equation.replace(params=params)
+
+
+def _transformed(transform: Callable[[Any], Any], node: Any) -> Any:
+    if isinstance(node, core.Jaxpr):
+        return transform(node)
+    if isinstance(node, core.ClosedJaxpr):
+        return node.replace(jaxpr=transform(node.jaxpr))
+    return tuple(_transformed(transform, item) for item in node) if type(node) is tuple else node
+
+
+def _call_transformed(function: Callable[[], T], transform: Callable[[Any], Any]) -> T:
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
-    results = core.jaxpr_as_fun(rewrite(program))()
+    results = core.jaxpr_as_fun(_transformed(transform, program))()
     result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return result

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from quadriga.train.core.jaxpr import rewritten
+from quadriga.train.core.jaxpr import inlined, rewritten
 from quadriga.train.core.norms import is_complex
 from quadriga.train.step.accumulate import Accumulator, GradientAt, empty_like
 
@@ -59,10 +59,13 @@ def unfused(function: Callable[[], T], step: jax.Array) -> T:
 
     What surrounds it depends on the number of devices, and fusion changes the rounding. `step`
     is always positive, but the compiler cannot know that, and so keeps the conditional.
+
+    XLA inlines calls earlier for several devices than for one, and then adds up a transposed
+    argument in another order. So it is given none to inline.
     """
-    function = jax.jit(function)
-    shapes = jax.eval_shape(function)
-    return cast(T, jax.lax.cond(step > 0, function, lambda: jax.tree.map(jnp.zeros_like, shapes)))
+    program = jax.jit(lambda: inlined(function))
+    shapes = jax.eval_shape(program)
+    return cast(T, jax.lax.cond(step > 0, program, lambda: jax.tree.map(jnp.zeros_like, shapes)))
 
 
 def with_plain_matmuls(function: Callable[[], T]) -> Callable[[], T]:
