@@ -23,6 +23,9 @@ EVAL_LOSS = "eval/loss"
 PERPLEXITY = "perplexity"
 EVAL_PERPLEXITY = "eval/perplexity"
 
+# A step without these was applied, or had no estimate. An earlier value would mislead.
+NEVER_CARRIED_OVER = frozenset({SKIPPED, GRAD_NOISE_SCALE})
+
 # Prefixes, as in grad_norm/LAYER and eval/METRIC.
 FAMILIES = frozenset({GRAD_NORM, PARAM_NORM, UPDATE_RATIO, EVAL})
 

@@ -73,6 +73,11 @@ def test_a_thinned_curve_keeps_a_spike_and_a_nan_and_a_zoom_has_each_step(coordi
     assert api(coordinator, "curves", id=job.id, **{"from": 9000})["curves"] == {}
 
 
+def test_a_noise_scale_that_has_ended_keeps_its_curve(coordinator, agent, job):
+    agent.say(job, steps(1, 2, lambda _: {"loss": 1, "grad_noise_scale": 7}), steps(3, 4))
+    assert api(coordinator, "curves", id=job.id)["curves"]["grad_noise_scale"]["first"] == [1, 2]
+
+
 def test_the_heat_map_shows_the_worst_step_of_each_column(coordinator, agent, job):
     def values(step):
         norm = {333: 9.0, 601: math.inf}.get(step, 1.0)

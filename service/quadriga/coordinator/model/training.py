@@ -99,9 +99,7 @@ class TrainingProgress(Record):
             self.seconds[use] = self.seconds.get(use, 0.0) + seconds
 
     def _update_latest(self, values: Mapping[str, float]) -> None:
-        # Other metrics keep their last value. But a step without `skipped` was applied, and one
-        # without a noise scale had none that could be estimated.
-        for name in (metric_names.SKIPPED, metric_names.GRAD_NOISE_SCALE):
+        for name in metric_names.NEVER_CARRIED_OVER:
             self.metrics.pop(name, None)
         self.metrics.update(values)
         while len(self.metrics) > metric_names.MAX_NAMES:

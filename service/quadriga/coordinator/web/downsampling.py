@@ -55,8 +55,8 @@ def state_of(job: Job) -> HistoryState:
 def curve_names(job: Job) -> set[str]:
     """Returns the name of every metric except the per-layer ones."""
     layered = tuple(f"{name}/" for name in metric_names.FAMILIES - {metric_names.EVAL})
-    # `skipped` is added since a job lists it only while its newest step was skipped.
-    return {metric_names.SKIPPED, *(n for n in job.training.metrics if not n.startswith(layered))}
+    latest = {name for name in job.training.metrics if not name.startswith(layered)}
+    return latest | metric_names.NEVER_CARRIED_OVER
 
 
 def unchanged_steps(old: HistoryState, new: HistoryState) -> int:

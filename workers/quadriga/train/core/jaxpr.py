@@ -8,7 +8,13 @@ from typing import Any, TypeVar
 import jax
 from jax.extend import core, source_info_util
 
-from quadriga.train.core.primitives import CALLS, REMAT, cannot_enter, hidden_jaxprs, is_pallas_kernel
+from quadriga.train.core.primitives import (
+    CALLS,
+    REMAT,
+    cannot_enter,
+    hidden_jaxprs,
+    is_pallas_kernel,
+)
 
 T = TypeVar("T")
 
