@@ -104,8 +104,8 @@ def test_a_body_out_of_reach_is_refused_only_if_it_has_a_product_to_rewrite(rema
             trace_in_bfloat16(call(lambda x: x @ x))
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="Its matmuls need no rewriting.")
-def test_a_deterministic_job_refuses_a_matmul_out_of_reach():
+def test_a_deterministic_job_refuses_a_matmul_out_of_reach(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))  # Later ones need no rewriting.
     with pytest.raises(TrainingError, match="its bits would depend on the devices"):
         with_plain_matmuls(lambda: new_call(lambda x: x @ x, Box)(X))()
 
