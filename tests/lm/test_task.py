@@ -1,6 +1,7 @@
 """The built-in model under fsdp and tensor, against the same job on one device."""
 
 import functools
+import inspect
 import json
 import re
 
@@ -8,7 +9,10 @@ import jax
 import pytest
 
 from quadriga.lm import build
+from quadriga.train import TaskError
+from quadriga.train.run.task_loader import load_task
 from quadriga.train.step.trainer import Trainer
+from quadriga.wire.jobs.spec import parse_spec
 from tests.support.training import reference
 from tests.support.training.small_tasks import plan_for, train, without_times
 
@@ -77,3 +81,10 @@ def test_counted_flops_agree_with_the_formula(text):
         plan.model.trace.flops
         == task.flops_per_example * plan.parallel.microbatching.microbatch_size
     )
+
+
+def test_the_models_args_are_in_the_signature_and_a_misspelt_one_gets_its_suggestion():
+    assert list(inspect.signature(build).parameters)[:3] == ["data", "tokenizer", "architecture"]
+    keys = {"task": "lm", "steps": 1, "batch_size": 1, "args": {"data": "x", "pretrainde": "y"}}
+    with pytest.raises(TaskError, match=r"no argument 'pretrainde'.* Did you mean 'pretrained'"):
+        load_task(parse_spec(keys))

@@ -9,7 +9,7 @@ from pathspec import GitIgnoreSpec
 
 from quadriga.wire.bundles.archive import HOW_TO_SHRINK, MAX_BUNDLE_FILES, unreadable
 from quadriga.wire.errors import InputError
-from quadriga.wire.jobs.spec import JobSpec
+from quadriga.wire.jobs.spec import BUILT_IN_TASKS, JobSpec
 
 _LM_FILE_ARGS = ("data", "eval_data", "tokenizer")
 _LM_READS_BESIDE = {
@@ -72,7 +72,7 @@ def select(
 def named_paths(spec: JobSpec, folder: Path) -> list[str]:
     """Returns the paths in `folder` that the job's task and top-level args name."""
     texts = {f"args.{key}": value for key, value in spec.args.items()}
-    if spec.task == "lm":
+    if spec.task in BUILT_IN_TASKS:
         texts |= {f"args.{key}": _lm_files(spec.args.get(key), folder) for key in _LM_FILE_ARGS}
     source = spec.task.rpartition(":")[0]
     if source.endswith(".py"):

@@ -12,7 +12,11 @@ from quadriga.wire.errors import InputError, one_of
 from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.schema import Bounds
 
-BUILT_IN_TASKS = {"lm": "quadriga.lm:build"}
+BUILT_IN_TASKS = {
+    "lm": "quadriga.lm:build",
+    "dpo": "quadriga.lm.dpo.task:build",
+    "grpo": "quadriga.lm.grpo.task:build",
+}
 MAX_NAME_LENGTH = 200
 JOB_ID = re.compile(r"[0-9a-f]{12}")
 

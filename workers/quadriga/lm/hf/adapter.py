@@ -1,6 +1,7 @@
 """Reads and writes LoRA adapters as PEFT stores them, and merges them into their base."""
 
 import dataclasses
+import functools
 import json
 import logging
 import re
@@ -44,9 +45,39 @@ _FREE_KEYS = re.compile(
 _log = logging.getLogger(__name__)
 
 
-def base_of(adapter: str) -> str:
+@dataclasses.dataclass(frozen=True)
+class StoredAdapter:
+    name: str
+    """A folder, or a name on the Hub."""
+    described: dict[str, Any]
+    """Its adapter_config.json."""
+
+    @functools.cached_property
+    def tensors(self) -> Weights:
+        if not (path := find_file(self.name, WEIGHTS)):
+            raise InputError(f"{self.name} has no {WEIGHTS}. Load it with PEFT, and save it again.")
+        return open_tensors(self.name, [path])
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(find_file(self.name, name) for name in (DEFINITION, SETTINGS))
+
+
+def open_adapter(adapter: str) -> StoredAdapter:
+    if Path(adapter).expanduser().is_file():
+        raise InputError(f"{adapter} is a file. Name the folder that holds {ADAPTER_SETTINGS}.")
+    if (described := read_json(adapter, ADAPTER_SETTINGS)) is None:
+        raise InputError(f"{adapter} has no {ADAPTER_SETTINGS}. Name an adapter that PEFT saved.")
+    rest = {key: value for key, value in described.items() if not _FREE_KEYS.fullmatch(key)}
+    if rest.get("layers_to_transform") == 0:  # It names the first block, and is not off.
+        rest["layers_to_transform"] = [0]
+    settings.refuse_unsupported(rest, _SUPPORTED_VALUES, adapter, file=ADAPTER_SETTINGS)
+    return StoredAdapter(adapter, described)
+
+
+def base_of(opened: StoredAdapter) -> str:
     """Names the model that the adapter was trained on."""
-    described = _read_settings(adapter)
+    adapter, described = opened.name, opened.described
     name, revision = described.get("base_model_name_or_path"), described.get("revision")
     if not name or not isinstance(name, str):
         raise InputError(f"{adapter} does not name its base model. Set args.pretrained.")
@@ -59,15 +90,11 @@ def base_of(adapter: str) -> str:
     return name
 
 
-def has_tokenizer(adapter: str) -> bool:
-    return any(find_file(adapter, name) for name in (DEFINITION, SETTINGS))
-
-
 def with_adapter(
-    adapter: str, config: TransformerConfig, given: Mapping[str, Any]
+    opened: StoredAdapter, config: TransformerConfig, given: Mapping[str, Any]
 ) -> TransformerConfig:
     """Gives `config` the adapter's rank, alpha and targets. Any that is `given` must agree."""
-    described, stored = _PEFT_DEFAULTS | _read_settings(adapter), _open(adapter)
+    adapter, described, stored = opened.name, _PEFT_DEFAULTS | opened.described, opened.tensors
     for key in _PEFT_DEFAULTS:
         if described[key] is None:
             raise InputError(
@@ -90,9 +117,10 @@ def with_adapter(
     return dataclasses.replace(config, lora=own)
 
 
-def adapter_weights(adapter: str, config: TransformerConfig) -> Weights:
+def adapter_weights(opened: StoredAdapter, config: TransformerConfig) -> Weights:
     """Opens the tensors under our names, and refuses any that is missing, misshapen or extra."""
-    stored, shapes = _open(adapter), leaf_shapes(dataclasses.replace(config, scan=False))
+    adapter, stored = opened.name, opened.tensors
+    shapes = leaf_shapes(dataclasses.replace(config, scan=False))
     names = {leaf: _name(config, leaf) for leaf in shapes if is_adapter(leaf)}
     if extra := stored.keys() - names.values():
         _refuse(adapter, "has unsupported tensors", extra)
@@ -200,24 +228,6 @@ def _matches(selector: str | list[str] | None, module: str) -> bool:
     if isinstance(selector, str):
         return bool(re.fullmatch(selector, module))
     return any(f".{module}".endswith(f".{end}") for end in selector or ())
-
-
-def _read_settings(adapter: str) -> dict[str, Any]:
-    if Path(adapter).expanduser().is_file():
-        raise InputError(f"{adapter} is a file. Name the folder that holds {ADAPTER_SETTINGS}.")
-    if (described := read_json(adapter, ADAPTER_SETTINGS)) is None:
-        raise InputError(f"{adapter} has no {ADAPTER_SETTINGS}. Name an adapter that PEFT saved.")
-    rest = {key: value for key, value in described.items() if not _FREE_KEYS.fullmatch(key)}
-    if rest.get("layers_to_transform") == 0:  # It names the first block, and is not off.
-        rest["layers_to_transform"] = [0]
-    settings.refuse_unsupported(rest, _SUPPORTED_VALUES, adapter, file=ADAPTER_SETTINGS)
-    return described
-
-
-def _open(adapter: str) -> Weights:
-    if not (path := find_file(adapter, WEIGHTS)):
-        raise InputError(f"{adapter} has no {WEIGHTS}. Load it with PEFT, and save it again.")
-    return open_tensors(adapter, [path])
 
 
 def _refuse(adapter: str, fault: str, names: Iterable[str]) -> NoReturn:

@@ -9,7 +9,6 @@ from typing import Any
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokenizers.choice import load_tokenizer
 from quadriga.corpus.tokenizers.hugging_face import HfTokenizer, listed_ids
-from quadriga.corpus.tokens.corpus import Corpus
 from quadriga.lm.hf import settings
 from quadriga.lm.hf.files import read_json
 from quadriga.lm.model.config import TransformerConfig
@@ -54,17 +53,14 @@ def pretrained_generation(model: str) -> Generation:
     return Generation(_generation_keys(config), read_json(model, FILE))
 
 
-def fine_tuned(model: str, corpus: Corpus, has_own_tokenizer: bool) -> Generation:
-    """Gives the published settings, made to stop also at the token that ends the training texts."""
-    tokenizer = corpus.tokenizer
-    generation = published = pretrained_generation(model)
-    if not has_own_tokenizer and not _keeps_meaning(published.stop_tokens, model, tokenizer):
-        # In this other tokenizer, the published ids stand for ordinary text.
-        own, file = from_scratch(tokenizer).config, published.generation_config
-        generation = Generation(
-            _without_ids(published.config) | own, file and _without_ids(file) | own
-        )
-    return _with_stops(generation, None if corpus.layout == "text" else tokenizer.end_of_text)
+def fine_tuned(model: str, tokenizer: Tokenizer, has_own_tokenizer: bool) -> Generation:
+    """Gives the published settings, with token ids that have their meaning in `tokenizer`."""
+    published = pretrained_generation(model)
+    if has_own_tokenizer or _keeps_meaning(published.stop_tokens, model, tokenizer):
+        return published
+    # In this other tokenizer, the published ids stand for ordinary text.
+    own, file = from_scratch(tokenizer).config, published.generation_config
+    return Generation(_without_ids(published.config) | own, file and _without_ids(file) | own)
 
 
 def recorded_generation(
@@ -77,7 +73,7 @@ def recorded_generation(
     own = settings.write_settings(config)
     if any(beside.get(key) != own[key] for key in _SHAPE if key in own):
         return from_scratch(tokenizer)
-    generation = _with_stops(Generation(_generation_keys(beside)), tokenizer.end_of_text)
+    generation = with_stops(Generation(_generation_keys(beside)), tokenizer.end_of_text)
     return dataclasses.replace(generation, unrecorded=(tokenizer.name, beside))
 
 
@@ -99,7 +95,7 @@ def completed(generation: Generation) -> Generation:
     if file is None:
         return generation
     trained = [id_ for id_ in generation.stop_tokens if id_ not in listed_ids(recorded.get(_STOPS))]
-    return _with_stops(Generation(generation.config, file), trained)
+    return with_stops(Generation(generation.config, file), trained)
 
 
 def _keeps_meaning(stops: list[int], model: str, tokenizer: Tokenizer) -> bool:
@@ -112,7 +108,7 @@ def _keeps_meaning(stops: list[int], model: str, tokenizer: Tokenizer) -> bool:
         return False
 
 
-def _with_stops(generation: Generation, ids: int | list[int] | None) -> Generation:
+def with_stops(generation: Generation, ids: int | list[int] | None) -> Generation:
     stops = generation.stop_tokens
     if not (new := [id_ for id_ in listed_ids(ids) if id_ not in stops]):
         return generation
