@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from quadriga.lm.model import cross_entropy as module
-from quadriga.lm.model.cross_entropy import cross_entropy
+from quadriga.lm.model.cross_entropy import cross_entropy, token_log_probs
 from quadriga.train import Mean, Task
 from quadriga.train.analysis.flops import count_flops
 from tests.support.language_models import assert_trees_close
@@ -83,6 +83,33 @@ def test_a_frozen_kernel_gets_no_gradient_product(few_lengths, trained, products
     gradient = jax.grad(functools.partial(cross_entropy, chunks=2, sparse=True), trained)
     given = np.ones((8, 3), "f4"), np.ones((3, 5), "f4"), np.zeros(8, int), np.ones(8)
     assert count_flops(jax.make_jaxpr(gradient)(*given)) == products * 2 * 8 * 3 * 5
+
+
+@pytest.mark.parametrize(("trained", "tied", "products"), [((0, 1), True, 4), (0, False, 2)])
+def test_log_probs_and_their_gradients_are_the_plain_ones(
+    few_lengths, monkeypatch, trained, tied, products
+):
+    monkeypatch.setitem(module._LOGITS_AT_ONCE, "cpu", 42)  # Two chunks of six.
+    rng = np.random.default_rng(0)
+    x, kernel = np.float32(rng.normal(size=(11, 5))), np.float32(rng.normal(size=(5, 7)))
+    targets, scales = rng.integers(0, 7, 11), np.float32(rng.integers(-1, 3, 11))
+
+    def plain(x, kernel, targets, mask):
+        return -optax.softmax_cross_entropy_with_integer_labels(x @ kernel / 0.7, targets) * mask
+
+    def differentiated(log_probs):
+        def total(*given):
+            values = log_probs(*given)
+            return jnp.sin(values) @ scales, values
+
+        return jax.jit(jax.grad(total, trained, has_aux=True))
+
+    ours = differentiated(functools.partial(token_log_probs, temperature=0.7, tied=tied))
+    wanted = differentiated(plain)
+    for learned in range(12):
+        given = x, kernel, targets, rng.permutation(11) < learned
+        assert_trees_close(ours(*given), wanted(*given))
+    assert count_flops(jax.make_jaxpr(ours)(*given)) // (2 * 12 * 5 * 7) == products
 
 
 def answers_task(total):

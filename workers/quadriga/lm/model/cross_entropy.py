@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from quadriga.lm.model.kernels import Arrays, matmul
 from quadriga.train.parallel.mesh import TENSOR_AXIS
@@ -44,25 +45,48 @@ def cross_entropy(
     The other options change only the speed. `tied` says that `kernel` is a transposed embedding,
     and `sparse` that many weights may be 0.
     """
-    tokens, weights = len(x), jax.lax.stop_gradient(jnp.float32(weights))
-    chunks = chunks or math.ceil(tokens * kernel.shape[1] / _LOGITS_AT_ONCE[jax.default_backend()])
-    # A power of two divides the usual batch, and leaves chunks of a size that multiplies fast.
-    chunks = min(2 ** math.ceil(math.log2(chunks)), tokens)
-    slots = math.ceil(tokens / chunks)
-    lengths = _lengths(slots, kernel.size) if sparse else (slots,)
-    if lengths == (tokens,):
+    weights = jax.lax.stop_gradient(jnp.float32(weights))
+    chunks, lengths = _chunks_and_lengths(len(x), kernel, chunks, sparse)
+    if lengths == (len(x),):
         return _total(matmul(x, kernel), targets, weights)
     if len(lengths) > 1:
         order = jnp.argsort(weights == 0, stable=True)
         x, targets, weights = _permuted(x, order), targets[order], weights[order]
-
-    def cut(array: jax.Array) -> jax.Array:
-        padding = [(0, -tokens % chunks)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding).reshape(chunks, -1, *array.shape[1:])
-
+    x, targets, weights = (_cut(array, chunks) for array in (x, targets, weights))
     # A product reads a transposed operand in place, but a loop or a branch would take a copy.
-    stored = kernel.T if tied else kernel
-    return _chunked(_Chunking(lengths, tied), cut(x), stored, cut(targets), cut(weights))
+    return _chunked(_Chunking(lengths, tied), x, kernel.T if tied else kernel, targets, weights)
+
+
+def token_log_probs(
+    x: jax.Array,
+    kernel: jax.Array,
+    targets: jax.Array,
+    mask: jax.Array,
+    *,
+    temperature: float = 1.0,
+    tied: bool = False,
+) -> jax.Array:
+    """Gives each target's log-probability under `x @ kernel / temperature`, or 0 outside `mask`."""
+    x = x if temperature == 1 else x / temperature
+    return _log_probs(tied, x, kernel.T if tied else kernel, targets, mask != 0)
+
+
+def _chunks_and_lengths(
+    tokens: int, kernel: jax.Array, chunks: int, sparse: bool
+) -> tuple[int, tuple[int, ...]]:
+    chunks = chunks or math.ceil(tokens * kernel.shape[1] / _LOGITS_AT_ONCE[jax.default_backend()])
+    # A power of two divides the usual batch, and leaves chunks of a size that multiplies fast.
+    chunks = min(2 ** math.ceil(math.log2(chunks)), tokens)
+    slots = math.ceil(tokens / chunks)
+    return chunks, _lengths(slots, kernel.size) if sparse else (slots,)
+
+
+def _cut(array: jax.Array, chunks: int) -> jax.Array:
+    return _padded(array, len(array) + -len(array) % chunks).reshape(chunks, -1, *array.shape[1:])
+
+
+def _padded(array: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
 def _lengths(slots: int, kernel_size: int) -> tuple[int, ...]:
@@ -170,3 +194,64 @@ def _chunked_backward(_: _Chunking, saved: Any, grad: jax.Array) -> tuple[Any, .
 
 
 _chunked.defvjp(_chunked_forward, _chunked_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _log_probs(
+    tied: bool, x: jax.Array, stored: jax.Array, targets: jax.Array, mask: jax.Array
+) -> jax.Array:
+    return _by_token(tied, x, stored, targets, mask, with_slopes=False)[0]
+
+
+def _by_token(
+    tied: bool, x: jax.Array, stored: jax.Array, *labels: jax.Array, with_slopes: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    """Gives the log-probabilities, and `with_slopes` the gradient of each by its own row of `x`."""
+    chunks, lengths = _chunks_and_lengths(len(x), stored.T if tied else stored, 0, sparse=True)
+
+    def at_length(chunk: Arrays, length: int) -> Any:
+        slots, (rows, targets, mask) = len(chunk[0]), (array[:length] for array in chunk)
+        values, slopes = jnp.zeros(0, jnp.float32), rows if with_slopes else None
+        if length:
+            kernel = stored.T if tied else stored
+            logits, pull_back = jax.vjp(lambda rows: matmul(rows, kernel), rows)
+            saved = _total_forward(logits, targets, jnp.float32(mask))[1]
+            picked = jnp.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
+            values = jnp.where(mask, picked - saved[1], 0)
+            if with_slopes:
+                (slopes,) = pull_back(_total_backward(saved, jnp.float32(-1))[0])
+        return jax.tree.map(lambda array: _padded(array, slots), (values, slopes))
+
+    def of_chunk(chunk: Arrays) -> Any:
+        return _at_shortest_length(lengths, chunk[-1], functools.partial(at_length, chunk))
+
+    order = jnp.argsort(~labels[-1], stable=True)
+    found = jax.lax.map(of_chunk, tuple(_cut(array[order], chunks) for array in (x, *labels)))
+    places = jnp.argsort(order)
+    values, slopes = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[places], found)
+    return values, slopes
+
+
+def _log_probs_forward(tied: bool, *primals: Any) -> tuple[jax.Array, Any]:
+    """A trained kernel's gradient needs the logits again. With a frozen one, the slopes suffice."""
+    is_trained, given = primals[1].perturbed, tuple(primal.value for primal in primals)
+    values, slopes = _by_token(tied, *given, with_slopes=not is_trained)
+    return values, (given if is_trained else None, slopes)
+
+
+def _log_probs_backward(tied: bool, saved: Any, grad: Any) -> tuple[Any, ...]:
+    given, slopes = saved
+    if isinstance(grad, SymbolicZero):
+        return None, None, None, None
+    if given is None:
+        return (grad[:, None] * slopes).astype(slopes.dtype), None, None, None
+    x, stored, targets, mask = given
+
+    def total(x: jax.Array, stored: jax.Array) -> jax.Array:
+        kernel, weights = stored.T if tied else stored, jnp.where(mask, -grad, 0)
+        return cross_entropy(x, kernel, targets, weights, tied=tied, sparse=True)
+
+    return *jax.grad(total, (0, 1))(x, stored), None, None
+
+
+_log_probs.defvjp(_log_probs_forward, _log_probs_backward, symbolic_zeros=True)
