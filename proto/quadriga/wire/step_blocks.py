@@ -73,6 +73,12 @@ class StepBlock:
     def up_to(self, step: int) -> "StepBlock":
         return self._cut(0, max(0, step + 1 - self.first_step))
 
+    def with_first(self, values: Mapping[str, float]) -> "StepBlock":
+        """Adds these values to the first step."""
+        first = self.record(self.first_step)
+        changed = StepBlock.of(first._replace(values={**first.values, **values}))
+        return _joined([changed, self.after(first.step)]) if values else self
+
     def only(self, names: Iterable[str]) -> "StepBlock":
         wanted = set(names)
         kept = [name in wanted for name in self.names]

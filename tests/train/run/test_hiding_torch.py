@@ -1,9 +1,10 @@
 import importlib.util
 import sys
+from unittest import mock
 
 import pytest
 
-from quadriga.train.run.task_loader import hiding_torch
+from quadriga.train.run.task_loader import hiding_torch, load_functions
 from quadriga.wire.jobs.spec import parse_spec
 
 
@@ -15,3 +16,17 @@ def test_only_a_built_in_task_is_loaded_without_torch(task, is_seen, tmp_path, m
     with hiding_torch(parse_spec({"task": task, "steps": 1, "batch_size": 1})):
         assert bool(importlib.util.find_spec("torch")) == is_seen
     assert importlib.util.find_spec("torch")
+
+
+@pytest.mark.parametrize(("code", "is_seen"), [("", False), ("import torch", True)])
+def test_a_reward_may_import_torch(code, is_seen, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").touch()
+    (tmp_path / "rewards.py").write_text(f"{code}\ndef score(): ...")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop("torch", None)
+        with hiding_torch(parse_spec({"task": "grpo", "steps": 1, "batch_size": 1})):
+            load_functions(["rewards.py:score"], "reward")
+            assert bool(importlib.util.find_spec("torch")) == is_seen
+        assert importlib.util.find_spec("torch")

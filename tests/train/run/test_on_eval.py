@@ -261,3 +261,16 @@ def test_collect_needs_one_row_per_example(collected, message):
 def test_a_mistake_in_the_tasks_evaluation_is_named(options, message):
     with pytest.raises(TaskError, match=message):
         checked(offset_task(ONES, **options))
+
+
+def test_the_first_weights_are_evaluated_once_and_reported_with_step_one(tmp_path):
+    def on_eval(model, step):
+        return {"note": Text(f"{step} {model['w']:.1f}")}
+
+    task = offset_task(ONES, eval_data=ONES, on_eval=on_eval, eval_at_start=True)
+    train(task, steps=3, checkpoints=tmp_path)
+    result = train(task, steps=4, checkpoints=tmp_path)
+    assert column(result, "eval/initial/loss") == {1: 1}
+    assert column(result, "eval/loss") == pytest.approx({3: 0.7, 4: 0.6})
+    assert column(result, "loss") == pytest.approx({1: 1, 2: 0.9, 3: 0.8, 4: 0.7})
+    assert {s: shown.text for s, shown in result.media["eval/initial/note"].items()} == {1: "0 1.0"}

@@ -120,3 +120,11 @@ def test_too_many_files_are_refused(tmp_path, monkeypatch):
     write_files(tmp_path, dict.fromkeys("abcd", ""))
     with pytest.raises(InputError, match="more than 3 files"):
         archive.archive(bundle_files.select(tmp_path))
+
+
+def test_the_files_of_rewards_travel_and_a_missing_one_is_named(tmp_path):
+    write_files(tmp_path, {"a.py": "", "lib/b.py": ""})
+    assert named_by(tmp_path, "grpo", reward="a.py:f") == ["a.py"]
+    assert named_by(tmp_path, "grpo", reward=["lib.b:g", "installed:h"]) == ["lib/b.py"]
+    with pytest.raises(InputError, match=r"args\.reward names c\.py, but there is no such file"):
+        named_by(tmp_path, "grpo", reward=["a.py:f", "c.py:f"])

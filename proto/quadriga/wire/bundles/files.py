@@ -74,13 +74,9 @@ def named_paths(spec: JobSpec, folder: Path) -> list[str]:
     texts = {f"args.{key}": value for key, value in spec.args.items()}
     if spec.task in BUILT_IN_TASKS:
         texts |= {f"args.{key}": _lm_files(spec.args.get(key), folder) for key in _LM_FILE_ARGS}
-    source = spec.task.rpartition(":")[0]
-    if source.endswith(".py"):
-        if not os.path.isfile(folder / source):  # noqa: PTH113 - Path.is_file may raise
-            raise InputError(f"task names {source}, but there is no such file in {folder}.")
-        texts["task"] = source
-    elif source:
-        texts["task"] = source.replace(".", "/") + ".py"
+    texts["task"] = _source_files(spec.task, "task", folder)
+    if spec.task == "grpo":
+        texts["args.reward"] = _source_files(spec.args.get("reward"), "args.reward", folder)
     names = []
     for key, value in texts.items():
         for text in value if isinstance(value, list | tuple) else [value]:
@@ -95,6 +91,20 @@ def named_paths(spec: JobSpec, folder: Path) -> list[str]:
                     "with it. Move it in, link to it, or give its absolute path."
                 )
     return [name for name in names if name != "."]
+
+
+def _source_files(value: object, key: str, folder: Path) -> list[str]:
+    """The files of the functions that `value` names, as in task.py:build or package.module:name."""
+    files = []
+    for text in value if isinstance(value, list | tuple) else [value]:
+        source = text.rpartition(":")[0] if isinstance(text, str) else ""
+        if source.endswith(".py"):
+            if not os.path.isfile(folder / source):  # noqa: PTH113 - Path.is_file may raise
+                raise InputError(f"{key} names {source}, but there is no such file in {folder}.")
+            files.append(source)
+        elif source:
+            files.append(source.replace(".", "/") + ".py")
+    return files
 
 
 def _lm_files(value: object, folder: Path) -> list[str]:

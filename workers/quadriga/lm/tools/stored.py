@@ -17,7 +17,7 @@ from quadriga.lm.lazy_arrays import unstack_layers
 from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.lora import is_adapter
 from quadriga.lm.model.transformer import Transformer, abstract_model, leaf_shapes
-from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
+from quadriga.train.checkpoints.loading import find_checkpoint, open_weights, without_copies
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.core.arrays import Weights
 from quadriga.train.core.tree_paths import named_leaves
@@ -83,7 +83,8 @@ def open_without_base(location: str, ema: bool | None) -> StoredModel:
         raise InputError(f"{folder.url} is from the task {manifest.job['task']}, not from lm.")
     config = schema.read(TransformerConfig, manifest.metadata["lm"])
     ema = manifest.job["ema"] is not None if ema is None else ema
-    weights = checked_weights(open_weights(folder.url, ema), config, folder.url)
+    saved = without_copies(open_weights(folder.url, ema), manifest)
+    weights = checked_weights(saved, config, folder.url)
     tokenizer = tokenizer_from_metadata(manifest.metadata)
     return StoredModel(
         dataclasses.replace(config, scan=False),

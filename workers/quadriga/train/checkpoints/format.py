@@ -48,6 +48,8 @@ class Manifest:
     """The checkpoint whose weights a `fit` began with. For a job, the coordinator knows it."""
     weights_fingerprint: str = ""
     """That of the task's `weights`, if the checkpoint leaves its frozen leaves to them."""
+    copies: list[str] = field(default_factory=list)
+    """The leaves that keep others' first values, which only the job itself has a use for."""
 
     @property
     def position(self) -> Position:
@@ -75,6 +77,7 @@ _LATER_FIELDS = (
     "evaluated_step",
     "init_from",
     "weights_fingerprint",
+    "copies",
 )
 
 

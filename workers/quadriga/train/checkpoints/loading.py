@@ -64,6 +64,11 @@ def open_weights(checkpoint: str | os.PathLike[str], ema: bool = False) -> Weigh
     return _weights(*find_checkpoint(checkpoint), ema)
 
 
+def without_copies(weights: Weights, manifest: Manifest) -> Weights:
+    """Leaves out what the job kept of the model that it began with."""
+    return {name: array for name, array in weights.items() if name not in manifest.copies}
+
+
 def load_params(
     checkpoint: str | os.PathLike[str], ema: bool = False, *, saved_only: bool = False
 ) -> dict[str, Any]:

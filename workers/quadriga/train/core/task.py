@@ -75,6 +75,9 @@ class Task:
         weights_fingerprint: A text that changes when `weights` do. With it, checkpoints leave out
             the leaves in `freeze`: a resume takes them from `weights`, if the text is the same.
         weights_dtype: The type that a built-in task's `weights` gives, which `check` does not open.
+        copies: Frozen leaves, each with the leaf that it starts as, if `weights` or `init_from`
+            give that one. They keep the model that a job began with, and `init_from` skips them.
+        eval_at_start: Evaluates before the first step too, and reports it as `eval/initial/...`.
     """
 
     init: Callable[[jax.Array], Any]
@@ -100,6 +103,8 @@ class Task:
     freeze: Sequence[str] = ()
     weights_fingerprint: str | None = None
     weights_dtype: Any = None
+    copies: Mapping[str, str] = field(default_factory=dict)
+    eval_at_start: bool = False
     defined_at: str = field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -149,6 +154,8 @@ class Task:
             )
         if not isinstance(self.freeze, list | tuple) or set(map(type, self.freeze)) - {str}:
             return 'freeze must be a list of globs, such as ["encoder", "*/bias"].'
+        if not isinstance(self.copies, Mapping):
+            return 'copies must be a dict of leaves\' names, such as {"teacher/w": "student/w"}.'
         if not isinstance(self.eval_sets, Mapping | None):
             return 'eval_sets must be a dict of data by name, such as {"news": ..., "code": ...}.'
         for name in self.eval_sets or ():

@@ -118,8 +118,13 @@ def untraced_layout(task: Task, spec: JobSpec, layout: ModelLayout) -> ModelLayo
 
 def _frozen_leaves(task: Task, spec: JobSpec, layout: ModelLayout) -> frozenset[str]:
     names, aliases = layout.dtypes.keys(), layout.aliases()
-    patterns = (*task.freeze, *spec.freeze)
-    return frozenset(n for pattern in patterns for n in matching(pattern, names, "freeze", aliases))
+    for name in sorted({*task.copies, *task.copies.values()} - names):
+        raise TaskError(
+            f"{task.defined_at}: copies names {name!r}, which the model lacks. "
+            "`quadriga check` lists its leaves."
+        )
+    matches = (matching(glob, names, "freeze", aliases) for glob in (*task.freeze, *spec.freeze))
+    return frozenset(task.copies).union(*matches)
 
 
 def _trained(layout: ModelLayout, candidates: Iterable[str], trace: LossTrace) -> list[str]:

@@ -45,6 +45,14 @@ class Evaluating:
             return self._failed(step, unknown_metric, evaluation)
         return evaluation
 
+    def at_start(self) -> Evaluation | None:
+        """Evaluates the first weights. The history has no step 0, so it is named for step 1."""
+        if (evaluation := self.at(0)) is None:
+            return None
+        for item in evaluation.media:
+            item.step, item.name = 1, _initial(item.name)
+        return evaluation._replace(values={_initial(n): v for n, v in evaluation.values.items()})
+
     def _measure(self, step: int) -> Measured | None:
         if not self._has_measured:  # The first one compiles, which may take long.
             self._observer.on_phase(trainer_pb2.PHASE_PREPARING)
@@ -102,3 +110,7 @@ class Evaluating:
             message = f"on_eval failed at step {step}, and training goes on.\n{cause}"
             self._observer.on_event(job_event(job_pb2.JOB_EVENT_KIND_ON_EVAL_FAILED, step, message))
         return rest
+
+
+def _initial(name: str) -> str:
+    return name.replace("/", "/initial/", 1)

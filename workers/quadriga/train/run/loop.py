@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
@@ -69,6 +69,9 @@ class Loop:
         self._most_bad_steps = until + 1 if until else most_bad_steps
         self._activity: Activity = "compile"
         self._evaluation: dict[str, float] = {}
+        self._initial_evaluation: dict[str, float] = {}
+        self._media: dict[int, list[job_pb2.Media]] = {}
+        """By step, the images and texts that wait for it to be published."""
         self._evaluating = Evaluating(trainer, gang, observer, stop, saves=saver is not None)
         self._early_stopping = early_stopping
         timed = None if self._spec.checkpoint.every else saver
@@ -94,6 +97,8 @@ class Loop:
     def _train(self) -> bool:
         if self._reason_to_stop():
             return True
+        if not self._step and self._trainer.plan.task.eval_at_start and not self._evaluate_start():
+            return False
         steps = range(self._step + 1, self._last_step + 1)
         dispatches, to_read = itertools.tee(self._sizer.split(steps))
         with contextlib.closing(self._trainer.batches_for(to_read)) as batches:
@@ -173,6 +178,8 @@ class Loop:
             of_host[names.PADDED_LENGTH] = length
             self._observer.on_step_flops(self._trainer.plan.flops_at(length))
         block = history_block(output, steps.start, times, self._spec.diagnostics_every, of_host)
+        if steps.start == 1:
+            block = block.with_first(self._initial_evaluation)
         for row, alerts in alerts_by_row.items():
             record = block.record(steps[row])
             for event in events_of(record.step, record.values, alerts):
@@ -185,9 +192,24 @@ class Loop:
         return block
 
     def _publish(self, block: StepBlock) -> None:
-        if block:
-            self._observer.on_steps(block)
-            self._observer.on_progress(block.last_step)
+        if not block:
+            return
+        for step in sorted(step for step in self._media if step <= block.last_step):
+            self._observer.on_media(self._media.pop(step))
+        self._observer.on_steps(block)
+        self._observer.on_progress(block.last_step)
+
+    def _hold(self, media: Iterable[job_pb2.Media]) -> None:
+        for item in media:
+            self._media.setdefault(item.step, []).append(item)
+
+    def _evaluate_start(self) -> bool:
+        with self._spending_time_on("evaluation"):
+            evaluation = self._evaluating.at_start()
+        if evaluation:
+            self._initial_evaluation = evaluation.values
+            self._hold(evaluation.media)
+        return evaluation is not None
 
     def _evaluate(self, record: StepRecord) -> bool:
         """Publishes the step with its evaluation. Returns False if that is cut short."""
@@ -200,8 +222,7 @@ class Loop:
         if self._saver:
             self._saver.record(evaluated_step=record.step)
         self._early_stopping.note(record.step, self._evaluation)
-        if evaluation.media:
-            self._observer.on_media(evaluation.media)
+        self._hold(evaluation.media)
         self._publish(StepBlock.of(record._replace(values=record.values | self._evaluation)))
         self._observer.on_evaluation(record.step, self._evaluation)
         return True

@@ -4,9 +4,10 @@ import contextlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any, cast
 
 from quadriga.train.core.binding import signature_of
 from quadriga.train.core.errors import INSTALL_ADVICE, TaskError, definition_of, explained, place
@@ -21,16 +22,7 @@ def load_task(spec: JobSpec) -> Task:
     source, _, name = BUILT_IN_TASKS.get(spec.task, spec.task).partition(":")
     # So that data made with unseeded generators is the same on each host and after a restart.
     with explained(), seeded_from_the_start(spec.seed):
-        try:
-            module = _import(source)
-        except SyntaxError as error:
-            where = place(error.filename or source, error.lineno)
-            line = (error.text or "").strip()
-            raise TaskError(f"{where}: {error.msg}.\n    {line}".rstrip()) from None
-        build = getattr(module, name, None)
-        if not callable(build):
-            functions = [n for n, v in vars(module).items() if inspect.isfunction(v)]
-            raise TaskError(f"{source} has no function {name!r}. {suggest(name, functions)}")
+        build = _function_in(_import(source, "task"), source, name)
         signature = signature_of(build)
         try:
             signature.bind(**spec.args)
@@ -48,6 +40,18 @@ def load_task(spec: JobSpec) -> Task:
     return task
 
 
+def load_functions(references: Sequence[str], role: str) -> dict[str, Callable[..., Any]]:
+    """Finds the user's functions that a built-in task's args name, as in "rewards.py:score".
+
+    Each file runs once. `role` is what errors call a function.
+    """
+    parts = {reference: reference.rpartition(":")[::2] for reference in references}
+    sources = dict.fromkeys(source for source, _ in parts.values())
+    with _showing_torch():
+        modules = {source: _import(source, role) for source in sources}
+    return {key: _function_in(modules[source], source, n) for key, (source, n) in parts.items()}
+
+
 @contextlib.contextmanager
 def hiding_torch(spec: JobSpec) -> Iterator[None]:
     """Keeps `transformers` from importing PyTorch, which costs seconds, for a built-in task.
@@ -61,16 +65,45 @@ def hiding_torch(spec: JobSpec) -> Iterator[None]:
     try:
         yield
     finally:
+        if _is_torch_hidden():
+            del sys.modules["torch"]
+
+
+@contextlib.contextmanager
+def _showing_torch() -> Iterator[None]:
+    """Suspends `hiding_torch` for a user's code, and ends it if that code may need PyTorch."""
+    if was_hidden := _is_torch_hidden():
         del sys.modules["torch"]
+    yield
+    if was_hidden and sys.modules.keys().isdisjoint({"torch", "transformers"}):
+        sys.modules["torch"] = None  # type: ignore[assignment]
 
 
-def _import(source: str) -> ModuleType:
+def _is_torch_hidden() -> bool:
+    return sys.modules.get("torch", sys) is None
+
+
+def _function_in(module: ModuleType, source: str, name: str) -> Callable[..., Any]:
+    if not callable(function := getattr(module, name, None)):
+        functions = [n for n, v in vars(module).items() if inspect.isfunction(v)]
+        raise TaskError(f"{source} has no function {name!r}. {suggest(name, functions)}")
+    return cast(Callable[..., Any], function)
+
+
+def _import(source: str, role: str) -> ModuleType:
     sys.path.insert(0, str(Path.cwd()))
-    if not source.endswith(".py"):
-        return _import_by_name(source)
+    try:
+        return (_import_file if source.endswith(".py") else _import_by_name)(source, role)
+    except SyntaxError as error:
+        where = place(error.filename or source, error.lineno)
+        line = (error.text or "").strip()
+        raise TaskError(f"{where}: {error.msg}.\n    {line}".rstrip()) from None
+
+
+def _import_file(source: str, role: str) -> ModuleType:
     path = Path(source).absolute()
     if not path.is_file():
-        raise TaskError(f"The task's file {source} is not in the job's folder.")
+        raise TaskError(f"The {role}'s file {source} is not in the job's folder.")
     sys.path.insert(0, str(path.parent))
     # Under its own name, so that its neighbours can import it, unless that name is taken.
     name = path.stem if path.stem not in sys.modules else f"quadriga_task_{path.stem}"
@@ -81,9 +114,9 @@ def _import(source: str) -> ModuleType:
     return module
 
 
-def _import_by_name(name: str) -> ModuleType:
+def _import_by_name(name: str, role: str) -> ModuleType:
     missing = TaskError(
-        f"The task's module {name} is neither installed nor in the job's folder. Name a file "
+        f"The {role}'s module {name} is neither installed nor in the job's folder. Name a file "
         f"with its ending, as in task.py:build. For a module: {INSTALL_ADVICE}"
     )
     if name.startswith("."):

@@ -8,7 +8,7 @@ from typing import Any
 from quadriga.train.checkpoints.continuity import data_identity
 from quadriga.train.checkpoints.continuity.data_identity import Identity, change_since
 from quadriga.train.checkpoints.format import Manifest
-from quadriga.train.checkpoints.loading import find_checkpoint, open_weights
+from quadriga.train.checkpoints.loading import find_checkpoint, open_weights, without_copies
 from quadriga.train.checkpoints.store import StoredCheckpoint
 from quadriga.train.core.arrays import Weights
 from quadriga.train.core.gang import Gang
@@ -43,6 +43,7 @@ def manifest_for(plan: Plan, step: int, data: Identity, programs: dict[str, str]
         programs=programs,
         origin=plan.data.train.origin.to_json(plan.spec.batch_size),
         weights_fingerprint=_recorded_fingerprint(plan.task),
+        copies=list(plan.task.copies),
     )
 
 
@@ -152,10 +153,20 @@ def first_weights(
 
     `url` is what `resolve_init_from` returned.
     """
+    own = {name: leaf for name, leaf in leaves.items() if name not in task.copies}
     if url is None:
-        return task_weights(task, layout, leaves)
+        given = task_weights(task, layout, own)
+    else:
+        given = _checkpoint_weights(task, url, layout, own, warn)
+    return {**given, **{copy: given[name] for copy, name in task.copies.items() if name in given}}
+
+
+def _checkpoint_weights(
+    task: Task, url: str, layout: ModelLayout, leaves: Leaves, warn: Callable[[str], None]
+) -> Weights:
     with _blaming_init_from():
-        manifest, weights = find_checkpoint(url)[1], open_weights(url)
+        manifest = find_checkpoint(url)[1]
+        weights = without_copies(open_weights(url), manifest)
         check_task(task, manifest)
     check_stays_saved(task, layout, weights)
     weights = with_left_out(task, layout, weights, manifest.left_out(leaves), leaves)
