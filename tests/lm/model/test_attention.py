@@ -22,24 +22,25 @@ KERNELS = {
 }
 
 
-def by_definition(q, k, v, segments):
+def by_definition(q, k, v, segments, window=None):
     length, group = q.shape[2], q.shape[1] // k.shape[1]
     shared = np.arange(q.shape[1]) // group
-    visible = np.tri(length, dtype=bool)
+    ages = np.subtract.outer(np.arange(length), np.arange(length))
+    visible = (ages >= 0) & (ages < (window or length))
     if segments is not None:
         visible = visible & (segments[:, None, :, None] == segments[:, None, None, :])
     scores = jnp.einsum("bhqf,bhkf->bhqk", q, k[:, shared]) / np.sqrt(q.shape[3])
     return jnp.einsum("bhqk,bhkf->bhqf", jax.nn.softmax(scores, where=visible), v[:, shared])
 
 
-def assert_attends_by_definition(kernel, length, packed, heads=4, kv_heads=2):
+def assert_attends_by_definition(kernel, length, packed, heads=4, kv_heads=2, **window):
     rng = np.random.default_rng(0)
     q, grad = np.float32(rng.normal(size=(2, 2, heads, length, 8)))
     k, v = np.float32(rng.normal(size=(2, 2, kv_heads, length, 8)))
     segments = np.int32(np.sort(rng.integers(0, 3, (2, length)))) if packed else None
 
     def value_and_gradients(function, q, k, v, segments):
-        value, backward = jax.vjp(lambda *parts: function(*parts, segments), q, k, v)
+        value, backward = jax.vjp(lambda *parts: function(*parts, segments, **window), q, k, v)
         return value, backward(grad)
 
     run = jax.jit(value_and_gradients, static_argnums=0)
@@ -50,6 +51,23 @@ def assert_attends_by_definition(kernel, length, packed, heads=4, kv_heads=2):
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_has_the_values_and_gradients_of_the_definition(name, packed):
     assert_attends_by_definition(*KERNELS[name], packed)
+
+
+@pytest.mark.parametrize("packed", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if n == "splash" else n for n in KERNELS]
+)
+def test_a_kernel_keeps_to_a_sliding_window(name, packed):
+    kernel, length = KERNELS[name]
+    assert_attends_by_definition(kernel, length, packed, window=length // 7 + 1)
+
+
+@pytest.mark.parametrize("kernel", [tiled, attention.blocked])
+def test_keys_far_outside_the_window_are_never_read(kernel):
+    q, k, v = np.float32(np.random.default_rng(0).normal(size=(3, 1, 1, 192, 8)))
+    v[:, :, :64] = np.nan
+    found = jax.jit(functools.partial(kernel, window=65))(q, k, v, None)
+    assert np.isfinite(found[:, :, 128:]).all()
 
 
 def test_tiles_of_other_documents_are_never_read():

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from quadriga.lm.model.fused_attention import DOCUMENTS_AT_ONCE, cudnn
 from tests.lm.model.test_attention import by_definition
@@ -8,7 +9,8 @@ from tests.support.language_models import assert_trees_close
 from tests.support.training.accelerators import gpu, pretending
 
 
-def test_cudnns_offsets_are_right_for_grouped_queries_and_any_number_of_documents():
+@pytest.mark.parametrize("window", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_cudnns_offsets_are_right_for_grouped_queries_and_any_number_of_documents(window):
     rng, length = np.random.default_rng(0), 2 * DOCUMENTS_AT_ONCE + 4
     q, grad = jnp.bfloat16(rng.normal(size=(2, 3, 4, length, 8)))
     k, v = jnp.bfloat16(rng.normal(size=(2, 3, 2, length, 8)))
@@ -17,7 +19,7 @@ def test_cudnns_offsets_are_right_for_grouped_queries_and_any_number_of_document
     many = [places // 2, places * 0, np.minimum(places, length - 3)]
 
     def with_gradients(kernel, dtype, segments):
-        value, backward = jax.vjp(lambda *x: kernel(*x, segments), *map(dtype, (q, k, v)))
+        value, backward = jax.vjp(lambda *x: kernel(*x, segments, window), *map(dtype, (q, k, v)))
         return value, backward(dtype(grad))
 
     run = jax.jit(with_gradients, static_argnums=(0, 1))

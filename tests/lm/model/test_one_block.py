@@ -10,7 +10,8 @@ import pytest
 from quadriga.lm import build
 from quadriga.lm.model.attention import attention
 from quadriga.lm.model.config import LoraConfig
-from quadriga.lm.model.transformer import abstract_model, leaf_shapes, rotations
+from quadriga.lm.model.rotary import rotate, rotations
+from quadriga.lm.model.transformer import abstract_model, leaf_shapes
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.tree_paths import named_leaves
 from quadriga.train.step.trainer import Trainer
@@ -63,10 +64,15 @@ def test_the_shared_block_gives_the_gradients_of_blocks_that_are_called_one_by_o
     model = random_model(tiny_config("llama", layers=3))
     tokens, weights = np.arange(6)[None], np.random.default_rng(0).normal(size=(6, 16))
 
+    table = rotations(model.config, model.config.layer_kinds()[0], 6)
+
+    def attend(q, k, v):
+        return attention(rotate(q, table), rotate(k, table), v, None)
+
     def one_by_one(model):
         x = model.embed_tokens(tokens, slice(6))
         for block in model.blocks:
-            x = block(x, rotations(model.config, 6), lambda q, k, v: attention(q, k, v, None))
+            x = block(x, 6, attend)
         return model.final_norm(x)
 
     def value_and_gradient(states):

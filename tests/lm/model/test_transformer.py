@@ -11,7 +11,8 @@ from flax import nnx
 from quadriga.lm import build
 from quadriga.lm.model import transformer
 from quadriga.lm.model.config import TransformerConfig
-from quadriga.lm.model.transformer import Transformer, rotate, rotations
+from quadriga.lm.model.rotary import rotate, rotations
+from quadriga.lm.model.transformer import Transformer
 from quadriga.lm.task import loss
 from quadriga.train.core.precision import computing_in
 from quadriga.train.core.tree_paths import named_leaves
@@ -66,7 +67,8 @@ def test_a_batch_with_nothing_to_predict_has_no_loss_and_no_weight():
 
 
 def test_rotary_angles_stay_exact_in_bfloat16_far_into_the_context():
-    rotation = rotations(tiny_config("llama", head_size=8), 4002)
+    config = tiny_config("llama", head_size=8)
+    rotation = rotations(config, config.layer_kinds()[0], 4002)
     rotated = jax.jit(rotate)(jnp.ones((4002, 8), jnp.bfloat16), rotation)
     angles = np.outer([4000, 4001], 10_000 ** (-np.arange(4) / 4))
     expected = np.hstack([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)])

@@ -38,7 +38,7 @@ def pretending(device):
 _platform = jax.make_user_context("cpu")
 
 
-def _packed(q, k, v, lengths, q_offsets, kv_offsets, scale):
+def _packed(q, k, v, lengths, q_offsets, kv_offsets, params):
     """cuDNN's ragged attention: sequence i starts at element `offsets[i]` of the whole array.
 
     Returns the result, and which positions belong to a sequence.
@@ -54,7 +54,9 @@ def _packed(q, k, v, lengths, q_offsets, kv_offsets, scale):
 
     rows, queries = sequences(q, q_offsets)
     (_, keys), (_, values) = sequences(k, kv_offsets), sequences(v, kv_offsets)
-    mixed = jax.nn.dot_product_attention(queries, keys, values, scale=scale, is_causal=True)
+    window = params["sliding_window_length"]  # It counts the query's own position.
+    options = {"scale": params["scale"], "local_window_size": window and (window - 1, 0)}
+    mixed = jax.nn.dot_product_attention(queries, keys, values, is_causal=True, **options)
     flat = jnp.zeros(q.shape).reshape(-1, *q.shape[2:]).at[rows].set(mixed)
     is_written = jnp.zeros(len(flat), bool).at[rows].set(True).reshape(*q.shape[:2], 1, 1)
     return flat.reshape(q.shape).astype(q.dtype), is_written
@@ -62,14 +64,14 @@ def _packed(q, k, v, lengths, q_offsets, kv_offsets, scale):
 
 def _forward(q, k, v, _bias, lengths, _kv_lengths, q_offsets, kv_offsets, *_, **params):
     assert params["mask_type"] is jax_cudnn.MaskType.PADDING_CAUSAL
-    mixed, is_written = _packed(q, k, v, lengths, q_offsets, kv_offsets, params["scale"])
+    mixed, is_written = _packed(q, k, v, lengths, q_offsets, kv_offsets, params)
     statistics = jnp.zeros((lengths.size, q.shape[2], q.shape[1]))
     return [jnp.where(is_written, mixed, jnp.nan), statistics][: 1 + params["is_training"]]
 
 
 def _backward(q, k, v, _bias, lengths, _kv_lengths, q_offsets, kv_offsets, *rest, **params):
     layout = {"lengths": lengths, "q_offsets": q_offsets, "kv_offsets": kv_offsets}
-    attend = functools.partial(_packed, **layout, scale=params["scale"])
+    attend = functools.partial(_packed, **layout, params=params)
     _, backward, is_written = jax.vjp(attend, q, k, v, has_aux=True)
     return [jnp.where(is_written, grad, jnp.nan) for grad in backward(rest[-1])]
 

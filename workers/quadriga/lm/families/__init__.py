@@ -6,7 +6,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from quadriga.lm.lazy_arrays import transposed
 from quadriga.train.core.arrays import Sliceable, Weights
@@ -15,6 +15,10 @@ from quadriga.wire.errors import InputError, suggest
 Settings = Mapping[str, Any]
 """The fields of a TransformerConfig, by name."""
 
+LayerType = Literal["full_attention", "sliding_attention"]
+
+FULL: Final = "full_attention"
+SLIDING: Final = "sliding_attention"
 HEAD = "lm_head.weight"
 _LEAF_NAME = re.compile(r"(?:blocks/(\d+)/)?(.+)/(\w+)")
 
@@ -24,11 +28,21 @@ class Features:
     """The choices that the transformer offers a family. The defaults are Llama's."""
 
     rotary_positions: bool = True  # Or else learned position embeddings.
+    no_rope_layers: tuple[int, ...] = (1,)  # Repeated over the layers. A 0 is not rotated.
+    layer_types: tuple[LayerType, ...] = (SLIDING,)  # Repeated likewise, if there is a window.
+    sliding_window: int | None = None  # Unless `sliding_window` is set.
+    local_rope: bool = False  # Sliding layers have a theta of their own, and no scaling.
     layer_norm: bool = False  # Or else RMSNorm.
+    zero_centred_norms: bool = False  # A norm multiplies by 1 + its scale.
+    input_norms: bool = True  # Before attention and the MLP.
+    output_norms: bool = False  # After them, before the residual stream.
+    scales_embedding: bool = False  # By the root of the width.
     biases: bool = False
     fused_qkv: bool = False
+    qk_norm_over: Literal["each head", "all heads"] | None = None
     parameter_free_qk_norm: bool = False
     gated_mlp: bool = True
+    fused_gate_up: bool = False
     activation: Literal["silu", "gelu", "relu2"] = "silu"
     ties_embeddings: bool = False  # Unless `tie_embeddings` is set.
     zero_init: bool = False  # Output layers start at zero, and the others at unit gain.

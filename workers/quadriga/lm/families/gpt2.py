@@ -13,7 +13,7 @@ FAMILY = Family(
         activation="gelu",
         ties_embeddings=True,
     ),
-    fixed_args=("kv_heads", "head_size", "rope_theta"),
+    fixed_args=("kv_heads", "head_size", "rope_theta", "sliding_window"),
     class_name="GPT2LMHeadModel",
     setting_keys={
         "vocabulary_size": "vocab_size",

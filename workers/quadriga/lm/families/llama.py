@@ -5,6 +5,7 @@ from quadriga.lm.families import Family, Features
 FAMILY = Family(
     name="llama",
     features=Features(),
+    fixed_args=("sliding_window",),
     class_name="LlamaForCausalLM",
     setting_keys={
         "vocabulary_size": "vocab_size",

@@ -2,6 +2,7 @@
 
 Queries are [batch, head, position, feature]. Keys and values may have fewer heads, each of which
 serves a run of query heads. `segments`, [batch, position], keeps attention within each document.
+With a `window`, a query sees only that many keys, of which its own is the last.
 """
 
 import functools
@@ -23,9 +24,13 @@ _MOST_QUERY_BLOCKS = 8
 _SCORES_AT_ONCE = {"cpu": 2**16, "gpu": 2**28, "tpu": 2**27}
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
+def attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int | None = None
+) -> jax.Array:
     length, head_size = q.shape[2:]
     kernel = choose_kernel(jax.local_devices()[0], q.dtype, length, head_size, segments is not None)
+    if window and window < length:
+        kernel = functools.partial(kernel, window=window)
     return split_by_heads(kernel, q, k, v, segments)
 
 
@@ -37,16 +42,20 @@ def choose_kernel(device: Any, dtype: Any, length: int, head_size: int, is_packe
     return fused_kernel(device, dtype, length, head_size) or plain
 
 
-def whole(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
+def whole(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int | None = None
+) -> jax.Array:
     """Computes all scores at once, which is fastest for a short context."""
     queries, keys, values, documents = _flatten_heads(q, k, v, segments)
     scores = queries @ keys.mT * q.shape[-1] ** -0.5
-    mixed: jax.Array = _masked_softmax(scores, documents) @ values
+    mixed: jax.Array = _masked_softmax(scores, documents, window) @ values
     return mixed.reshape(q.shape).astype(q.dtype)
 
 
-def blocked(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
-    """Takes a few heads at a time, and scores each block of queries only against earlier keys.
+def blocked(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int | None = None
+) -> jax.Array:
+    """Takes a few heads at a time, and scores each block of queries only against keys it sees.
 
     The backward pass computes the scores again, so none are kept.
     """
@@ -58,9 +67,11 @@ def blocked(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None
         queries, keys, values, documents = head
         mixed = []
         for start in range(0, length, block):
-            seen = slice(start + block)
+            seen = slice(max(start - window + 1, 0) if window else None, start + block)
             scores = matmul(queries[start : start + block] * size**-0.5, keys[seen].T)
-            weights = _masked_softmax(scores, None if documents is None else documents[seen])
+            weights = _masked_softmax(
+                scores, None if documents is None else documents[seen], window
+            )
             mixed.append(matmul(weights, values[seen]))
         return jnp.concatenate(mixed)
 
@@ -79,12 +90,16 @@ def _flatten_heads(
     return *parts, None if segments is None else segments.repeat(heads, axis=0)
 
 
-def _masked_softmax(scores: jax.Array, documents: jax.Array | None) -> jax.Array:
+def _masked_softmax(
+    scores: jax.Array, documents: jax.Array | None, window: int | None
+) -> jax.Array:
     """Takes the causal softmax of [..., query, key] scores. The queries are the last positions."""
     queries, keys = scores.shape[-2:]
     # A small mask is fastest as a constant of the program, and a large one would swell it.
     tri: Any = np.tri if keys <= _SHORT_CONTEXT else jnp.tri
     visible = tri(queries, keys, keys - queries, dtype=bool)
+    if window:
+        visible = visible & ~tri(queries, keys, keys - queries - window, dtype=bool)
     if documents is not None:
         visible = visible & _same_document(documents, queries)
     return jax.nn.softmax(jnp.where(visible, scores, MASKED))

@@ -1,10 +1,11 @@
 """The shape of a transformer. docs/researcher/language-model.md says what each setting means."""
 
+import itertools
 import math
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal, NamedTuple
 
-from quadriga.lm.families import Family, Features, architectures, family_of
+from quadriga.lm.families import SLIDING, Family, Features, LayerType, architectures, family_of
 from quadriga.wire.errors import InputError, one_of, suggest
 from quadriga.wire.jobs.schema import Bounds
 
@@ -16,12 +17,28 @@ ALL_LINEAR = "all-linear"
 
 @dataclass(frozen=True, kw_only=True)
 class RopeScaling:
-    """Llama 3's scaling of rotary positions to a longer context, under its own names."""
+    """A scaling of rotary positions to a longer context, under the names of `transformers`."""
 
-    factor: Positive
-    low_freq_factor: Positive
-    high_freq_factor: Positive
-    original_max_position_embeddings: Size
+    rope_type: Literal["linear", "llama3", "longrope", "yarn"] = "llama3"
+    factor: Positive | None = None
+    original_max_position_embeddings: Annotated[int, Bounds(at_least=0)] = 0
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+
+
+class LayerKind(NamedTuple):
+    """All that differs between a model's blocks, apart from their weights."""
+
+    window: int | None
+    """A query sees this many keys, its own included. None means all earlier ones."""
+    rope_theta: float | None
+    """None means no rotary positions."""
+    rope_scaling: RopeScaling | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +77,16 @@ class TransformerConfig:
     norm_epsilon: Positive = 1e-5
     rope_theta: Positive = 10_000.0
     rope_scaling: RopeScaling | None = None
+    rope_local_base_freq: Positive = 10_000.0
+    """The `rope_theta` of the sliding layers, in a family with `local_rope`."""
+    partial_rotary_factor: Positive = 1.0
+    no_rope_layers: tuple[int, ...] = ()
+    """0 for each layer without rotary positions, and 1 for the others. By default the family's."""
+    sliding_window: Size | None = None
+    layer_types: tuple[LayerType, ...] = ()
+    """Which layers have the `sliding_window`, if there is one. By default the family's."""
+    query_pre_attn_scalar: Size = 0
+    """Attention divides its scores by the root of this."""
     qkv_bias: bool = False
     qk_norm: bool = False
     dropout: Annotated[float, Bounds(at_least=0, below=1)] = 0.0
@@ -79,9 +106,12 @@ class TransformerConfig:
         # A gated MLP has three matrices, not two, so 2/3 of the usual width costs the same.
         gated_width = 64 * math.ceil(8 / 3 * self.width / 64)
         tied = features.ties_embeddings if self.tie_embeddings is None else self.tie_embeddings
+        head_size = self.head_size or self.width // self.heads
         derived = {
             "kv_heads": self.kv_heads or self.heads,
-            "head_size": self.head_size or self.width // self.heads,
+            "head_size": head_size,
+            "query_pre_attn_scalar": self.query_pre_attn_scalar or head_size,
+            "sliding_window": self.sliding_window or features.sliding_window,
             "mlp_width": self.mlp_width or (gated_width if features.gated_mlp else 4 * self.width),
             "max_positions": self.max_positions or self.context,
             "tie_embeddings": tied,
@@ -102,6 +132,7 @@ class TransformerConfig:
             "kv_heads": self.kv_heads != self.heads,
             "head_size": self.head_size * self.heads != self.width,
             "rope_theta": self.rope_theta != TransformerConfig.rope_theta,
+            "sliding_window": self.sliding_window is not None,
         }
         for arg in filter(is_changed.__getitem__, self.family.fixed_args):
             others = [name for name, f in architectures().items() if arg not in f.fixed_args]
@@ -137,6 +168,38 @@ class TransformerConfig:
         return self.family.features
 
     @property
+    def qk_norm_over(self) -> Literal["each head", "all heads"] | None:
+        return "each head" if self.qk_norm else self.features.qk_norm_over
+
+    @property
+    def rotary_size(self) -> int:
+        """How many of a head's channels are rotated."""
+        return int(self.head_size * self.partial_rotary_factor)
+
+    @property
+    def max_cached_positions(self) -> int:
+        """The longest text that a key-value cache serves. Beyond it, LongRoPE changes every key."""
+        if self.rope_scaling and self.rope_scaling.rope_type == "longrope":
+            return min(self.rope_scaling.original_max_position_embeddings, self.max_positions)
+        return self.max_positions
+
+    def layer_kinds(self, length: float = math.inf) -> list[LayerKind]:
+        """Gives each block's kind. A window that holds all `length` positions counts as none."""
+        features, size = self.features, self.sliding_window
+        types = itertools.cycle(self.layer_types or features.layer_types)
+        ropes = itertools.cycle(self.no_rope_layers or features.no_rope_layers)
+        kinds = []
+        for layer_type, has_rope in itertools.islice(zip(types, ropes, strict=True), self.layers):
+            window = size if layer_type == SLIDING and size and size < length else None
+            if not (features.rotary_positions and has_rope):
+                kinds.append(LayerKind(window, None, None))
+            elif features.local_rope and layer_type == SLIDING:
+                kinds.append(LayerKind(window, self.rope_local_base_freq, None))
+            else:
+                kinds.append(LayerKind(window, self.rope_theta, self.rope_scaling))
+        return kinds
+
+    @property
     def mlp_matrices(self) -> int:
         return 3 if self.features.gated_mlp else 2
 
@@ -146,11 +209,14 @@ class TransformerConfig:
         q_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
         widths = {"q": q_width, "k": kv_width, "v": kv_width}
         widths = {"qkv": sum(widths.values())} if self.features.fused_qkv else widths
-        hidden = ("gate", "up") if self.features.gated_mlp else ("up",)
+        hidden = dict.fromkeys(
+            ["gate", "up"] if self.features.gated_mlp else ["up"], self.mlp_width
+        )
+        hidden = {"gate_up": sum(hidden.values())} if self.features.fused_gate_up else hidden
         return {
             **{f"attention/{name}": (self.width, size) for name, size in widths.items()},
             "attention/out": (q_width, self.width),
-            **{f"mlp/{name}": (self.width, self.mlp_width) for name in hidden},
+            **{f"mlp/{name}": (self.width, size) for name, size in hidden.items()},
             "mlp/down": (self.mlp_width, self.width),
         }
 
@@ -162,11 +228,12 @@ class TransformerConfig:
 
     @property
     def flops_per_token(self) -> int:
-        """Counts a training step as PaLM's MFU does, with attention over the whole context."""
+        """Counts a training step as PaLM's MFU does, with attention over the window or context."""
         shapes = self.dense_layers
         block = sum(map(math.prod, shapes.values()))
         weights = self.layers * block + self.width * self.vocabulary_size
-        attention = 12 * self.layers * self.heads * self.head_size * self.context
+        keys = sum(kind.window or self.context for kind in self.layer_kinds(self.context))
+        attention = 12 * self.heads * self.head_size * keys
         if not self.lora:
             return 6 * weights + attention
         adapters = self.layers * self.lora.rank * sum(sum(shapes[n]) for n in self.adapted_layers)

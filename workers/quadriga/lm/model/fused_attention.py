@@ -1,5 +1,6 @@
 """The fused attention kernels of GPUs and TPUs. They take the arguments of `attention`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -19,7 +20,7 @@ _GENERATIONS_WITH_OFFSETS = (9, 10)
 _SPLASH_BLOCKS = (128, 512)
 _SPLASH_OUTPUT = "splash_output"
 
-Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None], jax.Array]
+Kernel = Callable[..., jax.Array]
 
 
 def fused_kernel(device: Any, dtype: Any, length: int, head_size: int) -> Kernel | None:
@@ -65,15 +66,18 @@ def split_by_heads(
     return mixed
 
 
-def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
+def cudnn(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int | None = None
+) -> jax.Array:
     """Runs NVIDIA's flash attention, which is told where documents start and skips the rest."""
     if segments is None:
-        return cudnn_with_mask(q, k, v, None)
+        return cudnn_with_mask(q, k, v, None, window)
     if jax.__version_info__ < (0, 12):  # Its offsets are wrong for grouped queries (jax#39521).
         k, v = repeat_heads(q.shape[1], k, v)
     starts = segments[:, 1:] != segments[:, :-1]
     documents = jnp.pad(starts, ((0, 0), (1, 0))).cumsum(axis=1, dtype=jnp.int32)
-    return _by_offsets(tuple(part.swapaxes(1, 2) for part in (q, k, v)), documents).swapaxes(1, 2)
+    qkv = tuple(part.swapaxes(1, 2) for part in (q, k, v))
+    return _by_offsets(window, qkv, documents).swapaxes(1, 2)
 
 
 def cudnn_with_mask(
@@ -81,19 +85,28 @@ def cudnn_with_mask(
     k: jax.Array,
     v: jax.Array,
     segments: jax.Array | None,
+    window: int | None = None,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> jax.Array:
     """Keeps documents apart by a [position, position] mask, for GPUs that take no offsets."""
     mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
+    local = (window - 1, 0) if window else None
+    if window and mask is not None:  # Before 9.10.2, cuDNN takes no window together with a mask.
+        mask, local = mask & ~jnp.tri(q.shape[2], k=-window, dtype=bool), None
     q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
     mixed = jax.nn.dot_product_attention(
-        q, k, v, mask=mask, is_causal=True, implementation=implementation
+        q, k, v, mask=mask, is_causal=True, local_window_size=local, implementation=implementation
     )
     return mixed.swapaxes(1, 2)
 
 
 def splash(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, interpret: bool = False
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array | None,
+    window: int | None = None,
+    interpret: bool = False,
 ) -> jax.Array:
     """Runs Pallas's flash attention for TPUs or, with `interpret`, on any device."""
     # Imported here since Pallas is slow to load.
@@ -103,8 +116,10 @@ def splash(
     # The forward kernel and the two backward ones all take the same blocks.
     names = [f"block_{axis}{kernel}" for axis in ("q", "kv") for kernel in ("", "_dkv", "_dq")]
     blocks: dict[str, Any] = dict.fromkeys(names, math.gcd(length, _SPLASH_BLOCKS[1]))
+    shape = (length, length)
+    mask = pallas.LocalMask(shape, (window - 1, 0), 0) if window else pallas.CausalMask(shape)
     kernel = pallas.make_splash_mha_single_device(
-        pallas.MultiHeadMask([pallas.CausalMask((length, length))] * heads),
+        pallas.MultiHeadMask([mask] * heads),
         block_sizes=pallas.BlockSizes(**blocks),
         residual_checkpoint_name=_SPLASH_OUTPUT,
         interpret=interpret,
@@ -118,27 +133,30 @@ def repeat_heads(heads: int, *parts: jax.Array) -> list[jax.Array]:
     return [part.repeat(heads // part.shape[1], axis=1) for part in parts]
 
 
-@jax.custom_vjp
-def _by_offsets(qkv: tuple[jax.Array, ...], documents: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _by_offsets(window: int | None, qkv: tuple[jax.Array, ...], documents: jax.Array) -> jax.Array:
     """Takes [batch, position, head, feature], and `documents` numbered from 0 in each row.
 
     A row may hold any number of documents, and cuDNN takes a fixed number. So a loop, which most
     batches never enter, takes the further groups of them.
     """
-    return _by_offsets_forward(qkv, documents)[0]
+    return _by_offsets_forward(window, qkv, documents)[0]
 
 
-def _by_offsets_forward(qkv: tuple[jax.Array, ...], documents: jax.Array) -> tuple[jax.Array, Any]:
-    first, backward = jax.vjp(lambda qkv: _one_group(qkv, documents, 0), qkv)
-    mixed = _with_later_groups(first, lambda group: _one_group(qkv, documents, group), documents)
+def _by_offsets_forward(
+    window: int | None, qkv: tuple[jax.Array, ...], documents: jax.Array
+) -> tuple[jax.Array, Any]:
+    attend = functools.partial(_one_group, documents=documents, window=window)
+    first, backward = jax.vjp(lambda qkv: attend(qkv, 0), qkv)
+    mixed = _with_later_groups(first, lambda group: attend(qkv, group), documents)
     return mixed, (backward, qkv, documents)
 
 
-def _by_offsets_backward(saved: Any, grad: jax.Array) -> tuple[Any, None]:
+def _by_offsets_backward(window: int | None, saved: Any, grad: jax.Array) -> tuple[Any, None]:
     backward, qkv, documents = saved
 
     def of_group(group: jax.Array) -> Any:
-        return jax.vjp(lambda qkv: _one_group(qkv, documents, group), qkv)[1](grad)
+        return jax.vjp(lambda qkv: _one_group(qkv, group, documents, window), qkv)[1](grad)
 
     return _with_later_groups(backward(grad), of_group, documents)[0], None
 
@@ -158,7 +176,9 @@ def _with_later_groups(first: Any, of_group: Callable[[Any], Any], documents: ja
     return jax.lax.fori_loop(1, groups.max() + 1, add, first)
 
 
-def _one_group(qkv: tuple[jax.Array, ...], documents: jax.Array, group: Any) -> jax.Array:
+def _one_group(
+    qkv: tuple[jax.Array, ...], group: Any, documents: jax.Array, window: int | None
+) -> jax.Array:
     """Attends within one group of each row's documents. cuDNN writes no other position."""
     numbers = group * DOCUMENTS_AT_ONCE + jnp.arange(DOCUMENTS_AT_ONCE + 1)
     starts = (documents[:, None] < numbers[:, None]).sum(axis=-1, dtype=jnp.int32)
@@ -176,5 +196,6 @@ def _one_group(qkv: tuple[jax.Array, ...], documents: jax.Array, group: Any) -> 
         kv_offsets=offsets,
         scale=q.shape[-1] ** -0.5,
         mask_type=jax_cudnn.MaskType.PADDING_CAUSAL,
+        sliding_window_length=window,
     )
     return mixed

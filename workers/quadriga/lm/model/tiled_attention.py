@@ -1,8 +1,8 @@
 """Flash attention (Dao et al., 2022) in plain JAX, for packed rows on CPUs, in float32.
 
 Rows are cut into tiles of positions. A tile of queries is scored against one tile of keys at a
-time, from the tile in which its first document starts up to its own. So other documents and later
-positions cost nothing, scores stay in the cache, and the program's size is the same at any length.
+time, from the tile in which its first document or its window starts up to its own. So keys that it
+cannot see cost nothing, scores stay in the cache, and the program's size is the same at any length.
 
 A tile is [key head, position, feature]. The queries of all heads that share a key head lie end to
 end in it, so keys are not repeated.
@@ -28,7 +28,9 @@ class _Spans(NamedTuple):
     last: jax.Array
 
 
-def tiled(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
+def tiled(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int | None = None
+) -> jax.Array:
     (batch, heads, length, size), key_heads = q.shape, k.shape[1]
     padding = (0, -length % _TILE)
 
@@ -43,6 +45,8 @@ def tiled(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) 
         segments = jnp.pad(segments, [(0, 0), padding], mode="edge")
         is_start = segments != jnp.roll(segments, 1, axis=1)
         first = jax.lax.cummax(jnp.where(is_start, last, first), axis=1)
+    if window:
+        first = jnp.maximum(first, last - window + 1)
     spans = _Spans(*(jnp.tile(end.reshape(-1, _TILE), heads // key_heads) for end in (first, last)))
     mixed = _attend(cut(q) * size**-0.5, cut(k), cut(v), spans)
     mixed = mixed.reshape(batch, -1, heads, _TILE, size).swapaxes(1, 2)

@@ -10,7 +10,7 @@ import numpy as np
 
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.lm.model.attention import attention
-from quadriga.lm.model.transformer import Transformer, rotations
+from quadriga.lm.model.transformer import Transformer
 from quadriga.lm.tools.stored import open_model
 from quadriga.train.tools.command import run_command
 from quadriga.wire.errors import InputError
@@ -60,7 +60,7 @@ def generate(
 
     Temperature 0 takes the likeliest, and top_k 0 considers all.
     """
-    window = min(model.config.max_positions, len(prompt) + count)
+    window = min(model.config.max_cached_positions, len(prompt) + count)
     leaves, structure = jax.tree.flatten(model)  # A list is quicker to pass for every token.
 
     @functools.partial(jax.jit, donate_argnames="cache")
@@ -96,25 +96,19 @@ def _decode(
     """Computes the logits at position `last`, from a whole window or a cache and one token."""
     window = cache[0][0].shape[2] if cache else len(tokens)
     positions = jnp.array([last]) if cache else jnp.arange(window)
-    rotation = jnp.asarray(rotations(model.config, window))[:, positions]
-    updated: Cache = []
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        if not cache:
-            updated.append((k, v))
-            return attention(q, k, v, None)
-        keys, values = cache[len(updated)]
+    def attend(own: Any, q: jax.Array, k: jax.Array, v: jax.Array, span: int | None) -> Any:
+        if own is None:
+            return attention(q, k, v, None, span), (k, v)
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=last, axis=2)
-        keys, values = put(keys, k), put(values, v)
-        updated.append((keys, values))
+        keys, values = put(own[0], k), put(own[1], v)
         scores = q.reshape(*keys.shape[:2], -1, q.shape[3]) @ keys.mT * q.shape[3] ** -0.5
-        weights: Any = jax.nn.softmax(scores, where=jnp.arange(window) <= last)
-        return jnp.reshape(weights @ values, q.shape)
+        ages = last - jnp.arange(window)
+        weights: Any = jax.nn.softmax(scores, where=(ages >= 0) & (ages < (span or window)))
+        return jnp.reshape(weights @ values, q.shape), (keys, values)
 
-    x = model.embed_tokens(tokens[None], positions)
-    for block in model.blocks:
-        x = block(x, rotation, attend)
-    return model.final_norm(x[0 if cache else last]) @ model.output_kernel(), updated
+    x, updated = model.decode(tokens[None], positions[None], window, attend, cache)
+    return x[0, 0 if cache else last] @ model.output_kernel(), updated
 
 
 def _start_tokens(tokenizer: Tokenizer) -> list[int]:
