@@ -53,6 +53,10 @@ class Tokenizer(abc.ABC):
     def encode_batch(self, texts: Sequence[str]) -> Iterator[Tokens]:
         return map(self.encode, texts)
 
+    def decode_without_special(self, ids: Iterable[int]) -> str:
+        """Decodes as `transformers` does with `skip_special_tokens`."""
+        return self.decode(ids)
+
     def prefix_for(self, text: str, ids: Tokens) -> tuple[int, ...]:
         """Gives the ids to put before a text: none if the text spells out the prefix itself."""
         return ()

@@ -61,6 +61,9 @@ class HfTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._library.decode([int(id_) for id_ in ids], skip_special_tokens=False))
 
+    def decode_without_special(self, ids: Iterable[int]) -> str:
+        return str(self._library.decode([int(id_) for id_ in ids], skip_special_tokens=True))
+
     def find_cut(self, text: str, start: int) -> int | None:
         """Finds a word's end where the text that follows does not change the tokens before."""
         reach = CUT_CONTEXT

@@ -1,5 +1,6 @@
 """A decoder-only transformer: its embedding, its blocks and its output layer."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from quadriga.lm.model.config import LayerKind, TransformerConfig
 from quadriga.lm.model.kernels import matmul
 from quadriga.lm.model.layers import Norm, TransformerBlock, split_along
 from quadriga.lm.model.rotary import positions_in_documents, rotate, rotations
+from quadriga.lm.model.shared_prompts import SharedPrompts
 from quadriga.lm.model.stack import Mix, run_blocks
 from quadriga.train.core.embedding import lookup
 from quadriga.train.core.precision import compute_dtype
@@ -76,10 +78,20 @@ class Transformer(nnx.Module):
             x += table[positions] if isinstance(positions, slice) else lookup(table, positions)
         return x.reshape(-1, self.config.width).astype(compute_dtype())
 
-    def hidden_states(self, tokens: jax.Array, segments: jax.Array | None = None) -> jax.Array:
-        """Gives the hidden states that the output layer reads, as [tokens, width]."""
-        config, length = self.config, tokens.shape[1]
-        positions = slice(length) if segments is None else positions_in_documents(segments)
+    def hidden_states(
+        self,
+        tokens: jax.Array,
+        segments: jax.Array | None = None,
+        *,
+        shared: SharedPrompts | None = None,
+    ) -> jax.Array:
+        """Gives the hidden states that the output layer reads, as [tokens, width].
+
+        A row holds one text, or several as either `segments` or `shared` describes them.
+        """
+        config, slots = self.config, tokens.shape[1]
+        positions = slice(slots) if segments is None else positions_in_documents(segments)
+        length, positions = (shared.longest, shared.positions) if shared else (slots, positions)
         x = self.dropout(self.embed_tokens(tokens, positions))
         stream = None if self.dropout.deterministic else self.dropout.rngs
         keys = None if stream is None else jax.random.split(stream(), config.layers)
@@ -88,12 +100,14 @@ class Transformer(nnx.Module):
         def mix_for(kind: LayerKind) -> Mix:
             # Rotary scores depend only on distance, so these need not restart with each document.
             rotation = rotations(config, kind, length, segments)
-            return lambda q, k, v: attention(
-                rotate(q, rotation), rotate(k, rotation), v, segments, kind.window
-            )
+
+            def mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+                return attention(rotate(q, rotation), rotate(k, rotation), v, segments, kind.window)
+
+            return functools.partial(shared.attend, mix) if shared else mix
 
         def step(block: TransformerBlock, x: jax.Array, mix: Mix, key: Any) -> tuple[Any, None]:
-            return block(x, length, mix, key, remat_mlp=recomputed == "mlp"), None
+            return block(x, slots, mix, key, remat_mlp=recomputed == "mlp"), None
 
         kinds, remat = config.layer_kinds(length), recomputed == "block"
         x, _ = run_blocks(self.blocks, x, keys, step, kinds, mix_for, scan=config.scan, remat=remat)
