@@ -47,7 +47,7 @@ def arcee(tmp_path_factory, monkeypatch):
 def test_a_family_is_told_from_the_others_by_its_settings_and_by_its_config_json(family):
     config = TransformerConfig(vocabulary_size=11, **family.identity)
     assert config.family is family
-    if not family.exported_as:
+    if not (family.exported_as or config.multimodal):
         assert read_settings(write_settings(config), "model") == config
 
 

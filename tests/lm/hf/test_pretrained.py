@@ -28,6 +28,11 @@ LLAMA = {
     "max_position_embeddings": 16,
     "tie_word_embeddings": True,
 }
+MISTRAL = LLAMA | {"model_type": "mistral", "num_key_value_heads": 2}
+GEMMA3 = MISTRAL | {"model_type": "gemma3_text"}
+PHI3 = LLAMA | {"model_type": "phi3"}
+YARN = {"rope_type": "yarn", "factor": 4}
+LONGROPE = {"type": "longrope", "short_factor": [1], "long_factor": [2]}
 GPT2 = {"model_type": "gpt2", "vocab_size": 9, "n_layer": 1, "n_head": 2, "n_embd": 4}
 GPT2 |= {"n_positions": 8}
 SHAPES = {
@@ -60,6 +65,10 @@ def test_both_spellings_of_rotary_settings_give_the_same_model():
     assert (older.rope_theta, older.rope_scaling.factor) == (5e5, 8)
 
 
+def test_yarn_lengthens_the_longest_context_that_a_job_may_ask_for():
+    assert read_settings(LLAMA | {"rope_scaling": YARN}, "m").max_positions == 64
+
+
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
@@ -67,8 +76,8 @@ def test_both_spellings_of_rotary_settings_give_the_same_model():
         (LLAMA | {"hidden_act": "gelu"}, "hidden_act"),
         (LLAMA | {"attention_bias": True}, "attention_bias"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config"),
-        (LLAMA | {"rope_scaling": {"factor": 4, "type": "yarn"}}, "rope_scaling.rope_type"),
-        (LLAMA | {"rope_scaling": {"rope_type": "yarn", "type": "default"}}, "rope_type"),
+        (LLAMA | {"rope_scaling": {"factor": 4, "type": "dynamic"}}, "rope_scaling.rope_type"),
+        (LLAMA | {"rope_scaling": {"rope_type": "dynamic", "type": "default"}}, "rope_type"),
         (LLAMA | {"sliding_window": 8}, "sliding_window"),
         (LLAMA | {"model_type": "qwen2", "hidden_act": "relu"}, "hidden_act"),
         (LLAMA | {"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
@@ -76,7 +85,29 @@ def test_both_spellings_of_rotary_settings_give_the_same_model():
         (GPT2 | {"hidden_size": 8}, "hidden_size"),
         (GPT2 | {"rope_theta": 5e5}, "rope_theta"),
         (LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        (LLAMA | {"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        (LLAMA | {"use_sliding_window": True}, "use_sliding_window"),
+        (LLAMA | {"rope_scaling": {"type": "yarn"}}, "rope_scaling.factor"),
+        (LLAMA | {"rope_scaling": YARN | {"mscale": 0.7}}, "rope_scaling.mscale"),
+        (LLAMA | {"rope_scaling": YARN | {"truncate": False}}, "rope_scaling.truncate"),
+        (MISTRAL | {"layer_types": ["chunked_attention"]}, "layer_types"),
+        (MISTRAL | {"layer_types": ["full_attention"] * 2}, "layer_types has 2 values for 1"),
+        (MISTRAL | {"sliding_window": 0}, "sliding_window"),
+        (MISTRAL | {"model_type": "smollm3", "no_rope_layer_interval": 0}, "layer_interval"),
+        (MISTRAL | {"model_type": "smollm3", "mlp_bias": True}, "mlp_bias"),
+        (MISTRAL | {"model_type": "olmo2", "clip_qkv": 8}, "clip_qkv"),
+        (PHI3 | {"partial_rotary_factor": 0.5}, "partial_rotary_factor rotates 1 "),
+        (PHI3 | {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.rope_type"),
+        (PHI3 | {"rope_scaling": LONGROPE | {"long_factor": [1, 2]}}, "long_factor has 2 values"),
+        (PHI3 | {"rope_scaling": LONGROPE | {"long_mscale": 1.2}}, "rope_scaling.long_mscale"),
+        (GEMMA3 | {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        (GEMMA3 | {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        (GEMMA3 | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA3 | {"hidden_activation": "gelu"}, "hidden_activation"),
+        (GEMMA3 | {"sliding_window": None}, "sliding_window"),
+        (GEMMA3 | {"rope_parameters": {"rope_theta": 5e5}}, "rope_parameters"),
+        (GEMMA3 | {"rope_parameters": {"sliding_attention": YARN}}, "sliding_attention.rope_type"),
+        ({"model_type": "gemma3"}, "text_config"),
+        ({"model_type": "gemma3", "text_config": GEMMA3 | {"attention_bias": 1}}, "attention_bias"),
         (LLAMA | {"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "layer_types"),
         (LLAMA | {"never_heard_of": 3}, "never_heard_of"),
         (LLAMA | {"hidden_size": None}, "hidden_size"),

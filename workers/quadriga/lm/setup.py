@@ -53,6 +53,7 @@ class ModelArgs:
     scan: bool = False
     remat: bool | None = None
     _: KW_ONLY
+    sliding_window: int | None = None
     lora: Mapping[str, Any] | None = None
     adapter: str | os.PathLike[str] | None = None
 

@@ -53,6 +53,7 @@ class Family:
     """What a family of models computes, and how `transformers` stores one."""
 
     name: str  # Its `args.architecture`, and the `model_type` of its config.json.
+    renamed_type: str | None = None  # Its `model_type`, if that is not its name.
     features: Features
     fixed_args: tuple[str, ...] = ()  # Those that a job may not change from their defaults.
     stored_as: Settings = field(default_factory=dict)  # If it is a variant of another architecture.
@@ -61,6 +62,8 @@ class Family:
     class_name: str
     setting_keys: Mapping[str, str]  # The key in config.json for each of our settings.
     defaults: Settings = field(default_factory=dict)  # For the keys that a config.json leaves out.
+    # Removes from config.json the keys that only this family has, and gives them as our settings.
+    take_settings: Callable[[dict[str, Any]], Settings] = lambda _: {}
     supported_values: Mapping[str, tuple[Any, ...]]  # For keys that we have no setting for.
     ignored_keys: tuple[str, ...] = ()
     exported_keys: Callable[[Settings], dict[str, Any]]  # What else an export's config.json says.
@@ -68,8 +71,14 @@ class Family:
     body_prefix: str  # It opens every tensor's name but the head's.
     blocks_name: str
     module_names: Mapping[str, str]
+    current_name: Callable[[str], str] = lambda name: name  # Of a tensor in an older file.
+    unused_modules: str | None = None  # A regular expression for those that text does not reach.
     transposes_kernels: bool = True  # PyTorch's Linear stores [output, input].
     exported_weights: Callable[[Weights, Settings], Weights] = lambda weights, _: weights
+
+    @property
+    def model_type(self) -> str:
+        return self.renamed_type or self.name
 
     @property
     def identity(self) -> Settings:
@@ -88,6 +97,20 @@ class Family:
         """Converts one of our leaves to the way round that `transformers` stores it, or back."""
         is_linear = leaf == "head/kernel" or (leaf.endswith("/kernel") and self.transposes_kernels)
         return transposed(array) if is_linear else array
+
+
+def take_count(keys: dict[str, Any], key: str, default: int, at_least: int = 1) -> int:
+    """Removes a whole number from the keys of a config.json."""
+    if (value := keys.pop(key, None)) is None:
+        return default
+    if not isinstance(value, int) or value < at_least:
+        raise InputError(f"{key} is {value!r}. It must be a whole number from {at_least} up.")
+    return value
+
+
+def layer_numbers(keys: Settings) -> range:
+    """Numbers the layers of a config.json from 1."""
+    return range(1, take_count(dict(keys), "num_hidden_layers", 0) + 1)
 
 
 @functools.cache

@@ -148,6 +148,7 @@ def write_settings(config: TransformerConfig, base: Base) -> dict[str, Any]:
         "r": config.lora.rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "target_modules": _targets(config, config.adapted_layers),
+        **({"exclude_modules": unused} if (unused := config.family.unused_modules) else {}),
         "fan_in_fan_out": not config.family.transposes_kernels,
         "bias": "none",
         "inference_mode": True,

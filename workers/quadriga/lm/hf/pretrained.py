@@ -56,8 +56,12 @@ def pretrained_weights(model: str, config: TransformerConfig) -> Weights:
             f"{model} has an {ADAPTER_SETTINGS}, whose weights transformers would add to the "
             "model's. Move the adapter to a folder of its own, and name that as args.adapter."
         )
-    stored = open_tensors(model, weight_files(model))
-    _refuse_any(model, "has tensors under two names", [n for n in stored if prefix + n in stored])
+    found = open_tensors(model, weight_files(model))
+    used = [name for name in found if not re.fullmatch(family.unused_modules or "", name)]
+    stored = {family.current_name(name): found[name] for name in used}
+    twice = [name for name in stored if prefix + name in stored]
+    twice += [name for name in used if name != family.current_name(name) in found]
+    _refuse_any(model, "has tensors under two names", twice)
     tensors: dict[str, Sliceable] = {
         name if name == HEAD else prefix + name.removeprefix(prefix): tensor
         for name, tensor in stored.items()

@@ -3,12 +3,21 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
-from quadriga.lm.families import SLIDING, Family, Features, LayerType, architectures, family_of
+from quadriga.lm.families import (
+    FULL,
+    SLIDING,
+    Family,
+    Features,
+    LayerType,
+    architectures,
+    family_of,
+)
 from quadriga.wire.errors import InputError, one_of, suggest
 from quadriga.wire.jobs.schema import Bounds
 
+T = TypeVar("T")
 Size = Annotated[int, Bounds(at_least=1)]
 Positive = Annotated[float, Bounds(above=0)]
 
@@ -89,6 +98,8 @@ class TransformerConfig:
     """Attention divides its scores by the root of this."""
     qkv_bias: bool = False
     qk_norm: bool = False
+    multimodal: bool = False
+    """Whether it is the text model of a larger one, whose names its LoRA adapters then take."""
     dropout: Annotated[float, Bounds(at_least=0, below=1)] = 0.0
     scan: bool = False
     remat: bool | None = None
@@ -183,13 +194,20 @@ class TransformerConfig:
             return min(self.rope_scaling.original_max_position_embeddings, self.max_positions)
         return self.max_positions
 
+    @property
+    def all_layer_types(self) -> list[LayerType]:
+        types = self.layer_types or self.features.layer_types
+        return _repeated(types if self.sliding_window else (FULL,), self.layers)
+
+    @property
+    def rotated_layers(self) -> list[int]:
+        return _repeated(self.no_rope_layers or self.features.no_rope_layers, self.layers)
+
     def layer_kinds(self, length: float = math.inf) -> list[LayerKind]:
         """Gives each block's kind. A window that holds all `length` positions counts as none."""
         features, size = self.features, self.sliding_window
-        types = itertools.cycle(self.layer_types or features.layer_types)
-        ropes = itertools.cycle(self.no_rope_layers or features.no_rope_layers)
         kinds = []
-        for layer_type, has_rope in itertools.islice(zip(types, ropes, strict=True), self.layers):
+        for layer_type, has_rope in zip(self.all_layer_types, self.rotated_layers, strict=True):
             window = size if layer_type == SLIDING and size and size < length else None
             if not (features.rotary_positions and has_rope):
                 kinds.append(LayerKind(window, None, None))
@@ -238,3 +256,7 @@ class TransformerConfig:
             return 6 * weights + attention
         adapters = self.layers * self.lora.rank * sum(sum(shapes[n]) for n in self.adapted_layers)
         return 4 * weights + 6 * adapters + attention  # A frozen matrix takes no gradient.
+
+
+def _repeated(pattern: tuple[T, ...], count: int) -> list[T]:
+    return list(itertools.islice(itertools.cycle(pattern), count))

@@ -106,7 +106,8 @@ def _write_adapter(stored: StoredModel, folder: Path, dtype: str) -> None:
 
 
 def _write(stored: StoredModel, folder: Path, dtype: str) -> None:
-    config, family, tokenizer = stored.config, stored.config.family, stored.tokenizer
+    config = dataclasses.replace(stored.config, multimodal=False)  # Only the text model is here.
+    family, tokenizer = config.family, stored.tokenizer
     tokenizer.save(folder)
     kept = generation.completed(stored.generation)
     described = settings.write_settings(config) | kept.config | {"torch_dtype": dtype}
