@@ -1,0 +1,1 @@
+"""The batched sampler, which continues prompts with a key-value cache."""
