@@ -13,6 +13,8 @@ from quadriga.wire.storage import Folder, copy_file
 INDEX = "index.txt"
 PARENT = "parent"
 """In a fork that inherits no checkpoint, this folder has a later one's manifest, for its shapes."""
+PRECOMPUTED = "precomputed"
+"""This folder has values for each example, in files whose names say what they hold."""
 _MANIFEST, _DAMAGE_NOTE = "quadriga.json", "DAMAGED.txt"
 _CHECKPOINT = re.compile(r"step-(\d+)-attempt-(\d+)")
 _SEGMENT = re.compile(r"attempt-(\d+)-steps-(\d+)-(\d+)\D.*")
@@ -86,6 +88,9 @@ def _inherit(source: Inheritance, target: str) -> list[Copied]:
         # Pruning removes the manifest first, so if that is still there at the end, all was.
         for name in [*(name for name in files if name != _MANIFEST), _MANIFEST]:
             _copy(source, f"{saved.name}/{name}", f"{copy.path}/{name}")
+    for name in (parent / PRECOMPUTED).names():
+        if not name.startswith("."):  # Else it is still being written.
+            _copy(source, f"{PRECOMPUTED}/{name}", f"{target}/{PRECOMPUTED}/{name}")
     if chosen:
         for journal in _JOURNALS:
             names = (parent / journal).names()

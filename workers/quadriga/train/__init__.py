@@ -9,6 +9,7 @@ from quadriga.train.core.metrics import Max, Mean, Metric, Min, Perplexity, Sum
 from quadriga.train.core.mixture import Mixture
 from quadriga.train.core.norms import layer_norms, tree_norm
 from quadriga.train.core.precision import compute_dtype
+from quadriga.train.core.precomputed import Precomputed
 from quadriga.train.core.task import Task
 from quadriga.train.run.fit import fit
 from quadriga.train.run.fit_result import FitResult
@@ -23,6 +24,7 @@ __all__ = [
     "Min",
     "Mixture",
     "Perplexity",
+    "Precomputed",
     "Sum",
     "Task",
     "TaskError",

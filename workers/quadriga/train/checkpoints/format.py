@@ -48,6 +48,8 @@ class Manifest:
     """The checkpoint whose weights a `fit` began with. For a job, the coordinator knows it."""
     weights_fingerprint: str = ""
     """That of the task's `weights`, if the checkpoint leaves its frozen leaves to them."""
+    first_model: dict[str, Any] = field(default_factory=dict)
+    """For `Precomputed` data, the weights that the job started from, as a `FirstModel`."""
     copies: list[str] = field(default_factory=list)
     """The leaves that keep others' first values, which only the job itself has a use for."""
 
@@ -77,6 +79,7 @@ _LATER_FIELDS = (
     "evaluated_step",
     "init_from",
     "weights_fingerprint",
+    "first_model",
     "copies",
 )
 

@@ -37,6 +37,9 @@ class Observer:
     def on_event(self, event: job_pb2.JobEvent) -> None:
         """Something that the user should know of, such as a warning or a spike of the loss."""
 
+    def on_note(self, text: str) -> None:
+        """A line for the log, about long work that is no step."""
+
     def before_save(self, step: int) -> None:
         """A checkpoint is about to be written. Raising OSError makes that save fail."""
 

@@ -67,6 +67,9 @@ class Reporter(Observer):
             self._send_alerts()
             self.send(job_event=event)
 
+    def on_note(self, text: str) -> None:
+        print(text, flush=True)
+
     def on_save(self, saved: trainer_pb2.Saved) -> None:
         self.send(saved=saved)
 

@@ -87,6 +87,9 @@ class Recorder(Observer):
         else:
             self._print(event.message)
 
+    def on_note(self, text: str) -> None:
+        self._print(text)
+
     def on_save(self, saved: trainer_pb2.Saved) -> None:
         self.result.checkpoint = saved.checkpoint.path
         self.result.best_checkpoint = saved.best_checkpoint.path or None

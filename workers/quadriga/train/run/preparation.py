@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import NoReturn
 
-from quadriga.train.checkpoints.continuity import metadata, same_training
+from quadriga.train.checkpoints.continuity import first_model, metadata, same_training
 from quadriga.train.checkpoints.continuity.data_succession import following_plain_data
+from quadriga.train.checkpoints.continuity.first_model import FirstModel
 from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.resuming import Restored, claim_together, newest_sound, reading
 from quadriga.train.checkpoints.saver import checkpoint_message
@@ -25,6 +26,7 @@ from quadriga.train.reporting.observer import Observer
 from quadriga.train.run import eval_checks, legs, lint
 from quadriga.train.run.assignment import Attempt
 from quadriga.train.run.early_stopping import has_stopped
+from quadriga.train.run.precomputing import Precomputing, precomputes
 from quadriga.train.run.stop_request import StopRequest
 from quadriga.train.run.streaming import Streaming
 from quadriga.train.step.multi_step import most_steps_per_dispatch
@@ -81,11 +83,9 @@ class Preparation:
         streaming.start(stored, self._warn, on_progress, is_fork=takes_over)
         most_steps = most_steps_per_dispatch(plan, self.gang.devices[0].platform, self.gang.size)
         trainer = Trainer(plan, initial, self.gang.devices, most_steps, self.attempt.programs)
-        source = ""
-        if restored:
-            self._load(trainer, restored, takes_over)
-        else:
-            source = self._start(trainer, initial)
+        steps = range(step + 1, (leg.replay_until or plan.spec.steps) + 1)
+        source, first = self._place_state(trainer, initial, restored, takes_over, steps)
+        manifest = replace(manifest, first_model=asdict(first) if first else {})
         if self.attempt.is_fit:
             manifest = replace(manifest, init_from=stored.manifest.init_from if stored else source)
         return Prepared(trainer, streaming, store, stored, takes_over, manifest, source)
@@ -177,6 +177,38 @@ class Preparation:
                 self._warn(warning)
         return metadata.manifest_for(plan, stored.id.step if stored else 0, data, programs)
 
+    def _place_state(
+        self,
+        trainer: Trainer,
+        initial: InitialModel,
+        restored: Restored | None,
+        takes_over: bool,
+        steps: range,
+    ) -> tuple[str, FirstModel | None]:
+        """Starts or restores the state, and fills in any `Precomputed` data for these `steps`.
+
+        Returns the checkpoint that `init_from` has led to, and the model that such data is from.
+        """
+        plan, gang, attempt = trainer.plan, self.gang, self.attempt
+        work = Precomputing(trainer, gang, self.caller, attempt.location, attempt.programs, steps)
+        source, first = "", None
+        if restored:
+            if precomputes(plan) and (recorded := restored.stored.manifest.first_model):
+                # Before the state is loaded, so that the devices never hold both models.
+                first = known = FirstModel(**recorded)
+                work.run(
+                    known, lambda: first_model.remade(known, plan, initial, trainer.mesh, gang)
+                )
+            self._load(trainer, restored, takes_over)
+            checkpoint, given = restored.stored.folder.url, set(trainer.state.model)
+        else:
+            source, given = self._start(trainer, initial)
+            checkpoint = source
+        if precomputes(plan) and not first:  # A fork of a job without such data starts here.
+            first = first_model.describe(trainer.state.model, given, checkpoint, plan.spec)
+            work.run(first, lambda: trainer.state.model)
+        return source, first
+
     def _load(self, trainer: Trainer, restored: Restored, takes_over: bool) -> None:
         folder, manifest = restored.stored.folder, restored.stored.manifest
         plan, saved = trainer.plan, restored.state["model"]
@@ -191,8 +223,9 @@ class Preparation:
             else:
                 trainer.load(state, folder.url, manifest.job.get("precision"))
 
-    def _start(self, trainer: Trainer, initial: InitialModel) -> str:
-        """Makes the first state. Returns the checkpoint that `init_from` has led to, if any."""
+    def _start(self, trainer: Trainer, initial: InitialModel) -> tuple[str, set[str]]:
+        """Makes the first state. Returns the checkpoint that `init_from` has led to, if any, and
+        the leaves that did not come from `init`."""
         plan, layout = trainer.plan, trainer.plan.model.layout
         source = metadata.resolve_init_from(plan.spec, self.gang)
         with reading(Folder.at(source)) if source else contextlib.nullcontext():
@@ -201,7 +234,7 @@ class Preparation:
                 self._warn(note)
             self.on_weights(given)
             trainer.start(self.gang, given)
-        return source or ""
+        return source or "", set(given)
 
 
 def _check_new_code(plan: Plan, initial: InitialModel) -> list[str]:

@@ -19,6 +19,7 @@ from quadriga.train.data.fields import HostBatch
 from quadriga.train.data.loader import DataLoader, ModelAt, lay_out
 from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
+from quadriga.train.data.sources.precomputed import PrecomputedSource
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.fsdp import WeightGatherer
 from quadriga.train.parallel.mesh import DeviceMesh
@@ -69,7 +70,7 @@ class EvalCall(NamedTuple):
     metrics: list[Metrics]
     """By microbatch."""
     collected: dict[str, Any]
-    """Arrays with a row for each example. Only the first host has them."""
+    """Arrays with a row for each example."""
     should_stop: bool
     """Whether any host asked to stop."""
 
@@ -113,8 +114,10 @@ class Evaluator:
         collects: bool = False,
         programs: ProgramCache | None = None,
     ) -> None:
-        """`name` is the evaluation set's. Unless it `collects`, `Collect` is not computed."""
-        self._label, self._collects = eval_label(name), collects
+        """`name` is the evaluation set's. `Collect` is computed if it `collects`, or the data is
+        `Precomputed`."""
+        self._label = eval_label(name)
+        self._collects = collects or isinstance(loader.source, PrecomputedSource)
         self.loader, self._objective, self._mesh = loader, objective, mesh
         size, devices = loader.microbatching.microbatch_size, loader.microbatching.devices
         examples = loader.source.size or 0
@@ -132,10 +135,14 @@ class Evaluator:
         model_at: ModelAt | None = None,
         wants_stop: Callable[[], bool] = bool,
         read_threads: int = 1,
+        *,
+        on_every_host: bool = False,
     ) -> Iterator[EvalCall]:
+        """Only the first host gets what is collected, unless it is wanted `on_every_host`."""
         loader, ranks = self.loader, self._mesh.data_ranks
         read = functools.partial(_rows_of, loader, self._label, ranks, step, model_at)
-        previous, keeps_rows = None, self._mesh.devices[0].process_index == jax.process_index()
+        previous = None
+        keeps_rows = on_every_host or self._mesh.devices[0].process_index == jax.process_index()
         with contextlib.closing(loader.ahead(read, self.batches, read_threads)) as reads:
             for batch, rows in zip(self.batches, reads, strict=True):
                 offsets = [0 if batch.is_remainder else rank for rank in ranks]
@@ -148,6 +155,11 @@ class Evaluator:
                 previous = running
         if previous:
             yield _fetch(*previous, keeps_rows)
+
+    def collect(self, leaves: Leaves, rows: HostBatch) -> dict[str, Any]:
+        """Starts on one microbatch for each device. Gives arrays of [device, example, ...]."""
+        scalars = np.zeros((len(self._mesh.data_ranks), 3), np.int32)
+        return dict(self._whole(leaves, self._mesh.shard((rows, scalars))).collected)
 
     def _compile(self, local_axis: str | None) -> Any:
         body, mesh = functools.partial(self._evaluate, local_axis), self._mesh

@@ -83,7 +83,7 @@ class Trainer:
         """By length, the steps that an earlier attempt compiled."""
         self._compiling: Future[None] | None = None
         objective, collects = plan.model.objective, plan.task.on_eval_takes("outputs")
-        self._evaluators = {
+        self.evaluators = {
             name: Evaluator(
                 objective,
                 data,
@@ -200,7 +200,7 @@ class Trainer:
 
     def evaluate(self, name: str, step: int, wants_stop: Callable[[], bool]) -> Iterator[EvalCall]:
         """Goes through the evaluation set of this name."""
-        evaluator, leaves = self._evaluators[name], self.state.eval_model
+        evaluator, leaves = self.evaluators[name], self.state.eval_model
         model_at = self._model_at(leaves) if evaluator.loader.needs_model else None
         with explained():
             yield from evaluator.run(

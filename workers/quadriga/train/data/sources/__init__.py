@@ -1,5 +1,6 @@
 """The kinds of data that a task may give. To add one, add a module here with a `Source` in it."""
 
+import dataclasses
 import importlib
 import inspect
 import itertools
@@ -8,6 +9,7 @@ from typing import Any
 
 from quadriga.train.core.errors import TaskError
 from quadriga.train.core.mixture import Mixture, sources_read
+from quadriga.train.core.precomputed import Precomputed
 from quadriga.train.core.task import Task
 from quadriga.train.data.fields import Fields
 from quadriga.train.data.sources.base import Source
@@ -18,6 +20,13 @@ def open_source(task: Task, label: str) -> Source:
     """Opens the task's data. The task's loss decides which of its fields are read."""
     data = task.data_at(label)
     _refuse_shared_streams(task)
+    if _mixes_precomputed(data):
+        raise TaskError(
+            f"{task.defined_at}: {label} combines Precomputed with a Mixture, which is not "
+            "supported. Join the examples into one data set."
+        )
+    if isinstance(data, Precomputed):
+        data = dataclasses.replace(data, data=_open(task, label, data.data))
     if isinstance(data, Mixture):
         if label != "train_data":
             raise TaskError(
@@ -47,6 +56,12 @@ def _open(task: Task, label: str, data: Any) -> Source:
     if source.size == 0:
         raise TaskError(f"{task.defined_at}: {label} has no examples.")
     return source
+
+
+def _mixes_precomputed(data: Any) -> bool:
+    if isinstance(data, Mixture):
+        return any(isinstance(source, Precomputed) for source in data.sources.values())
+    return isinstance(data, Precomputed) and isinstance(data.data, Mixture)
 
 
 def _refuse_shared_streams(task: Task) -> None:

@@ -1,0 +1,178 @@
+"""Fills in `Precomputed` data before an attempt's first step.
+
+Training examples are evaluated in the microbatches, and at the length, of the step that first
+takes them. Those do not depend on the devices or on restarts, so neither do the values.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from quadriga.train.checkpoints.continuity.first_model import FirstModel
+from quadriga.train.checkpoints.resuming import reading
+from quadriga.train.checkpoints.tables import read_table, table_name, write_table
+from quadriga.train.core.errors import TaskError, explained, last_line_of
+from quadriga.train.core.gang import Gang
+from quadriga.train.data.loader import DataLoader
+from quadriga.train.data.shuffle import Indices
+from quadriga.train.data.sources.precomputed import PrecomputedSource, Table
+from quadriga.train.models.layout import Leaves
+from quadriga.train.planning.plan import Plan
+from quadriga.train.reporting.observer import Observer
+from quadriga.train.step.evaluation import Evaluator
+from quadriga.train.step.program_cache import ProgramCache
+from quadriga.train.step.trainer import Trainer
+from quadriga.v1 import trainer_pb2
+from quadriga.wire.errors import InputError
+from quadriga.wire.storage import Folder
+
+SAVE_EVERY_SECONDS = 30.0
+_SIGN_OF_LIFE_SECONDS = 0.5
+
+_Part = tuple[Indices, np.ndarray]
+"""Some examples, and their values."""
+
+
+def precomputes(plan: Plan) -> bool:
+    loaders = (plan.data.train, *plan.data.eval_sets.values())
+    return any(isinstance(loader.source, PrecomputedSource) for loader in loaders)
+
+
+@dataclass
+class Precomputing:
+    """Every rank calls `run` at the same point, and ends up with the same values."""
+
+    trainer: Trainer
+    gang: Gang
+    observer: Observer
+    root: Folder | None
+    programs: ProgramCache | None
+    steps: range
+    """Those that this attempt is to take."""
+    _compile_seconds: float = field(default=0.0, init=False)
+
+    def run(self, first: FirstModel, make_model: Callable[[], Leaves]) -> None:
+        """Calls `make_model` only if the job's folder lacks some value."""
+        data = self.trainer.plan.data
+
+        @functools.cache
+        def model(name: str) -> Leaves:
+            try:
+                return make_model()
+            except InputError as error:
+                raise InputError(
+                    f"The job now takes examples whose {name!r} has yet to be computed, with the "
+                    f"weights that it started from. {error} Put those back, or start a new job."
+                ) from error
+
+        if isinstance(source := data.train.source, PrecomputedSource):
+            table, file = self._open(data.train, source, first)
+            parts = self._of_training(source.field, table, functools.partial(model, source.field))
+            self._fill(source, table, file, parts)
+        for name, loader in data.eval_sets.items():
+            if isinstance(source := loader.source, PrecomputedSource):
+                table, file = self._open(loader, source, first)
+                is_whole = table.is_known.all()
+                parts = () if is_whole else self._of_set(name, source.field, table, model)
+                self._fill(source, table, file, parts)
+
+    def _open(
+        self, loader: DataLoader, source: PrecomputedSource, first: FirstModel
+    ) -> tuple[Table, str]:
+        like, size = self.trainer.plan.data.sample.get(source.field), source.size or 0
+        like = loader.microbatch(1, 0, None)[source.field] if like is None else like
+        table = Table(np.zeros((size, *like.shape[1:]), like.dtype), np.zeros(size, bool))
+        made_of = source.label, source.field, source.fingerprint, table.values.shape
+        file = table_name(*first.identity, *made_of, str(like.dtype))
+        if self.root and self.gang.is_leader:
+            with reading(self.root):
+                table = read_table(self.root, file, table)
+        return Table(*(np.array(x) for x in self.gang.broadcast_from_leader(table))), file
+
+    def _fill(
+        self, source: PrecomputedSource, table: Table, file: str, parts: Iterable[_Part]
+    ) -> None:
+        """Saves as it goes, since a long pass may be preempted, and shows that it is no hang."""
+        before, self._compile_seconds = int(table.is_known.sum()), 0.0
+        began = saved_at = told_at = time.monotonic()
+
+        def save() -> None:
+            count, seconds = int(table.is_known.sum()) - before, time.monotonic() - began
+            if not (count and self.gang.is_leader):
+                return
+            if self.root:
+                with contextlib.suppress(OSError):  # The next attempt would compute them again.
+                    write_table(self.root, file, table)
+            compiling = self._compile_seconds
+            after = f", after {compiling:.1f} s of compiling" if compiling else ""
+            self.observer.on_note(
+                f"Computed {source.field} for {count:,} examples of {source.label} in "
+                f"{seconds - compiling:.1f} s{after}."
+            )
+
+        with explained():
+            for indices, values in parts:
+                table.add(indices, values)
+                if (now := time.monotonic()) - told_at >= _SIGN_OF_LIFE_SECONDS:
+                    self.observer.on_phase(trainer_pb2.PHASE_PREPARING)
+                    told_at = now
+                if now - saved_at >= SAVE_EVERY_SECONDS:
+                    save()
+                    saved_at = time.monotonic()
+        save()
+        source.table = table
+
+    def _of_training(self, name: str, table: Table, model: Callable[[], Leaves]) -> Iterator[_Part]:
+        """Yields each step that takes an example for the first time."""
+        trainer, plan = self.trainer, self.trainer.plan
+        loader, mesh, sizes = plan.data.train, trainer.mesh, plan.parallel.microbatching
+        collectives, lengths = plan.model.has_collectives, set()
+        evaluator = Evaluator(
+            plan.model.objective, loader, mesh, collectives, "train_data", programs=self.programs
+        )
+        missing = np.count_nonzero(~table.is_known)
+        for step in self.steps:
+            if not missing:
+                return
+            indices = np.concatenate([loader.indices(step, i) for i in range(sizes.microbatches)])
+            if not (new := np.unique(indices[~table.is_known[indices]]).size):
+                continue
+            missing -= new
+            rows = loader.step_rows(mesh.data_ranks, plan.data.sample, step)
+            if self.gang.size > 1 and loader.padding:
+                rows = trainer.at_common_length(rows, self.gang)
+            rounds = []
+            for index in range(min(sizes.per_device, sizes.microbatches)):
+                leaves, own = model(), {n: x[:, index : index + 1] for n, x in rows.items()}
+                began = time.monotonic()
+                collected = evaluator.collect(leaves, own)
+                if (length := trainer.length_of(rows)) not in lengths:
+                    lengths.add(length)
+                    self._compile_seconds += time.monotonic() - began
+                rounds.append(self._checked(collected, name, table, leading_axes=2))
+            by_device = np.stack(rounds, axis=1)
+            yield indices, by_device.reshape(-1, *table.values.shape[1:])[: len(indices)]
+
+    def _of_set(
+        self, set_name: str, name: str, table: Table, model: Callable[[str], Leaves]
+    ) -> Iterator[_Part]:
+        start, evaluator = 0, self.trainer.evaluators[set_name]
+        for call in evaluator.run(model(name), step=0, on_every_host=True):
+            values = self._checked(call.collected, name, table, leading_axes=1)
+            yield np.arange(start, start := start + len(values)), values
+
+    def _checked(
+        self, collected: Mapping[str, Any], name: str, table: Table, leading_axes: int
+    ) -> np.ndarray:
+        values, shape = collected.get(name), table.values.shape[1:]
+        if not hasattr(values, "shape") or np.shape(values)[leading_axes:] != shape:
+            raise TaskError(
+                f"{last_line_of(self.trainer.plan.task.loss)}: the field {name!r} is Precomputed, "
+                f"so aux needs a Collect of that name, with the shape {shape} for each example."
+            )
+        return np.asarray(values)
