@@ -47,7 +47,7 @@ def lowered_step(records, platform, strategy, device=None, **model):
     spec = parse_spec({"task": "lm", "steps": 1, "batch_size": 4, "precision": "bfloat16"} | keys)
     sizes = {"layers": LAYERS, "heads": 4, "width": 64, "context": CONTEXT}
     with pretending(device or PLATFORMS[platform]), warnings.catch_warnings(action="error"):
-        plan, initial = make_plan(build(records, **sizes, **model), spec, devices)
+        plan, initial = make_plan(build(records, **sizes | model), spec, devices)
         trainer = Trainer(plan, initial, jax.devices()[:devices])
         batching = plan.parallel.microbatching
 
@@ -88,6 +88,17 @@ def test_an_older_gpu_keeps_documents_apart_by_a_mask(records):
     model = {"architecture": "llama", "kv_heads": 2}
     _, program = lowered_step(records, "cuda", "tensor alone", gpu("8.0"), **model)
     assert "fmhaScaleBiasSoftmaxBackward" in program
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_stacked_layers_with_and_without_a_window_get_the_fused_kernel(records, platform):
+    model = {"architecture": "gemma3", "layers": 6, "sliding_window": 100, "kv_heads": 2}
+    _, program = lowered_step(records, platform, "fsdp and tensor", scan=True, remat=True, **model)
+    assert_is_fit_for(platform, program)
+    assert f"{CONTEXT}x{CONTEXT}x" not in program, "It has a dense mask, or all scores."
+    if platform == "cuda":
+        assert set(re.findall(r"sliding_window_length\\22: (\d+)", program)) == {"0", "100"}
 
 
 def kernels_in(program):

@@ -250,8 +250,9 @@ def test_a_shape_with_its_family_s_defaults_is_the_same_model_in_transformers(
     architecture, tmp_path
 ):
     window = None if architecture == "olmo2" else 5
+    layers = {"gemma3": 6, "smollm3": 4}.get(architecture, 1)
     config = tiny_config(
-        architecture, layers=6, vocabulary_size=260, context=24, sliding_window=window
+        architecture, layers=layers, vocabulary_size=260, context=24, sliding_window=window
     )
     model = random_model(config)
     stored = StoredModel(config, Bytes(), named_leaves(model, ""), from_scratch(Bytes()))

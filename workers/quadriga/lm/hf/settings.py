@@ -46,7 +46,7 @@ _WITHOUT_EFFECT = re.compile(
     r"|architectures|attention_dropout|initializer_range|use_cache|return_dict|pretraining_tp"
     r"|id2label|label2id|n_ctx|transformers\.js_config|is_llama_config"
     r"|gradient_checkpointing|reorder_and_upcast_attn|max_window_layers|is_decoder"
-    r"|cache_implementation"
+    r"|cache_implementation|num_beams|num_beam_groups|num_return_sequences|length_penalty|typical_p"
     rf"|{GENERATION_KEYS.pattern}"
 )
 
