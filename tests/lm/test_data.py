@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from quadriga.corpus import loading
-from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.shards import output
 from quadriga.corpus.shards.format import INDEX_FILE, ShardEntry, ShardIndex, column_paths
 from quadriga.corpus.shards.tokenize import tokenize

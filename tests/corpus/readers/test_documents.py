@@ -14,8 +14,8 @@ import pytest
 
 from quadriga.corpus.readers import records
 from quadriga.corpus.readers.documents import texts_of
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.readers.inputs import find_inputs
-from quadriga.corpus.readers.records import FieldNames
 from quadriga.wire.errors import InputError
 from tests.support.files import write_files
 
@@ -50,7 +50,11 @@ def read(folder, name, content, **fields):
 
 LINES = as_json_lines() + "\n"
 HALVES = [as_json_lines(half) + "\n" for half in (TEXTS[:2], TEXTS[2:])]
+ARRAY = json.dumps([{"id": 1, "text": text} for text in TEXTS], indent=1)
 SAME = {
+    "array.json": ARRAY,
+    "array from notepad.jsonl": "\ufeff\r\n" + ARRAY.replace("\n", "\r\n") + "\r\n",
+    "arrays in one line.json": "".join(json.dumps([{"text": text}]) for text in TEXTS),
     "no final newline.jsonl": as_json_lines(),
     "NOTEPAD.JSONL": "\ufeff" + as_json_lines(end="\r\n"),
     "blank lines.ndjson": "\n" + as_json_lines(end="\n \n") + "\n\n",
@@ -108,7 +112,10 @@ REFUSED = {
         as_parquet(compression="none", write_page_checksum=True).replace(b"three", b"thref"),
         "is cut short, damaged",
     ),
-    "array.jsonl": (json.dumps([{"text": "a"}], indent=2), "line 1: this is a JSON array"),
+    "short array.json": (ARRAY[:-2], r"line 17 .record 5.: the file ends before the array does"),
+    "cut array.json": (ARRAY[:-99], r"line 16 .record 4.: this is not JSON .Unterminated"),
+    "comma.json": (ARRAY.replace("},", "}", 1), r"line 6 .record 1.: .*neither a comma nor"),
+    "strings.json": ('[{"text": "a"}, "b"]', r"line 1 .record 2.: .* is not a JSON object"),
     "pretty.json": (json.dumps({"text": "a"}, indent=2), "line 1: .*one whole object on each line"),
     "short.jsonl": (GOOD + '\n{"text": "b', r"line 3: this is not JSON \(Unterminated"),
     "strings.jsonl": ('"a"\n', "line 1: .* is not a JSON object"),
@@ -130,6 +137,14 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, name):
     content, complaint = REFUSED[name]
     with pytest.raises(InputError, match=f"{name},? {complaint}"):
         read(tmp_path, name, content)
+
+
+def test_an_array_gives_the_same_records_wherever_its_blocks_end(tmp_path, monkeypatch):
+    wanted = [{"a": [True, None, -1.5e-7, {"b": "\U0001f40e\\"}], "n": n} for n in range(30)]
+    (tmp_path / "a.json").write_text(json.dumps(wanted))
+    for size in range(1, 70):
+        monkeypatch.setattr(records, "_JSON_BLOCK_CHARACTERS", size)
+        assert [each.fields for each in records.read_records([tmp_path / "a.json"])] == wanted
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):

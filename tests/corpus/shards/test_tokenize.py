@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 import tokenizers
 
-from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.shards import output, writer
 from quadriga.corpus.shards import tokenize as tokenize_module
 from quadriga.corpus.shards.format import open_shards

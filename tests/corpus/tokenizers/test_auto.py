@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from quadriga.corpus.loading import open_corpus
-from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.corpus.tokenizers.auto import check_read_back
 from quadriga.corpus.tokenizers.choice import load_tokenizer, tokenizer_from_metadata

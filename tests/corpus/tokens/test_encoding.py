@@ -3,7 +3,7 @@
 import pytest
 
 from quadriga.corpus.loading import open_corpus
-from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.tokenizers.choice import load_tokenizer
 from quadriga.corpus.tokens import chunks
 from quadriga.lm.data import open_eval_data

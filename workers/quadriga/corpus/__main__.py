@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.wire.errors import InputError
 from quadriga.wire.parent import Parent

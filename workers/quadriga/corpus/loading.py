@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from quadriga.corpus.readers.documents import check_fields_are_used, texts_of
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.readers.inputs import find_inputs
-from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards import nanogpt
 from quadriga.corpus.shards.bucket import open_bucket
 from quadriga.corpus.shards.format import INDEX_FILE, is_shard_folder, open_shards

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from quadriga.corpus.loading import open_corpus
-from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokens.corpus import EVAL_TOKENS, Corpus, Span
 from quadriga.corpus.tokens.packing import ContiguousRows, PackedRows, RecordRows

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from quadriga.corpus.loading import common_tokenizer, is_tokenized, open_corpus
-from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokens.corpus import Corpus
 from quadriga.lm.data import DataArgs, Datasets, plain, read_args

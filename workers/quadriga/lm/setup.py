@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 from flax import nnx
 
 from quadriga.corpus.tokenizers.base import Characters, Tokenizer
+from quadriga.corpus.tokenizers.chat_template import read_templates
 from quadriga.corpus.tokenizers.choice import load_tokenizer
 from quadriga.lm import continuity
 from quadriga.lm.data import plain
@@ -56,6 +57,7 @@ class ModelArgs:
     sliding_window: int | None = None
     lora: Mapping[str, Any] | None = None
     adapter: str | os.PathLike[str] | None = None
+    chat_template: str | os.PathLike[str] | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -106,7 +108,7 @@ class Setup:
     generation: Generation
     pretrained: Pretrained | None = None
 
-    def stopping_at(self, ids: int | list[int] | None) -> Self:
+    def stopping_at(self, ids: int | Sequence[int] | None) -> Self:
         """Makes `sample` and the export stop at these tokens too, which end the training texts."""
         return dataclasses.replace(self, generation=with_stops(self.generation, ids))
 
@@ -146,6 +148,8 @@ class Origin:
     pretrained: Pretrained | None = None
     has_own_tokenizer: bool = False
     """Whether the tokenizer was published with the model's generation settings."""
+    chat_templates: Mapping[str, str] | None = None
+    """Those of `args.chat_template`, which take the place of the tokenizer's."""
 
     @property
     def context(self) -> int:
@@ -159,24 +163,29 @@ class Origin:
 
     def setup(self, tokenizer: Tokenizer) -> Setup:
         """`tokenizer` is the one that made the data's tokens."""
+        # Shards carry a tokenizer with the same ids, but perhaps without the chat template.
+        if self.pretrained and isinstance(self.tokenizer, Tokenizer):
+            tokenizer = self.tokenizer
+        if self.chat_templates:
+            tokenizer = tokenizer.with_templates(self.chat_templates)
         if not self.pretrained:
             settings = self.args.settings | {"vocabulary_size": tokenizer.vocabulary_size}
             config = schema.read(TransformerConfig, settings, "args.")
             return Setup(config, tokenizer, from_scratch(tokenizer))
         generation = fine_tuned(self.pretrained.name, tokenizer, self.has_own_tokenizer)
-        # Shards carry a tokenizer with the same ids, but perhaps without the chat template.
-        kept = self.tokenizer if isinstance(self.tokenizer, Tokenizer) else tokenizer
-        return Setup(self.pretrained.config, kept, generation, self.pretrained)
+        return Setup(self.pretrained.config, tokenizer, generation, self.pretrained)
 
 
 def open_origin(args: ModelArgs) -> Origin:
+    given = schema.read(_TemplateArg, {"chat_template": plain(args.chat_template)}, "args.")
+    templates = read_templates(given.chat_template, "args.chat_template")
     adapter = None if args.adapter is None else open_adapter(str(args.adapter))
     if args.pretrained is not None:
         name = str(args.pretrained)
     elif adapter:
         name = base_of(adapter)
     elif args.lora is None:
-        return Origin(args, args.tokenizer)
+        return Origin(args, args.tokenizer, chat_templates=templates)
     else:
         raise InputError(
             "args.lora needs args.pretrained, the model to adapt. To adapt a job's checkpoint, "
@@ -189,7 +198,7 @@ def open_origin(args: ModelArgs) -> Origin:
     source = adapter.name if adapter and adapter.has_tokenizer else name
     tokenizer = args.tokenizer or load_tokenizer(source)
     pretrained = Pretrained(name, config, adapter, identify(name) if config.lora else None)
-    return Origin(args, tokenizer, pretrained, not args.tokenizer and source == name)
+    return Origin(args, tokenizer, pretrained, not args.tokenizer and source == name, templates)
 
 
 def set_up(args: ModelArgs, texts: Iterable[str] = ()) -> Setup:
@@ -199,6 +208,11 @@ def set_up(args: ModelArgs, texts: Iterable[str] = ()) -> Setup:
         return origin.setup(origin.tokenizer)
     name = schema.read(_TokenizerArg, {"tokenizer": plain(origin.tokenizer)}, "args.").tokenizer
     return origin.setup(load_tokenizer(name, texts))
+
+
+@dataclass(frozen=True)
+class _TemplateArg:
+    chat_template: str | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from quadriga.wire.bundles.archive import HOW_TO_SHRINK, MAX_BUNDLE_FILES, unrea
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import BUILT_IN_TASKS, JobSpec
 
-_LM_FILE_ARGS = ("data", "eval_data", "tokenizer")
+_LM_FILE_ARGS = ("data", "eval_data", "tokenizer", "chat_template")
 _LM_READS_BESIDE = {
     "*.bin": ("val.bin", "meta.pkl"),
     "*tokenizer*.json": ("tokenizer_config.json", "config.json", "chat_template.jinja"),

@@ -16,6 +16,7 @@ from quadriga.corpus.readers.inputs import compression_of
 from quadriga.wire.errors import InputError
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _BLOCK_CHARACTERS = 2**16
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
 # Not fsspec's table, whose codecs vary with what is installed: isal's errors are none of the
@@ -58,6 +59,16 @@ def without_nul(part: str) -> str:
     if "\0" in part:
         raise UnicodeError("it has a NUL character, as UTF-16 and archives do")
     return part
+
+
+def checked_text(text: str) -> str:
+    """Refuses half of a surrogate pair, which JSON can spell and no tokenizer can encode."""
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise InputError(
+            f"{half[0]!a} is half of a character, as when text is cut in the middle of an emoji. "
+            "Remove it."
+        )
+    return text
 
 
 def _text(path: Path, file: BinaryIO, errors: str) -> TextIO:

@@ -1,16 +1,18 @@
-"""Reads the chosen fields of each record in JSON Lines, CSV and Parquet."""
+"""Reads the records of JSON Lines, a JSON array, CSV and Parquet."""
 
+import contextlib
 import csv
 import itertools
 import json
+import re
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from quadriga.corpus.optional_imports import require
-from quadriga.corpus.readers.decoding import decoded, without_nul
+from quadriga.corpus.readers.decoding import decoded, open_file, without_nul
+from quadriga.corpus.readers.inputs import format_of
 from quadriga.wire.errors import InputError
 
 MAX_RECORD_CHARACTERS = 2**28
@@ -18,78 +20,161 @@ MAX_RECORD_CHARACTERS = 2**28
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _PARQUET_BATCH_ROWS = 256
+_JSON_BLOCK_CHARACTERS = 2**16
+_JSON_GAP = re.compile(r"[\s\ufeff]*")
 
-RawRecord = tuple[int, Sequence[object]]
-"""A line or row number with a text, a prompt and completion, or (a repeated header) nothing."""
+Choose = Callable[[Sequence[str], str], Sequence[str]]
+"""Takes a file's field names and their place, and returns the names to read, or refuses them."""
 
 
-@dataclass(frozen=True)
-class FieldNames:
-    """The names of the record fields that the user chose to read, if any."""
+class Record(NamedTuple):
+    place: str
+    """The file with a line or row, which opens a message about the record."""
+    fields: dict[str, Any]
+    is_header: bool = False
+    """A CSV row that repeats its header."""
 
-    text: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
+    def blame(self) -> contextlib.AbstractContextManager[None]:
+        return blame(self.place)
 
-    def __post_init__(self) -> None:
-        if self.text and (self.prompt or self.completion):
-            raise InputError("Choose a text field, or prompt and completion fields, but not both.")
 
-    def find(self, names: Iterable[str]) -> list[str] | None:
-        """Picks from a file's field `names` those to read, or returns None if it lacks them."""
-        exact = {name: name for name in names}
-        known = {name.strip().casefold(): name for name in exact} | exact
-        for choice in self._choices():
-            found = [known.get(name) or known.get(name.casefold(), "") for name in choice]
-            if all(found):
-                return found
-        return None
+@contextlib.contextmanager
+def blame(place: str) -> Iterator[None]:
+    """Puts the place before the message of any InputError that is raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
-    def require(self, names: Sequence[str], place: str) -> list[str]:
-        if (found := self.find(names)) is None:
-            wanted = ", nor ".join(" with ".join(map(repr, choice)) for choice in self._choices())
+
+def read_records(paths: Iterable[Path]) -> Iterator[Record]:
+    """Yields every record of the files, with all of its fields."""
+    for path in paths:
+        if format_of(path) == "text":
             raise InputError(
-                f"{place}: the fields are {reprlib.repr(list(names))}, with no {wanted}. Choose "
-                "with --text-field, or --prompt-field and --completion-field (in a job, "
-                "args.text_field and so on), or name the file .txt if it is plain text."
+                f"By its name {path} is plain text, which has no records. If it holds some, end "
+                "its name in .jsonl, .json, .csv or .parquet."
             )
-        if twice := [name for name in found if names.count(name) > 1]:
-            raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
-        return found
-
-    def _choices(self) -> list[tuple[str, ...]]:
-        pair = (self.prompt or "prompt", self.completion or "completion")
-        if self.text:
-            return [(self.text,)]
-        return [pair] if self.prompt or self.completion else [pair, ("text",)]
+        with open_file(path) as file:
+            yield from (record for record in read_file(path, file) if not record.is_header)
 
 
-def read_json_lines(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[RawRecord]:
-    chosen = None
+def read_file(
+    path: Path, file: BinaryIO, choose: Choose = lambda names, _: names
+) -> Iterator[Record]:
+    """`choose` is asked before the first record. Records may have more fields than it names."""
+    readers = {"jsonl": _read_json, "csv": _read_csv, "parquet": _read_parquet}
+    return readers[format_of(path)](path, file, choose)
+
+
+def _read_json(path: Path, file: BinaryIO, choose: Choose) -> Iterator[Record]:
     with decoded(path, file) as text:
-        for number, line in enumerate(_lines(path, text), 1):
-            # utf-8-sig drops only the first byte order mark, and `cat` leaves one for each file.
-            if not (line := line.removeprefix("\ufeff")) or line.isspace():
-                continue
+        # Not a whole line, since an array is often written as a single one.
+        lead = ""
+        while (part := text.read(1)) and _JSON_GAP.fullmatch(part):
+            lead += part
+        line = lead.count("\n") + 1
+        if part == "[":
+            records = _JsonArray(path, text, line).records()
+        else:
+            records = _json_lines(path, text, line, part)
+        if first := next(records, None):
+            choose(list(first.fields), first.place)
+            yield first
+        yield from records
+
+
+def _json_lines(path: Path, text: TextIO, first: int, opening: str) -> Iterator[Record]:
+    name = str(path)
+    for number, line in enumerate(_lines(path, text, first, opening), first):
+        # utf-8-sig drops only the first byte order mark, and `cat` leaves one for each file.
+        if not (line := line.removeprefix("\ufeff")) or line.isspace():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            record = error
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, line {number}: {_not_a_record(line, record)}")
+        yield Record(f"{name}, line {number}", record)
+
+
+class _JsonArray:
+    """Reads an array whose opening bracket is behind it, holding one record in memory at a time."""
+
+    def __init__(self, path: Path, text: TextIO, line: int) -> None:
+        self._name, self._text, self._line = str(path), text, line
+        self._buffer, self._at, self._number = "", 0, 1
+        self._decode = json.JSONDecoder().raw_decode
+
+    def records(self) -> Iterator[Record]:
+        while True:
+            while self._peek() != "]":
+                place = self._place
+                yield Record(place, self._object())
+                if self._peek() not in (",", "]", ""):
+                    raise self._fault("the record is followed by neither a comma nor a ]")
+                self._at += self._peek() == ","
+                self._number += 1
+            self._at += 1
+            if not self._peek():
+                return
+            if self._peek() != "[":  # Another array follows if `cat` joined two files.
+                raise self._fault("more follows the end of the array")
+            self._at += 1
+
+    @property
+    def _place(self) -> str:
+        return f"{self._name}, line {self._line} (record {self._number})"
+
+    def _peek(self) -> str:
+        """Skips white space, and returns the next character, or "" at the end of the file."""
+        while True:
+            gap = _JSON_GAP.match(self._buffer, self._at)
+            self._advance(gap.end() if gap else self._at)
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def _object(self) -> dict[str, Any]:
+        if not self._peek():
+            raise self._fault("the file ends before the array does, so it may be cut short")
+        if self._peek() != "{":
+            found = reprlib.repr(self._buffer[self._at :].partition("\n")[0])
+            raise self._fault(f"{found} is not a JSON object")
+        while True:
             try:
-                record = json.loads(line)
+                record, end = self._decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                # Far from the buffer's end, only an open string can be mended by more text.
+                is_cut = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
+                if is_cut and self._read_more():
+                    continue
+                self._advance(error.pos)
+                raise self._fault(f"this is not JSON ({error.msg.removesuffix(' at')})") from None
             except (ValueError, RecursionError) as error:
-                record = error
-            if not isinstance(record, dict):
-                raise InputError(f"{path}, line {number}: {_not_a_record(line, record)}")
-            chosen = chosen or fields.require(list(record), f"{path}, line {number}")
-            try:
-                yield number, [record[name] for name in chosen]
-            except KeyError as error:
-                raise InputError(
-                    f"{path}, line {number}: this record lacks the field {error}, which the first "
-                    "one has. Add it, or remove the record."
-                ) from None
+                raise self._fault(f"this is not JSON ({error})") from None
+            self._advance(end)
+            return dict(record)
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        if (held := len(self._buffer) - self._at) >= MAX_RECORD_CHARACTERS:
+            raise self._fault(f"the record has over {MAX_RECORD_CHARACTERS:,} characters")
+        if more := without_nul(self._text.read(max(held, _JSON_BLOCK_CHARACTERS))):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+    def _fault(self, problem: str) -> InputError:
+        return InputError(
+            f'{self._place}: {problem}. Write one array of objects, as in [{{"text": "..."}}], or '
+            "one object on each line."
+        )
 
 
 def _not_a_record(line: str, parsed: object) -> str:
-    if line.lstrip().startswith("["):
-        return "this is a JSON array, not one object a line. Convert it with: jq -c '.[]' FILE"
     if isinstance(parsed, json.JSONDecodeError):
         problem = f"this is not JSON ({parsed.msg.removesuffix(' at')} at column {parsed.pos + 1})"
     else:
@@ -97,15 +182,14 @@ def _not_a_record(line: str, parsed: object) -> str:
     return f'{problem}. Write one whole object on each line, as in {{"text": "..."}}.'
 
 
-def read_csv(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[RawRecord]:
+def _read_csv(path: Path, file: BinaryIO, choose: Choose) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     with decoded(path, file) as text:
-        rows = _csv_rows(path, _lines(path, text), fields)
+        rows = _csv_rows(path, _lines(path, text), choose)
         number, header = next(rows, (0, []))
         if not header:
             return
-        chosen = fields.require(header, f"{path}, line {number} (taken as the header)")
-        columns = [header.index(name) for name in chosen]
+        _check_unique(choose, header, f"{path}, line {number} (taken as the header)")
         width = max(column for column, name in enumerate(header, 1) if name or column == 1)
         for number, row in rows:
             if len(row) < width or any(row[len(header) :]):
@@ -113,7 +197,16 @@ def read_csv(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[RawReco
                     f"{path}, line {number}: this row has {len(row)} cells, but the header has "
                     f"{len(header)}. Put text with separators or line breaks in double quotes."
                 )
-            yield number, [] if _repeats(row, header) else [row[column] for column in columns]
+            fields = dict(zip(header, row, strict=False))
+            yield Record(f"{path}, line {number}", fields, _repeats(row, header))
+
+
+def _check_unique(choose: Choose, names: Sequence[str], place: str) -> Sequence[str]:
+    """Returns the chosen columns, unless one of their names stands for two."""
+    chosen = choose(names, place)
+    if twice := [name for name in chosen if name and names.count(name) > 1]:
+        raise InputError(f"{place}: two columns are named {twice[0]!r}. Rename one.")
+    return chosen
 
 
 def _repeats(row: list[str], header: list[str]) -> bool:
@@ -122,9 +215,7 @@ def _repeats(row: list[str], header: list[str]) -> bool:
     return first == header[0] and row[1:] == header[1:]
 
 
-def _csv_rows(
-    path: Path, lines: Iterator[str], fields: FieldNames
-) -> Iterator[tuple[int, list[str]]]:
+def _csv_rows(path: Path, lines: Iterator[str], choose: Choose) -> Iterator[tuple[int, list[str]]]:
     """Yields the rows that are not empty, each with the number of its first line."""
     skipped = 0
     for header in lines:
@@ -134,7 +225,7 @@ def _csv_rows(
         skipped += 1
     else:
         return
-    delimiter = _delimiter(header, fields)
+    delimiter = _delimiter(header, choose)
     reader = csv.reader(
         itertools.chain([header], lines),
         delimiter=delimiter,
@@ -154,17 +245,21 @@ def _csv_rows(
         ) from None
 
 
-def _delimiter(header: str, fields: FieldNames) -> str:
+def _delimiter(header: str, choose: Choose) -> str:
     """Picks the delimiter that separates the wanted columns, or else the commonest, if any."""
 
     def fit(delimiter: str) -> tuple[bool, int]:
         names = next(csv.reader([header], delimiter=delimiter))
-        return fields.find(names) is not None, len(names)
+        try:
+            choose(names, "")
+        except InputError:
+            return False, len(names)
+        return True, len(names)
 
     return max(_NO_DELIMITER + _DELIMITERS, key=fit)
 
 
-def read_parquet(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[RawRecord]:
+def _read_parquet(path: Path, file: BinaryIO, choose: Choose) -> Iterator[Record]:
     arrow = require("pyarrow", f"Reading {path}")
     parquet = require("pyarrow.parquet", f"Reading {path}")
     try:
@@ -172,10 +267,11 @@ def read_parquet(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[Raw
         table = parquet.ParquetFile(
             file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
-        chosen = fields.require(table.schema_arrow.names, str(path))
+        chosen = _check_unique(choose, table.schema_arrow.names, str(path))
         batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=chosen, use_threads=False)
-        columns = ([batch[name].to_pylist() for name in chosen] for batch in batches)
-        yield from enumerate((row for batch in columns for row in zip(*batch, strict=True)), 1)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            fields = {name: _without_nulls(value) for name, value in row.items()}
+            yield Record(f"{path}, row {number}", fields)
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(
             f"{path} is cut short, damaged, or not Parquet ({str(error).strip()}). Copy or "
@@ -183,9 +279,21 @@ def read_parquet(path: Path, file: BinaryIO, fields: FieldNames) -> Iterator[Raw
         ) from None
 
 
-def _lines(path: Path, text: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS), ""), 1):
-        if len(line) == MAX_RECORD_CHARACTERS:
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every struct of a column the keys of all the others, filled with null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if not isinstance(value, list):
+        return value
+    is_map = bool(value) and isinstance(value[0], tuple)
+    return _without_nulls(dict(value)) if is_map else [_without_nulls(item) for item in value]
+
+
+def _lines(path: Path, text: TextIO, first: int = 1, opening: str = "") -> Iterator[str]:
+    """`opening` was already read from the line numbered `first`."""
+    rest = iter(lambda: text.readline(MAX_RECORD_CHARACTERS), "")
+    for number, line in enumerate(itertools.chain([opening + next(rest, "")], rest), first):
+        if len(line) >= MAX_RECORD_CHARACTERS:
             raise InputError(
                 f"{path}, line {number}: the line has over {MAX_RECORD_CHARACTERS:,} characters. "
                 "Write one record a line, and so long a text as a .txt file."

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from quadriga.corpus.readers.documents import check_fields_are_used, texts_of
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.readers.inputs import find_inputs
-from quadriga.corpus.readers.records import FieldNames
 from quadriga.corpus.shards import output
 from quadriga.corpus.shards.format import (
     FORMAT_VERSION,
@@ -53,7 +53,7 @@ def tokenize(
     layout = reader.layout
     options = {
         "format's version": str(FORMAT_VERSION),
-        "choice of fields": ascii(dataclasses.astuple(fields)),
+        "choice of fields": ascii((fields.text, fields.prompt, fields.completion)),
         "tokenizer": f"{loaded.digest} {loaded.end_of_text}",
         "kind of data": layout,
     }

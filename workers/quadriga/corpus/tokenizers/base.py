@@ -1,12 +1,13 @@
 """The interface of all tokenizers, and the two that are built in: `char` and `byte`."""
 
 import abc
+import copy
 import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ Encode = Callable[[str], Iterable[int]]
 
 CUT_CONTEXT = 256
 """This many characters on each side of an offset may affect the tokens there."""
+
+DEFAULT_TEMPLATE = "default"
 
 _SAMPLED_TOKENS = 512
 
@@ -34,10 +37,16 @@ class Tokenizer(abc.ABC):
 
     end_of_text: int | None = None
     special_ids: frozenset[int] = frozenset()
+    chat_templates: Mapping[str, str] = {}
+    """By name. Most models have only a `default`, and some also a `tool_use`."""
 
     @abc.abstractmethod
     def encode(self, text: str) -> Tokens:
         """Encodes exactly the text, with no prefix, end-of-text, padding or truncation."""
+
+    @abc.abstractmethod
+    def encode_located(self, texts: Sequence[str]) -> Iterator[tuple[Tokens, Tokens]]:
+        """Also gives a row for each token, with the offsets at which its text begins and ends."""
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
@@ -56,6 +65,16 @@ class Tokenizer(abc.ABC):
     def decode_without_special(self, ids: Iterable[int]) -> str:
         """Decodes as `transformers` does with `skip_special_tokens`."""
         return self.decode(ids)
+
+    def with_templates(self, templates: Mapping[str, str]) -> Self:
+        """Returns a copy with these chat templates in place of its own."""
+        other = copy.copy(self)
+        other.chat_templates = dict(templates)
+        return other
+
+    def named_tokens(self) -> dict[str, str]:
+        """Spells the special tokens that a chat template knows by name, such as `bos_token`."""
+        return {}
 
     def prefix_for(self, text: str, ids: Tokens) -> tuple[int, ...]:
         """Gives the ids to put before a text: none if the text spells out the prefix itself."""
@@ -98,7 +117,10 @@ class Tokenizer(abc.ABC):
             (folder / name).write_text(text, encoding="utf-8")
 
     def _identity(self) -> object:
-        return self.to_metadata()
+        return {"characters": self.to_metadata()["characters"]}
+
+    def _template_metadata(self) -> dict[str, Any]:
+        return {"chat_templates": dict(self.chat_templates)} if self.chat_templates else {}
 
 
 class Characters(Tokenizer):
@@ -131,14 +153,19 @@ class Characters(Tokenizer):
             )
         return ids
 
+    def encode_located(self, texts: Sequence[str]) -> Iterator[tuple[Tokens, Tokens]]:
+        return ((self.encode(text), _located(np.arange(len(text)))) for text in texts)
+
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.characters[id_] for id_ in ids)
 
     def to_metadata(self) -> dict[str, Any]:
-        return {"characters": self.characters}
+        return {"characters": self.characters, **self._template_metadata()}
 
     def transformers_files(self) -> Mapping[str, str]:
-        return _one_token_each(self.vocabulary, byte_level=False)
+        return _one_token_each(self.vocabulary, byte_level=False) | template_files(
+            self.chat_templates
+        )
 
 
 class Bytes(Tokenizer):
@@ -154,14 +181,21 @@ class Bytes(Tokenizer):
     def encode(self, text: str) -> Tokens:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
+    def encode_located(self, texts: Sequence[str]) -> Iterator[tuple[Tokens, Tokens]]:
+        for ids in map(self.encode, texts):
+            opens_character = ids & 0xC0 != 0x80
+            yield ids, _located(opens_character.cumsum() - 1)
+
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(map(int, ids)).decode(errors="replace")
 
     def to_metadata(self) -> dict[str, Any]:
-        return {"characters": None}
+        return {"characters": None, **self._template_metadata()}
 
     def transformers_files(self) -> Mapping[str, str]:
-        return _one_token_each(self.vocabulary, byte_level=True)
+        return _one_token_each(self.vocabulary, byte_level=True) | template_files(
+            self.chat_templates
+        )
 
 
 def transformers_settings(settings: Mapping[str, Any]) -> str:
@@ -173,6 +207,17 @@ def transformers_settings(settings: Mapping[str, Any]) -> str:
         "model_input_names": ["input_ids", "attention_mask"],
     }
     return json.dumps({**settings, **fixed}, indent=2)
+
+
+def template_files(templates: Mapping[str, str]) -> dict[str, str]:
+    """Names the files in which `transformers` looks for chat templates."""
+    stems = {name: f"additional_chat_templates/{name}" for name in templates}
+    stems[DEFAULT_TEMPLATE] = "chat_template"
+    return {f"{stems[name]}.jinja": text for name, text in templates.items()}
+
+
+def _located(characters: NDArray[Any]) -> Tokens:
+    return np.stack([characters, characters + 1], axis=1).astype(np.int32)
 
 
 def _one_token_each(vocabulary: Mapping[str, int], *, byte_level: bool) -> dict[str, str]:

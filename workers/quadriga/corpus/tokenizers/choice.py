@@ -42,7 +42,8 @@ def tokenizer_from_metadata(metadata: Mapping[str, Any]) -> Tokenizer:
     """Reverses `Tokenizer.to_metadata`, ignoring any other keys."""
     if "tokenizer" in metadata:
         return HfTokenizer(**metadata["tokenizer"])
-    return Bytes() if metadata["characters"] is None else Characters(metadata["characters"])
+    plain = Bytes() if metadata["characters"] is None else Characters(metadata["characters"])
+    return plain.with_templates(metadata.get("chat_templates", {}))
 
 
 def recorded_tokenizer(folder: Path) -> Tokenizer:

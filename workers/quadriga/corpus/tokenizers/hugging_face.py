@@ -3,13 +3,20 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from quadriga.corpus.optional_imports import require
-from quadriga.corpus.tokenizers.base import CUT_CONTEXT, Tokenizer, Tokens, transformers_settings
+from quadriga.corpus.tokenizers.base import (
+    CUT_CONTEXT,
+    DEFAULT_TEMPLATE,
+    Tokenizer,
+    Tokens,
+    template_files,
+    transformers_settings,
+)
 from quadriga.wire.errors import InputError
 
 DEFINITION = "tokenizer.json"
@@ -46,23 +53,41 @@ class HfTokenizer(Tokenizer):
         self.vocabulary = self._library.get_vocab()
         self.special_ids = frozenset(self._library.get_added_tokens_decoder())
         self.vocabulary_size = max(self.vocabulary.values(), default=-1) + 1
+        self.chat_templates = self._find_templates()
 
     def encode(self, text: str) -> Tokens:
         return next(self.encode_batch([text]))
 
     def encode_batch(self, texts: Sequence[str]) -> Iterator[Tokens]:
-        try:
-            encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:
-            raise InputError(f"{self.name} cannot encode this text: {error}.") from None
-        for encoding in encodings:
+        for encoding in self._encodings(self._library.encode_batch_fast, texts):
             yield np.array(encoding.ids, np.int32)
+
+    def encode_located(self, texts: Sequence[str]) -> Iterator[tuple[Tokens, Tokens]]:
+        for encoding in self._encodings(self._library.encode_batch, texts):
+            offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int32)
+            yield np.array(encoding.ids, np.int32), offsets.reshape(-1, 2)
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self._library.decode([int(id_) for id_ in ids], skip_special_tokens=False))
 
     def decode_without_special(self, ids: Iterable[int]) -> str:
         return str(self._library.decode([int(id_) for id_ in ids], skip_special_tokens=True))
+
+    def with_templates(self, templates: Mapping[str, str]) -> Self:
+        other = super().with_templates(templates)
+        kept = {name: text for name, text in self.files.items() if not _TEMPLATE.fullmatch(name)}
+        settings = self.settings(SETTINGS)
+        if settings.pop("chat_template", None):
+            kept[SETTINGS] = json.dumps(settings)
+        other.files = kept | template_files(templates)
+        return other
+
+    def named_tokens(self) -> dict[str, str]:
+        settings = self.settings(SETTINGS)
+        named = {key: _spelling(value) for key, value in settings.items() if key.endswith("_token")}
+        if self.end_of_text is not None:
+            named["eos_token"] = self._library.id_to_token(self.end_of_text)
+        return {key: token for key, token in named.items() if token}
 
     def find_cut(self, text: str, start: int) -> int | None:
         """Finds a word's end where the text that follows does not change the tokens before."""
@@ -123,6 +148,23 @@ class HfTokenizer(Tokenizer):
         probe = self._library.normalizer.normalize_str(_PROBE) if self._library.normalizer else None
         return sorted(self.vocabulary.items()), probe or _PROBE, self.prefix
 
+    def _encodings(self, encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
+        try:
+            return encode(texts, add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"{self.name} cannot encode this text: {error}.") from None
+
+    def _find_templates(self) -> dict[str, str]:
+        """Templates in files of their own take the place of those in the settings."""
+        files = {name: text for name, text in self.files.items() if _TEMPLATE.fullmatch(name)}
+        if files:
+            names = {name: name.partition("/")[2].removesuffix(".jinja") for name in files}
+            return {names[name] or DEFAULT_TEMPLATE: text for name, text in files.items()}
+        inline = self.settings(SETTINGS).get("chat_template") or {}
+        if isinstance(inline, list):
+            return {entry["name"]: entry["template"] for entry in inline}
+        return {DEFAULT_TEMPLATE: inline} if isinstance(inline, str) else dict(inline)
+
     def _find_prefix(self) -> tuple[int, ...]:
         """Finds the ids that the tokenizer's post-processor puts before a text."""
         marked = self._library.encode(self._library.id_to_token(0) or "")
@@ -140,9 +182,9 @@ class HfTokenizer(Tokenizer):
         return next((int(id_) for id_ in found if id_ is not None), None)
 
 
-def listed_ids(setting: int | list[int] | None) -> list[int]:
+def listed_ids(setting: int | Sequence[int] | None) -> list[int]:
     """Reads a setting such as eos_token_id, which may hold one id, several or none."""
-    return [] if setting is None else setting if isinstance(setting, list) else [setting]
+    return [] if setting is None else list(setting) if isinstance(setting, Sequence) else [setting]
 
 
 def _spelling(setting: object) -> str | None:

@@ -1,29 +1,33 @@
 """Cuts documents into chunks of bounded size that give the same tokens as the whole."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from quadriga.corpus.readers.chats import Chat
 from quadriga.corpus.readers.decoding import open_file
-from quadriga.corpus.readers.documents import Document, layout_of, place_of, read_documents
-from quadriga.corpus.readers.records import FieldNames
+from quadriga.corpus.readers.documents import Document, layout_of, read_documents
+from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.tokenizers.base import CUT_CONTEXT, Tokenizer
 from quadriga.wire.errors import InputError
 
 CHUNK_CHARACTERS = 2**15
 MAX_CHUNK_CHARACTERS = 2**24
 
+_KINDS = {"documents": "plain texts", "answers": "prompts with completions", "chats": "chats"}
+
 
 class TextChunk(NamedTuple):
-    path: Path
-    line: int
+    place: str
     text: str  # Empty for a blank document.
     before: str = ""
     """The text just before the chunk, since many tokenizers treat the start of a text specially."""
 
     is_last: bool = True
     prompt: str | None = None
+    chat: Chat | None = None
 
 
 class ReadPosition(NamedTuple):
@@ -39,6 +43,7 @@ class ChunkReader:
     """Yields the chunks of all files from a position on. They depend on the arguments alone."""
 
     def __init__(self, paths: Sequence[Path], fields: FieldNames, tokenizer: Tokenizer) -> None:
+        fields = dataclasses.replace(fields, prefers_chats=bool(tokenizer.chat_templates))
         self.layout, self.tokenizer = layout_of(paths, fields), tokenizer
         self._paths, self._fields = paths, fields
         self.position = ReadPosition()  # Just after the last chunk yielded. Set it to resume.
@@ -51,25 +56,28 @@ class ChunkReader:
             self._headers, read = headers, self._offsets[files]
             with open_file(path) as file:
                 documents = read_documents(path, file, self._fields)
-                chunks = (chunk for document in documents for chunk in self._cut(path, document))
+                chunks = (chunk for document in documents for chunk in self._cut(document))
                 for done, chunk in itertools.islice(enumerate(chunks, 1), skipped, None):
                     read = read if file.closed else self._offsets[files] + file.tell()
                     self.position = ReadPosition(files, done, headers, read)
                     yield chunk
             self.position = ReadPosition(files + 1, 0, self._headers, self._offsets[files + 1])
 
-    def _cut(self, path: Path, document: Document) -> Iterator[TextChunk]:
-        line, blocks, prompt, is_header = document
+    def _cut(self, document: Document) -> Iterator[TextChunk]:
+        place, blocks, prompt, chat, is_header = document
         if is_header:
             self._headers += 1
             return
-        if (prompt is not None) != (self.layout == "answers"):
-            raise InputError(
-                f"{place_of(path, line)}: plain texts and prompts with completions cannot be in "
-                "one data set. Give only files of one kind."
+        if self.layout != "text" and (own := document.layout) and own != self.layout:
+            kinds = " and ".join(
+                name for kind, name in _KINDS.items() if kind in (own, self.layout)
             )
-        if prompt is not None:
-            yield TextChunk(path, line, "".join(blocks), prompt=prompt)
+            raise InputError(
+                f"{place}: {kinds} cannot be in one data set. Give only files of one kind, or "
+                "make each kind a source of a mixture."
+            )
+        if prompt is not None or chat:
+            yield TextChunk(place, "".join(blocks), prompt=prompt, chat=chat)
             return
         text = before = ""
         search_from = CHUNK_CHARACTERS
@@ -79,12 +87,12 @@ class ChunkReader:
                 if len(text) < search_from + CHUNK_CHARACTERS:
                     continue
                 if cut := self.tokenizer.find_cut(text, search_from):
-                    yield TextChunk(path, line, text[:cut], before, is_last=False)
+                    yield TextChunk(place, text[:cut], before, is_last=False)
                     before, text = text[cut - CUT_CONTEXT : cut], text[cut:]
                     search_from = CHUNK_CHARACTERS
                 elif (search_from := search_from + CHUNK_CHARACTERS) > MAX_CHUNK_CHARACTERS:
                     raise InputError(
-                        f"{place_of(path, line)}: the text has over {MAX_CHUNK_CHARACTERS:,} "
+                        f"{place}: the text has over {MAX_CHUNK_CHARACTERS:,} "
                         "characters in a row without the end of a word. Break it into lines."
                     )
-        yield TextChunk(path, line, text, before)
+        yield TextChunk(place, text, before)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quadriga.corpus.readers.documents import place_of
-from quadriga.corpus.tokenizers.base import Tokenizer, Tokens
+from quadriga.corpus.tokenizers.base import Tokens
 from quadriga.corpus.tokens.chunks import ChunkReader, ReadPosition, TextChunk
+from quadriga.corpus.tokens.turns import join
 from quadriga.wire.errors import InputError
 
 Offsets = NDArray[np.int64]
@@ -72,9 +72,9 @@ def _encode(chunks: list[TextChunk], reader: ChunkReader, after: ReadPosition) -
         try:
             encoded = [next(ids) for _ in _texts(chunk)]
         except InputError as error:
-            raise InputError(f"{place_of(chunk.path, chunk.line)} or after: {error}") from None
+            raise InputError(f"{chunk.place} or after: {error}") from None
         if chunk.prompt:
-            tokens, given = _join(tokenizer, *encoded)
+            tokens, given = join(tokenizer, *encoded)
         else:
             tokens, given = encoded[-1], len(encoded[0]) if chunk.before else 0
         if chunk.prompt is not None and given == len(tokens) + len(suffix):
@@ -100,19 +100,3 @@ def _texts(chunk: TextChunk) -> tuple[str, ...]:
     if chunk.prompt:
         return chunk.prompt, chunk.text, chunk.prompt + chunk.text
     return (chunk.before, chunk.before + chunk.text) if chunk.before else (chunk.text,)
-
-
-def _join(
-    tokenizer: Tokenizer, prompt: Tokens, completion: Tokens, whole: Tokens
-) -> tuple[Tokens, int]:
-    """Gives the tokens of a prompt with its completion, and how many are the prompt's alone.
-
-    The two stay apart if they can, since the model will be asked with the prompt's own tokens. They
-    cannot if that changes the text, as when a tokenizer opens every text with a space.
-    """
-    apart = np.concatenate([prompt, completion])
-    if np.array_equal(apart, whole) or tokenizer.decode(apart) == tokenizer.decode(whole):
-        return apart, len(prompt)
-    shared = min(len(prompt), len(whole))
-    differing = np.flatnonzero(prompt[:shared] != whole[:shared])
-    return whole, int(differing[0]) if len(differing) else shared

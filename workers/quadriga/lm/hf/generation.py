@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quadriga.corpus.tokenizers.base import Tokenizer
@@ -108,7 +108,7 @@ def _keeps_meaning(stops: list[int], model: str, tokenizer: Tokenizer) -> bool:
         return False
 
 
-def with_stops(generation: Generation, ids: int | list[int] | None) -> Generation:
+def with_stops(generation: Generation, ids: int | Sequence[int] | None) -> Generation:
     stops = generation.stop_tokens
     if not (new := [id_ for id_ in listed_ids(ids) if id_ not in stops]):
         return generation
