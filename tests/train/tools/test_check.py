@@ -7,7 +7,8 @@ import textwrap
 import jax
 import pytest
 
-from quadriga.train import TaskError, fit
+from quadriga.cli.terminal.model_text import check_report
+from quadriga.train import Task, TaskError, fit
 from quadriga.train.core.errors import user_traceback
 from quadriga.train.run.task_loader import load_task
 from quadriga.train.tools import check as check_module
@@ -445,3 +446,21 @@ def test_a_frozen_weight_that_is_given_narrow_counts_in_its_own_type(job):
     report = check(*job(changes, freeze=["base"]))
     assert [leaf["dtype"] for leaf in report["parameters"]] == ["bfloat16", "float32"]
     assert report["bytes_per_device"]["model"] == 3 * 2 + 3 * 4
+
+
+def test_a_tasks_preview_is_printed_with_what_is_learned_marked():
+    def report(*parts):
+        task = Task(
+            lambda rng: {"w": jax.numpy.ones(())},
+            lambda model, x: (model["w"] * x).mean(),
+            {"x": jax.numpy.ones(4)},
+            preview=lambda: parts,
+        )
+        return check_report(check(task, parse_spec({"task": "a:b", "steps": 1, "batch_size": 4})))
+
+    shown = report(("Q: 2 + 2\nA:", False), (" 4", True), ("!" * 5000, False))
+    assert "learned in [[ ]]:\n  Q: 2 + 2\n  A:[[ 4]]!!" in shown
+    assert "!! (3,000 more characters) !!" in shown
+    assert "One record" not in report()
+    with pytest.raises(TaskError, match="preview must return pairs"):
+        report("Q: 2 + 2")

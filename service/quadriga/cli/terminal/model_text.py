@@ -14,6 +14,7 @@ Report = Mapping[str, Any]
 
 _MOST_PARAMETERS = 200
 _MOST_EXAMPLES = 10
+_MOST_PREVIEWED_CHARACTERS = 2000
 
 
 def check_report(report: Report) -> str:
@@ -27,6 +28,7 @@ def check_report(report: Report) -> str:
         f"{count(report['devices'], 'device')}, microbatches of {report['microbatch_size']}.",
         _data_report(report),
         *_padding(report.get("padding")),
+        *_preview(report["preview"]),
         "Memory per device (activations before fusion, so on the high side):\n"
         + table(sizes, "  "),
     ]
@@ -65,6 +67,19 @@ def _padding(padding: Report | None) -> Iterator[str]:
             f"Padded fields: {fields}. Lengths: {lengths}.{held_out} "
             "The memory below is that of the longest."
         )
+
+
+def _preview(parts: Sequence[Report]) -> Iterator[str]:
+    if parts:
+        texts = [(_abridged(part["text"]), part["learned"]) for part in parts]
+        marked = "".join(f"[[{text}]]" if learned else text for text, learned in texts)
+        legend = ", with what is learned in [[ ]]" if any(learned for _, learned in texts) else ""
+        yield f"One record{legend}:\n{textwrap.indent(marked.rstrip(), '  ')}"
+
+
+def _abridged(text: str) -> str:
+    half, hidden = _MOST_PREVIEWED_CHARACTERS // 2, len(text) - _MOST_PREVIEWED_CHARACTERS
+    return f"{text[:half]} ({hidden:,} more characters) {text[-half:]}" if hidden > half else text
 
 
 def _parameter_table(leaves: Sequence[Report], from_init: Sequence[str] | None) -> str:

@@ -78,6 +78,8 @@ class Task:
         copies: Frozen leaves, each with the leaf that it starts as, if `weights` or `init_from`
             give that one. They keep the model that a job began with, and `init_from` skips them.
         eval_at_start: Evaluates before the first step too, and reports it as `eval/initial/...`.
+        preview: Gives one training example for `quadriga check` to print, as a list of texts, each
+            paired with whether it is learned.
     """
 
     init: Callable[[jax.Array], Any]
@@ -105,6 +107,7 @@ class Task:
     weights_dtype: Any = None
     copies: Mapping[str, str] = field(default_factory=dict)
     eval_at_start: bool = False
+    preview: Callable[[], Sequence[tuple[str, bool]]] | None = None
     defined_at: str = field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -177,6 +180,8 @@ class Task:
             )
         if self.weights is not None and not _takes(self.weights, 0):
             return "weights must be a function that returns the arrays, such as lambda: arrays."
+        if self.preview is not None and not _takes(self.preview, 0):
+            return "preview must be a function, such as lambda: [('Q: ', False), ('A', True)]."
         if self.weights_fingerprint and not self.weights:
             return "weights_fingerprint needs `weights` that give the leaves in `freeze`."
         if self.weights_fingerprint and self.after_update:

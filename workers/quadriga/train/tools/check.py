@@ -14,7 +14,7 @@ from quadriga.train.analysis.weight_uses import MatrixAxes
 from quadriga.train.checkpoints.continuity.metadata import first_weights, resolve_init_from
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.core.arrays import Weights
-from quadriga.train.core.errors import explained
+from quadriga.train.core.errors import TaskError, explained
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.metrics import Metric
@@ -106,6 +106,7 @@ def check(
         "bytes_per_device": _memory(plan, stored, state.model),
         "flops_per_step": plan.flops_per_step,
         "padding": _padding(plan),
+        "preview": _preview(task),
         "metrics": [*step_metrics, *eval_metrics],
         "warnings": warnings,
     }
@@ -195,6 +196,17 @@ def _padding(plan: Plan) -> dict[str, Any] | None:
         "lengths": list(padding.lengths),
         "evaluation": {label: own.lengths[0] for label, own in held_out.items() if own},
     }
+
+
+def _preview(task: Task) -> list[dict[str, Any]]:
+    with explained():
+        parts = list(task.preview() if task.preview else ())
+    if not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):
+        raise TaskError(
+            f"{task.defined_at}: preview must return pairs of a text and whether it is learned, "
+            "such as [('Q: ', False), ('A', True)]."
+        )
+    return [{"text": str(text), "learned": bool(learned)} for text, learned in parts]
 
 
 def _is_small(task: Task, spec: JobSpec) -> bool:
