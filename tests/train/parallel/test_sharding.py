@@ -7,7 +7,7 @@ import optax
 import pytest
 from flax import linen, nnx
 
-from quadriga.train import Task, TaskError, load_params
+from quadriga.train import Task, load_params
 from quadriga.wire.errors import InputError
 from tests.support.training import reference
 from tests.support.training.small_tasks import (
@@ -229,17 +229,6 @@ def test_a_loss_with_collectives_spans_the_batch_under_fsdp():
     result = train(mlp_task(init=lambda rng: params, loss=loss), devices=4, parallelism=FSDP)
     batches = reference.shuffled_batches(examples(50), 8)
     reference.assert_matches(result, reference.train(params, whole_loss, batches, 4))
-
-
-def test_data_that_takes_the_model_is_refused_under_fsdp_and_gets_all_of_it_under_tensor():
-    def rollout(model, indices):
-        assert model["hidden"]["kernel"].shape == (3, 5)
-        return {name: rows[indices % 50] for name, rows in examples(50).items()}
-
-    with pytest.raises(TaskError, match="takes `model`, which no host has under fsdp"):
-        plan_for(mlp_task(train_data=rollout), devices=2, parallelism=FSDP)
-    result = train(mlp_task(train_data=rollout), devices=2, parallelism={"tensor": 2}, steps=2)
-    assert len(result.history) == 2
 
 
 def test_an_init_that_leaves_an_array_aside_for_the_loss_is_really_run():

@@ -10,6 +10,7 @@ from quadriga.train.core.mixture import Mixture
 from quadriga.train.core.norms import layer_norms, tree_norm
 from quadriga.train.core.precision import compute_dtype
 from quadriga.train.core.precomputed import Precomputed
+from quadriga.train.core.rollout import Rollout
 from quadriga.train.core.task import Task
 from quadriga.train.run.fit import fit
 from quadriga.train.run.fit_result import FitResult
@@ -25,6 +26,7 @@ __all__ = [
     "Mixture",
     "Perplexity",
     "Precomputed",
+    "Rollout",
     "Sum",
     "Task",
     "TaskError",

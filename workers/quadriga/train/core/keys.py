@@ -14,6 +14,8 @@ class KeyStream(enum.IntEnum):
     EVAL_DATA = 2**31 + 3
     DATA_IDENTITY = 2**31 + 4
     ON_EVAL = 2**31 + 8
+    TRAIN_ROLLOUT = 2**31 + 9
+    EVAL_ROLLOUT = 2**31 + 10
 
 
 def init_key(seed: int) -> jax.Array:

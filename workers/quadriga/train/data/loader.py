@@ -5,6 +5,7 @@ The loader picks the examples, a `Source` reads them, and `lay_out` stacks them 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from quadriga.train.core.arithmetic import Arithmetic, in_job
 from quadriga.train.core.errors import TaskError
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.data.fields import LENGTHS_ADVICE, HostBatch
@@ -28,6 +30,10 @@ Item = TypeVar("Item")
 ModelAt = Callable[[jax.Array], Any]
 """Gives a data function the current model, with random streams from the key."""
 
+_DEFAULT_ARITHMETIC = Arithmetic()
+_PLACE_OF_THE_MODEL = 2**31 - 1
+"""A rollout's model takes its random streams from this place, which no example has."""
+
 
 @dataclass(frozen=True)
 class DataLoader:
@@ -40,6 +46,8 @@ class DataLoader:
     origin: Position = START
     """Where training goes on from. It reads only later steps."""
     padding: Padding | None = None
+    arithmetic: Arithmetic = _DEFAULT_ARITHMETIC
+    """The job's, for data that is made with the model."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "origin", self.origin.with_shares(self.source.shares))
@@ -66,8 +74,21 @@ class DataLoader:
             return self
         return replace(self, padding=self.padding.only(length))
 
+    def microbatches(
+        self, step: int, indices: Sequence[int], model_at: ModelAt | None
+    ) -> list[HostBatch]:
+        """Reads those that one host needs. A rollout makes them together."""
+        if not self.source.is_rollout or not indices:
+            return [self.microbatch(step, index, model_at) for index in indices]
+        assert model_at
+        made = self._rolled_out(step, indices, model_at)
+        return [self._padded(b, step, index) for b, index in zip(made, indices, strict=True)]
+
     def microbatch(self, step: int, index: int, model_at: ModelAt | None) -> HostBatch:
-        batch = self.unpadded(step, index, model_at)
+        """Of a rollout, this and `unpadded` give blank examples, which are enough for a plan."""
+        return self._padded(self.unpadded(step, index, model_at), step, index)
+
+    def _padded(self, batch: HostBatch, step: int, index: int) -> HostBatch:
         if not self.padding:
             return batch
 
@@ -82,12 +103,34 @@ class DataLoader:
         if self.source.wants & {"rng", "model"}:
             # Evaluation's key leaves out the step, so that it sees the same data every time.
             arguments["rng"] = _data_key(self.seed, stream, step if self.train else 0, index)
-        if self.needs_model:
+        if self.needs_model and not self.source.is_rollout:
             assert model_at
             arguments["model"] = model_at(arguments["rng"])
         indices, start = self.indices(step, index), self._start(step, index)
         request = ReadRequest(indices, self.seed, stream, start, arguments, self.origin.mixing)
-        return self.source.read(request)
+        with in_job(self.arithmetic):
+            return self.source.read(request)
+
+    def _rolled_out(self, step: int, indices: Sequence[int], model_at: ModelAt) -> list[HostBatch]:
+        """Each example's key goes by its place in the step, or in the evaluation set."""
+        stream = KeyStream.TRAIN_ROLLOUT if self.train else KeyStream.EVAL_ROLLOUT
+        size, keyed_step = self.microbatching.microbatch_size, step if self.train else 0
+        examples = [self.indices(step, index) for index in indices]
+        places = np.concatenate(
+            [i * size + np.arange(len(own)) for i, own in zip(indices, examples, strict=True)]
+        )
+        arguments = {
+            "model": model_at(_data_key(self.seed, stream, keyed_step, _PLACE_OF_THE_MODEL)),
+            "rngs": _example_keys(self.seed, stream, keyed_step, places),
+            "step": step,
+            "starts": self._start(step, 0) + places,
+        }
+        start = self._start(step, indices[0])
+        request = ReadRequest(np.concatenate(examples), self.seed, stream, start, arguments)
+        with in_job(self.arithmetic):
+            made = self.source.read(request)
+        ends = itertools.accumulate(map(len, examples), initial=0)
+        return [{n: x[a:b] for n, x in made.items()} for a, b in itertools.pairwise(ends)]
 
     def ahead(
         self, read: Callable[[Item], HostBatch], items: Iterable[Item], most_at_once: int
@@ -110,7 +153,7 @@ class DataLoader:
         """
         sizes = self.microbatching
         own = [index for index in sizes.on_devices(devices) if index < sizes.microbatches]
-        rows = [self.microbatch(step, index, model_at) for index in own]
+        rows = self.microbatches(step, own, model_at)
         if padding := self.padding:
             length = max(map(padding.length_of, rows), default=padding.lengths[0])
             like, *rows = (padding.resized(batch, length) for batch in (like, *rows))
@@ -159,6 +202,11 @@ def lay_out(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _data_key(seed: int, stream: KeyStream, step: int, index: int) -> jax.Array:
     return microbatch_key(stream_key(seed, stream), step, index)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _example_keys(seed: int, stream: KeyStream, step: int, places: Indices) -> jax.Array:
+    return jax.vmap(functools.partial(_data_key, seed, stream, step))(places)
 
 
 def _fitting(batch: HostBatch, name: str, first: np.ndarray, what: str, rows: int) -> np.ndarray:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import jax
 
+from quadriga.train.core.arithmetic import Arithmetic
 from quadriga.train.core.binding import parameter_names
-from quadriga.train.core.errors import TaskError, definition_of, explained
+from quadriga.train.core.errors import explained
 from quadriga.train.core.mixture import sources_read
 from quadriga.train.core.task import Task, eval_label
 from quadriga.train.data.fields import HostBatch
@@ -131,7 +132,7 @@ def make_plan(
 
     with explained():
         tracing_suffices = not needs_values or spec.parallelism.is_sharded or task.weights
-        if tracing_suffices and not _data_takes_model(task, spec):
+        if tracing_suffices and not _is_planned_with_the_model(task):
             # An init that shares arrays with the loss through a global or a cache has to be run.
             with contextlib.suppress(jax.errors.UnexpectedTracerError, KeptTracerError):
                 if traced := traced_model(task, spec.seed, saved_names):
@@ -153,11 +154,12 @@ def _plan(
     spec = in_steps(spec, source.size, origin)
 
     padding: Padding | None = None
+    loader_of = functools.partial(DataLoader, seed=spec.seed, arithmetic=arithmetic_of(spec))
 
     def loader_for(size: int, start: Position = START) -> DataLoader:
         count = spec.batch_size // size
         batching = Microbatching(size, count, dims.data_parallel, spec.deterministic)
-        return DataLoader(source, spec.seed, batching, train=True, origin=start, padding=padding)
+        return loader_of(source, microbatching=batching, train=True, origin=start, padding=padding)
 
     def sample_of(size: int, layout: ModelLayout) -> HostBatch:
         """Reads this host's own first microbatch, so that no host reads another's examples."""
@@ -179,7 +181,7 @@ def _plan(
     axis_name = model.trace.axis_name or task.axis_name or DEFAULT_AXIS
     train, held_out = loader_for(size, origin), open_eval_sets(task, spec)
     batching = train.microbatching
-    evaluation = {n: DataLoader(s, spec.seed, batching, train=False) for n, s in held_out.items()}
+    evaluation = {n: loader_of(s, microbatching=batching, train=False) for n, s in held_out.items()}
     model_at = model_for_data(model.layout, initial.leaves)
     for name, loader in evaluation.items():
         evaluation[name] = padded_evaluation(task, loader, eval_label(name), padding, model_at)
@@ -187,6 +189,10 @@ def _plan(
     parallel = ParallelPlan(spec.parallelism.strategy, dims, batching, partitions, axis_name)
     rule = UpdateRule(task, spec, model, partitions)
     return Plan(task, spec, model, DataPlan(train, evaluation, sample, flops), parallel, rule)
+
+
+def arithmetic_of(spec: JobSpec) -> Arithmetic:
+    return Arithmetic(spec.precision, spec.deterministic)
 
 
 def model_for_data(layout: ModelLayout, leaves: Leaves) -> ModelAt:
@@ -200,13 +206,9 @@ def default_microbatch_size(spec: JobSpec, data_parallel: int) -> int:
     return spec.batch_size // data_parallel
 
 
-def _data_takes_model(task: Task, spec: JobSpec) -> bool:
-    for data in (*sources_read(task.train_data), *task.all_eval_sets.values()):
-        if callable(data) and not hasattr(data, "__len__") and "model" in parameter_names(data):
-            if spec.parallelism.strategy == "fsdp":
-                raise TaskError(
-                    f"{definition_of(data)}: the data function takes `model`, which no host has "
-                    "under fsdp. Use the strategy shard_map."
-                )
-            return True
-    return False
+def _is_planned_with_the_model(task: Task) -> bool:
+    """Whether a data function needs the initial model's values. A Rollout has its blank."""
+    return any(
+        callable(data) and not hasattr(data, "__len__") and "model" in parameter_names(data)
+        for data in (*sources_read(task.train_data), *task.all_eval_sets.values())
+    )

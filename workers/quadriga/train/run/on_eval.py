@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quadriga.train.core.arithmetic import in_job
 from quadriga.train.core.binding import by_name
 from quadriga.train.core.errors import MissingFieldError, TaskError, explained, last_line_of
 from quadriga.train.core.keys import KeyStream, stream_key
@@ -15,7 +16,7 @@ from quadriga.train.core.media import Image, Text
 from quadriga.train.core.metrics import Metric
 from quadriga.train.data.read_lock import READ_LOCK
 from quadriga.train.models.layout import Leaves
-from quadriga.train.planning.plan import Plan
+from quadriga.train.planning.plan import Plan, arithmetic_of
 from quadriga.train.step.evaluation import Measured
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names as names
@@ -45,7 +46,7 @@ def call_on_eval(plan: Plan, leaves: Leaves, step: int, found: Measured) -> Eval
         "outputs": _Outputs(found.outputs),
     }
     # It may draw from the global generators or use the data set, as the reads ahead do.
-    with READ_LOCK.pausing_other_threads(), explained():
+    with READ_LOCK.pausing_other_threads(), in_job(arithmetic_of(plan.spec)), explained():
         returned = by_name(on_eval)(arguments)
     evaluation = _Reader(on_eval).evaluation(returned, step, found.values)
     # Trackers and the checkpoint folder get the texts without passing the agent, which redacts.

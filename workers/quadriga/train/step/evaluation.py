@@ -34,6 +34,11 @@ from quadriga.wire import metric_names as names
 T = TypeVar("T")
 
 Metrics = dict[str, Metric]
+_Read = Callable[[Sequence[int]], list[HostBatch]]
+"""Reads the microbatches that have these indices."""
+
+_ROLLOUT_EXAMPLES = 64
+"""A host makes this many examples at once in evaluation, or as many as for a step."""
 
 
 class EvalBatch(NamedTuple):
@@ -140,7 +145,11 @@ class Evaluator:
     ) -> Iterator[EvalCall]:
         """Only the first host gets what is collected, unless it is wanted `on_every_host`."""
         loader, ranks = self.loader, self._mesh.data_ranks
-        read = functools.partial(_rows_of, loader, self._label, ranks, step, model_at)
+        read_microbatches: _Read = functools.partial(loader.microbatches, step, model_at=model_at)
+        if loader.source.is_rollout:
+            due = [index for batch in self.batches for index in _read_for(batch, ranks)]
+            read_microbatches = _ReadAhead(read_microbatches, due, loader.microbatching, len(ranks))
+        read = functools.partial(_rows_of, read_microbatches, self._label, ranks)
         previous = None
         keeps_rows = on_every_host or self._mesh.devices[0].process_index == jax.process_index()
         with contextlib.closing(loader.ahead(read, self.batches, read_threads)) as reads:
@@ -153,6 +162,8 @@ class Evaluator:
                 if previous:  # Read one call late, so that the devices never wait for the host.
                     yield _fetch(*previous, keeps_rows)
                 previous = running
+                if loader.needs_model:  # Its collectives and the next read's could deadlock.
+                    jax.block_until_ready(running[1])
         if previous:
             yield _fetch(*previous, keeps_rows)
 
@@ -227,21 +238,34 @@ def metrics_of(result: LossResult) -> Metrics:
     return {names.EVAL_LOSS: result.loss} | {f"{names.EVAL}/{n}": m for n, m in result.aux.items()}
 
 
-def _rows_of(
-    loader: DataLoader,
-    label: str,
-    ranks: range,
-    step: int,
-    model_at: ModelAt | None,
-    batch: EvalBatch,
-) -> HostBatch:
+class _ReadAhead:
+    """Makes a rollout's microbatches many at a time, since a model makes a few no faster."""
+
+    def __init__(self, read: _Read, due: Sequence[int], sizes: Microbatching, ranks: int) -> None:
+        self._read, self._due = read, sorted(set(due))
+        self._count = max(_ROLLOUT_EXAMPLES // sizes.microbatch_size, ranks * sizes.per_device)
+        self._made: dict[int, HostBatch] = {}
+
+    def __call__(self, indices: Sequence[int]) -> list[HostBatch]:
+        if not self._made.keys() >= set(indices):
+            kept = {index: self._made[index] for index in indices if index in self._made}
+            new = [index for index in self._due if index >= indices[0] and index not in kept]
+            new = new[: max(self._count, len(indices))]
+            self._made = kept | dict(zip(new, self._read(new), strict=True))
+        return [self._made[index] for index in indices]
+
+
+def _read_for(batch: EvalBatch, ranks: range) -> range:
+    """A host whose devices all get padding still reads one microbatch, for its shapes."""
     if batch.is_remainder:
-        parts = [loader.microbatch(step, index, model_at) for index in batch.microbatches]
-        rows = [jax.tree.map(lambda *xs: np.concatenate(xs), *parts)] * len(ranks)
-    else:
-        # A host whose devices all get padding still reads one microbatch, for its shapes.
-        own = batch.microbatches[ranks.start : ranks.stop] or batch.microbatches[:1]
-        rows = [loader.microbatch(step, index, model_at) for index in own]
+        return batch.microbatches
+    return batch.microbatches[ranks.start : ranks.stop] or batch.microbatches[:1]
+
+
+def _rows_of(read: _Read, label: str, ranks: range, batch: EvalBatch) -> HostBatch:
+    rows = read(_read_for(batch, ranks))
+    if batch.is_remainder:
+        rows = [jax.tree.map(lambda *xs: np.concatenate(xs), *rows)] * len(ranks)
     return lay_out(rows, rows[0], len(ranks), 1, label)
 
 

@@ -12,10 +12,11 @@ from quadriga.train.core.arrays import PlacedState, SavedState, Weights
 from quadriga.train.core.errors import explained
 from quadriga.train.core.gang import Gang
 from quadriga.train.data.fields import HostBatch
-from quadriga.train.data.loader import ModelAt
+from quadriga.train.data.loader import DataLoader, ModelAt
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.collective_order import in_order
 from quadriga.train.parallel.footprint import require_fits_in_memory, return_freed_memory
+from quadriga.train.parallel.host_model import HostModel
 from quadriga.train.parallel.local_copy import local_copy
 from quadriga.train.parallel.mesh import DeviceMesh, on_one_device
 from quadriga.train.parallel.placement import Placement
@@ -70,6 +71,8 @@ class Trainer:
         self.mesh = mesh = DeviceMesh(plan.parallel, devices, has_remat=has_remat, is_tiny=is_tiny)
         self.placement = Placement(plan.update_rule, mesh, initial.leaves)
         self._initial: InitialModel | None = initial
+        constant = set(plan.model.frozen) - plan.model.trace.result.changed.keys()
+        self._host_model = HostModel(mesh, set() if plan.task.after_update else constant)
         step = functools.partial(_dispatch, self._strategy(), plan.update_rule, is_tiny)
         if plan.parallel.is_sharded:
             results = self.placement.shardings, mesh.replicated, mesh.replicated
@@ -159,7 +162,7 @@ class Trainer:
         rows_of = functools.partial(loader.step_rows, self.mesh.data_ranks, self.plan.data.sample)
 
         def with_model(step: int) -> HostBatch:
-            return rows_of(step, self._model_at(self.state.model))
+            return rows_of(step, self._model_at(self.state.model, loader))
 
         steps = (dispatch.start for dispatch in dispatches)
         most_at_once = self.plan.task.read_threads
@@ -201,7 +204,8 @@ class Trainer:
     def evaluate(self, name: str, step: int, wants_stop: Callable[[], bool]) -> Iterator[EvalCall]:
         """Goes through the evaluation set of this name."""
         evaluator, leaves = self.evaluators[name], self.state.eval_model
-        model_at = self._model_at(leaves) if evaluator.loader.needs_model else None
+        loader = evaluator.loader
+        model_at = self._model_at(leaves, loader) if loader.needs_model else None
         with explained():
             yield from evaluator.run(
                 leaves, step, model_at, wants_stop, self.plan.task.read_threads
@@ -258,10 +262,13 @@ class Trainer:
             return Sharded(plan.parallel, gradient, self.mesh, *partitions)
         return (Deterministic if plan.spec.deterministic else Replicated)(plan.parallel, gradient)
 
-    def _model_at(self, leaves: Leaves) -> ModelAt:
-        # This copies, since the next step reuses the buffers and the data may keep its model.
-        whole = jax.device_put(self.placement.gather(leaves), may_alias=False)
-        return model_for_data(self.plan.model.layout, whole)
+    def _model_at(self, leaves: Leaves, loader: DataLoader) -> ModelAt:
+        """Every host must call it."""
+        layout = self.plan.model.layout
+        if loader.source.is_rollout:  # With no leaf frozen, the layout widens none.
+            return model_for_data(layout.with_frozen(()), self._host_model.lent(leaves))
+        # A data function may keep its model, and the next step reuses the buffers.
+        return model_for_data(layout, self._host_model.copied(leaves, layout.dtypes))
 
 
 def gradient_function(plan: Plan) -> MicrobatchGradient:

@@ -174,8 +174,9 @@ def _one_by_one(plan: Plan, leaves: Leaves, step: int, length: int | None) -> li
     except Exception:  # The loss fits only its own batch size.
         copies = plan.parallel.microbatching.microbatch_size
     loader, examples = plan.data.train.at_length(length), []
-    for microbatch in range(plan.parallel.microbatching.microbatches):
-        batch = loader.microbatch(step, microbatch, model_for_data(plan.model.layout, leaves))
+    every = range(plan.parallel.microbatching.microbatches)
+    batches = loader.microbatches(step, every, model_for_data(plan.model.layout, leaves))
+    for microbatch, batch in enumerate(batches):
         for row, index in enumerate(loader.indices(step, microbatch).tolist()):
             rows = {name: column[[row] * copies] for name, column in batch.items()}
             loss, norms = measure(leaves, rows, microbatch)

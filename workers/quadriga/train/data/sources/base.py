@@ -24,7 +24,10 @@ class ReadRequest(NamedTuple):
     start: int
     """How many examples come before these, in training or in the evaluation set."""
     arguments: Mapping[str, Any] = {}
-    """The values of `step`, `rng` and `model`, as far as the source wants them."""
+    """The values of `step`, `rng` and `model`, as far as the source wants them.
+
+    A rollout has `rngs` for `rng`, and `starts`, which is a `start` for each example.
+    """
     mixing: Mixing = Mixing()
 
 
@@ -41,6 +44,8 @@ class Source(abc.ABC):
     """The fields whose examples differ in length, if the whole data lies in memory."""
     wants: frozenset[str] = frozenset()
     """The names that `read` needs among its request's arguments."""
+    is_rollout = False
+    """Whether it borrows the model, and makes all of a host's microbatches in one read."""
     runs_user_code = False
     """If it does not, any number of threads may read at once."""
     shares: Shares = MappingProxyType({})

@@ -9,6 +9,7 @@ from quadriga.train.core.errors import TaskError, definition_of, last_line_of
 from quadriga.train.data.fields import Fields, HostBatch
 from quadriga.train.data.reachable import is_user_module, references
 from quadriga.train.data.seeding import Reseed
+from quadriga.train.data.shuffle import Indices
 from quadriga.train.data.sources.base import ReadRequest
 from quadriga.train.data.sources.user_code import STREAM_ADVICE, UserCodeSource
 from quadriga.wire.errors import suggest
@@ -43,26 +44,27 @@ class FunctionSource(UserCodeSource):
     def defined_at(data: Any) -> str:
         return last_line_of(data)
 
-    def read(self, request: ReadRequest) -> HostBatch:
-        batch = super().read(request)
-        rows, wanted = len(next(iter(batch.values()))), len(request.indices)
-        if rows != wanted:
-            self._fields.refuse(
-                f"returns {rows} examples for a microbatch of {wanted}. Take the parameter "
-                "`indices`, and return len(indices) examples."
-            )
-        return batch
-
     def _read(self, request: ReadRequest, reseed: Reseed) -> HostBatch:
         reseed(0)
         columns = self._call({**request.arguments, "indices": request.indices.copy()})
-        if isinstance(columns, Iterator):
-            self._fields.refuse(f"returns an iterator, not a dict of arrays. {STREAM_ADVICE}")
-        if not isinstance(columns, Sized):
-            self._fields.refuse(
-                f"returns a {type(columns).__name__}. Return an array, or a dict or tuple of them."
-            )
-        return self._fields.batch_of(columns, request.indices.tolist())
+        return checked_batch(self._fields, columns, request.indices)
+
+
+def checked_batch(fields: Fields, returned: Any, indices: Indices) -> HostBatch:
+    """Copies what a function `returned`, which must have an example for each index."""
+    if isinstance(returned, Iterator):
+        fields.refuse(f"returns an iterator, not a dict of arrays. {STREAM_ADVICE}")
+    if not isinstance(returned, Sized):
+        fields.refuse(
+            f"returns a {type(returned).__name__}. Return an array, or a dict or tuple of them."
+        )
+    batch = fields.batch_of(returned, indices.tolist())
+    if (rows := len(next(iter(batch.values())))) != len(indices):
+        fields.refuse(
+            f"returns {rows} examples for a microbatch of {len(indices)}. Take the parameter "
+            "`indices`, and return len(indices) examples."
+        )
+    return batch
 
 
 def _calls_next(function: Any) -> bool:

@@ -26,6 +26,8 @@ class MixtureSource(Source):
         self.shares = data.shares
         self.members = {name: data.sources[name] for name in self.shares}
         members = self.members.values()
+        for name in (name for name, member in self.members.items() if member.is_rollout):
+            fields.refuse(f"has a Rollout as {name!r}. Mix its prompts inside one Rollout instead.")
         if all(member.size for member in members):
             self.size = sum(member.size or 0 for member in members)
         self.wants = frozenset().union(*(member.wants for member in members))
