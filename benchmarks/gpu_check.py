@@ -14,14 +14,16 @@ from quadriga.lm.model.fused_attention import DOCUMENTS_AT_ONCE, Kernel
 from quadriga.train.analysis.flops import PEAK_FLOPS_PER_SECOND
 
 
-def attention_error(kernel: Kernel, shape: tuple[int, ...], kv_heads: int, segments: Any) -> float:
+def attention_error(
+    kernel: Kernel, shape: tuple[int, ...], kv_heads: int, segments: Any, window: int | None = None
+) -> float:
     """The largest error in the result or a gradient, as a share of that array's largest value."""
     q, k, v, direction = jax.random.normal(jax.random.key(0), (4, *shape), jnp.bfloat16)
     inputs = q, k[:, :kv_heads], v[:, :kv_heads]
 
     def with_gradients(kernel: Kernel, dtype: Any, *arrays: Any) -> list[jax.Array]:
         inputs, direction, segments = arrays
-        mixed, backward = jax.vjp(lambda q, k, v: kernel(q, k, v, segments), *map(dtype, inputs))
+        mixed, backward = jax.vjp(lambda *qkv: kernel(*qkv, segments, window), *map(dtype, inputs))
         return [mixed, *backward(dtype(direction))]
 
     run = jax.jit(with_gradients, static_argnums=(0, 1))
@@ -37,11 +39,13 @@ def attention_errors(kernel: Kernel, shape: tuple[int, ...]) -> dict[str, float]
     few = jnp.stack([places // 101, (places > 0) * 1])
     # More than cuDNN takes in one call.
     many = jnp.stack([places // 101, places // (shape[2] // (3 * DOCUMENTS_AT_ONCE))])
-    cases = {
+    cases: dict[str, tuple[Any, ...]] = {
         "one text": (heads, None),
         "documents": (heads, few),
         "documents, grouped queries": (heads // 2, few),
         "many documents, grouped queries": (heads // 2, many),
+        "one text, sliding window": (heads, None, 17),
+        "documents, sliding window": (heads // 2, few, 17),
     }
     return {name: attention_error(kernel, shape, *case) for name, case in cases.items()}
 

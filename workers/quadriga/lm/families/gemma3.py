@@ -8,12 +8,11 @@ from quadriga.wire.errors import InputError
 
 _ACTIVATION = "gelu_pytorch_tanh"
 _LOCAL_THETA = "rope_local_base_freq"
-_PERIOD = 6
 
 
 def _take_settings(keys: dict[str, Any]) -> Settings:
     """Leaves the full layers' rotary settings in `keys`, as if they were those of all layers."""
-    period = take_count(keys, "sliding_window_pattern", _PERIOD)
+    period = take_count(keys, "sliding_window_pattern", 6)
     layers = layer_numbers(keys)
     types = keys.pop("layer_types", None) or [SLIDING if n % period else FULL for n in layers]
     older, by_type = keys.pop("rope_scaling", None) or {}, keys.pop("rope_parameters", None) or {}
@@ -48,7 +47,7 @@ FAMILY = replace(
     name="gemma3",
     renamed_type="gemma3_text",
     features=Features(
-        layer_types=(*[SLIDING] * (_PERIOD - 1), FULL),
+        layer_types=(SLIDING,) * 5 + (FULL,),
         sliding_window=1024,
         local_rope=True,
         zero_centred_norms=True,

@@ -8,8 +8,8 @@ from quadriga.lm.families import HEAD, Settings, gemma3
 from quadriga.wire.errors import InputError
 
 _BODY = "model.language_model."
-_VISION_KEYS = ("vision_config", "mm_tokens_per_image")
-_VISION_KEYS += tuple(f"{token}_token_index" for token in ("boi", "eoi", "image"))
+_IMAGE_TOKENS = ("boi_token_index", "eoi_token_index", "image_token_index")
+_VISION_KEYS = ("vision_config", "mm_tokens_per_image", *_IMAGE_TOKENS)
 _VISION_MODULES = r"(model\.)?(vision_tower|multi_modal_projector)\..*"
 
 

@@ -24,7 +24,7 @@ def rotations(
     rates = kind.rope_theta ** -np.linspace(0, 1, config.rotary_size // 2, endpoint=False)
     gain = _gain(scaling, config.max_positions) if scaling else 1.0
 
-    def table(rates: np.ndarray) -> np.ndarray:
+    def table(rates: np.ndarray) -> Any:
         angles = np.outer(np.arange(length), rates)  # In float64, to be exact far into the context.
         return (gain * np.stack([np.cos(angles), np.sin(angles)])).astype(np.float32)
 
@@ -65,8 +65,8 @@ def _slowed(rates: np.ndarray, scaling: RopeScaling, theta: float) -> np.ndarray
     context = scaling.original_max_position_embeddings
     kept: Any = 0
     if scaling.rope_type == "llama3":
-        turns = rates * context / (2 * np.pi)
-        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+        ends = np.array([scaling.low_freq_factor, scaling.high_freq_factor])
+        kept = np.interp(rates * context / (2 * np.pi), ends, [0, 1])
     elif scaling.rope_type == "yarn":
         fast, slow = (  # The channel pairs that turn this many times.
             len(rates) * math.log(context / (2 * math.pi * turns), theta)
