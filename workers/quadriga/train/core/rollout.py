@@ -12,8 +12,9 @@ class Rollout:
     Each example must depend only on its own index and key, since hosts divide a step among them.
 
     Attributes:
-        function: Takes by name `model`, `indices`, `rngs`, `step` and `reseed`, and returns
-            `len(indices)` examples. It only borrows the model, whose arrays the next step reuses.
+        function: Takes by name `model`, `indices`, `rngs`, `step`, `reseed` and `show`, and
+            returns `len(indices)` examples. It only borrows the model, whose arrays the next step
+            reuses. `show(name, item)` reports an `Image` or a `Text` of the first examples.
         size: The number of examples, such as prompts. With it, `indices` are shuffled rows.
         blank: One example of the right fields, shapes and types. The job is planned with it.
     """

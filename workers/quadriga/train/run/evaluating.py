@@ -8,11 +8,13 @@ from quadriga.train.models.layout import Leaves
 from quadriga.train.reporting.history import job_event
 from quadriga.train.reporting.observer import Observer
 from quadriga.train.run.eval_checks import check_watched
+from quadriga.train.run.media_messages import media_messages
 from quadriga.train.run.on_eval import Evaluation, call_on_eval
 from quadriga.train.run.stop_request import Interrupted, StopRequest
-from quadriga.train.step.evaluation import Measured, measured
+from quadriga.train.step.evaluation import Measured, measured, under_set
 from quadriga.train.step.trainer import Trainer
 from quadriga.v1 import job_pb2, trainer_pb2
+from quadriga.wire.metric_names import EVAL
 
 
 class Evaluating:
@@ -32,10 +34,12 @@ class Evaluating:
         if (found := self._measure(step)) is None:
             return None
         evaluation, error = self._with_on_eval(step, found)
+        shown = self._shown_by_data(step)
         if error:
-            return self._failed(step, error, Evaluation(found.values))
+            return self._failed(step, error, Evaluation(found.values, shown))
         if evaluation is None:
             return None
+        evaluation = evaluation._replace(media=shown + evaluation.media)
         try:
             check_watched(spec, evaluation.values)
         except TaskError as unknown_metric:
@@ -68,6 +72,13 @@ class Evaluating:
             by_set[name] = Measured.of(calls)
         self._has_measured = True
         return measured(by_set)
+
+    def _shown_by_data(self, step: int) -> tuple[job_pb2.Media, ...]:
+        plan, shown = self._trainer.plan, {}
+        for name, loader in plan.data.eval_sets.items():
+            own = loader.source.take_shown()
+            shown |= under_set(name, {f"{EVAL}/{key}": item for key, item in own.items()})
+        return tuple(media_messages(shown, step, plan.spec) if self._gang.is_leader else ())
 
     def _with_on_eval(
         self, step: int, found: Measured

@@ -19,6 +19,7 @@ from quadriga.train.reporting.history import diverged, events_of, history_block,
 from quadriga.train.reporting.observer import Activity, Observer
 from quadriga.train.run.early_stopping import EarlyStopping
 from quadriga.train.run.evaluating import Evaluating
+from quadriga.train.run.media_messages import media_messages
 from quadriga.train.run.requests import Requests
 from quadriga.train.run.stop_request import StopRequest
 from quadriga.train.step.multi_step import DispatchSizer
@@ -107,6 +108,9 @@ class Loop:
                     batch, waited_seconds = self._next_batch(batches)
                 if batch is None:
                     return False
+                shown = self._trainer.plan.data.train.source.take_shown()
+                if shown and self._gang.is_leader:
+                    self._hold(media_messages(shown, dispatch.start, self._spec))
                 compiles = self._dispatch(dispatch, batch, waited_seconds)
                 step = self._step
                 if self._trainer.plan.evaluates_at(step):

@@ -1,6 +1,5 @@
 """Calls a task's `on_eval`, and turns what it returns into metrics and media."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,12 +16,12 @@ from quadriga.train.core.metrics import Metric
 from quadriga.train.data.read_lock import READ_LOCK
 from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.plan import Plan, arithmetic_of
+from quadriga.train.run.media_messages import media_messages
 from quadriga.train.step.evaluation import Measured
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names as names
 from quadriga.wire.errors import suggest
 from quadriga.wire.media_limits import MAX_MEDIA_PER_STEP
-from quadriga.wire.security.scrubbing import Scrubber
 
 _PREFIX = f"{names.EVAL}/"
 
@@ -48,14 +47,8 @@ def call_on_eval(plan: Plan, leaves: Leaves, step: int, found: Measured) -> Eval
     # It may draw from the global generators or use the data set, as the reads ahead do.
     with READ_LOCK.pausing_other_threads(), in_job(arithmetic_of(plan.spec)), explained():
         returned = by_name(on_eval)(arguments)
-    evaluation = _Reader(on_eval).evaluation(returned, step, found.values)
-    # Trackers and the checkpoint folder get the texts without passing the agent, which redacts.
-    if secrets := [os.environ[name] for name in plan.spec.secrets if name in os.environ]:
-        scrubber = Scrubber(secrets)
-        for item in evaluation.media:
-            if item.HasField("text"):
-                item.text = scrubber.scrub(item.text)
-    return evaluation
+    values, shown = _Reader(on_eval).evaluation(returned, found.values)
+    return Evaluation(values, tuple(media_messages(shown, step, plan.spec)))
 
 
 class _Metrics(dict[str, float]):
@@ -87,20 +80,20 @@ class _Reader:
     def __init__(self, on_eval: Callable[..., Any]) -> None:
         self._on_eval = on_eval
 
-    def evaluation(self, returned: Any, step: int, metrics: dict[str, float]) -> Evaluation:
+    def evaluation(
+        self, returned: Any, metrics: dict[str, float]
+    ) -> tuple[dict[str, float], dict[str, Image | Text]]:
         if not isinstance(returned, Mapping | None):
             self._refuse(f"a {type(returned).__name__}. Return a dict, such as {{'auc': 0.9}}.")
-        values, media = dict(metrics), dict[str, job_pb2.Media]()
+        values, media = dict(metrics), dict[str, Image | Text]()
         for name, value in self._named(returned or {}, ""):
             if name in values or name in media:
                 is_number = name in values and not isinstance(value, Image | Text)
                 if is_number and np.array_equal(self._number(name, value), values[name], True):
                     continue  # As from `return metrics | {...}`.
                 self._refuse(f"{name!r}, which this evaluation has already. Rename it.")
-            if isinstance(value, Image):
-                media[name] = job_pb2.Media(step=step, name=name, png=value.png)
-            elif isinstance(value, Text):
-                media[name] = job_pb2.Media(step=step, name=name, text=value.text)
+            if isinstance(value, Image | Text):
+                media[name] = value
             else:
                 values[name] = self._number(name, value)
         if (count := len(values) - len(metrics)) > names.MAX_AUX_NAMES:
@@ -110,7 +103,7 @@ class _Reader:
                 f"{len(media):,} images and texts, and may return {MAX_MEDIA_PER_STEP}. "
                 "One Image can show a batch."
             )
-        return Evaluation(values, tuple(media.values()))
+        return values, media
 
     def _named(self, returned: Mapping[Any, Any], parents: str) -> Iterator[tuple[str, Any]]:
         for key, value in returned.items():

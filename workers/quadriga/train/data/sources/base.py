@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from quadriga.train.core.media import Image, Text
 from quadriga.train.data.fields import Fields, HostBatch
 from quadriga.train.data.position import PLAIN, Mixing, Shares
 from quadriga.train.data.ragged import Ragged
@@ -92,6 +93,10 @@ class Source(abc.ABC):
     @property
     def is_in_memory(self) -> bool:
         return self.arrays is not None
+
+    def take_shown(self) -> dict[str, Image | Text]:
+        """The first image or text of each name that reads have shown since the last call."""
+        return {}
 
     def locate(self, index: int) -> tuple[str | None, int]:
         """The source in a mixture that a training example is from, and its row there."""

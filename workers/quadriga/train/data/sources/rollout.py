@@ -5,14 +5,16 @@ from typing import Any
 
 from quadriga.train.core.binding import by_name, unfilled
 from quadriga.train.core.errors import last_line_of
+from quadriga.train.core.media import Image, Text
 from quadriga.train.core.rollout import Rollout
 from quadriga.train.data.fields import Fields, HostBatch
 from quadriga.train.data.seeding import Generators, Reseed
 from quadriga.train.data.sources.base import ReadRequest, Source
 from quadriga.train.data.sources.function import checked_batch
 from quadriga.wire.errors import suggest
+from quadriga.wire.metric_names import MAX_NAME_CHARS
 
-ROLLOUT_NAMES = ("model", "indices", "rngs", "step", "reseed")
+ROLLOUT_NAMES = ("model", "indices", "rngs", "step", "reseed", "show")
 
 
 class RolloutSource(Source):
@@ -35,6 +37,7 @@ class RolloutSource(Source):
             fields.refuse(f"has the size {size!r}. Give the number of its examples.")
         self.size = None if size is None else int(size)
         self._call, self._generators = by_name(data.function), Generators(data.function)
+        self._shown: dict[str, Image | Text] = {}
 
     @staticmethod
     def matches(data: Any) -> bool:
@@ -50,12 +53,26 @@ class RolloutSource(Source):
         if "model" not in arguments:
             return self._fields.collate([self._data.blank] * len(indices), indices.tolist())
 
+        shown: dict[str, Image | Text] = {}
+
+        def show(name: str, item: Image | Text) -> None:
+            is_name = isinstance(name, str) and 0 < len(name) < MAX_NAME_CHARS // 2
+            if not (is_name and name.isprintable() and isinstance(item, Image | Text)):
+                self._fields.refuse("must give `show` a short name and an Image or a Text.")
+            shown[name] = item
+
         def make(reseed: Reseed) -> HostBatch:
             def for_row(row: int) -> None:
                 reseed(int(arguments["starts"][row]))
 
             for_row(0)
-            made = self._call({**arguments, "indices": indices.copy(), "reseed": for_row})
-            return checked_batch(self._fields, made, indices)
+            given = {"indices": indices.copy(), "reseed": for_row, "show": show}
+            return checked_batch(self._fields, self._call({**arguments, **given}), indices)
 
-        return self._generators.run(make, request.seed, request.random_stream, 0)
+        batch = self._generators.run(make, request.seed, request.random_stream, 0)
+        self._shown = shown | self._shown
+        return batch
+
+    def take_shown(self) -> dict[str, Image | Text]:
+        shown, self._shown = self._shown, {}
+        return shown
