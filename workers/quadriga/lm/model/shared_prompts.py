@@ -33,29 +33,36 @@ class SharedPrompts:
     """The inverse of `places`."""
 
     @classmethod
-    def of(cls, shared: jax.Array, lengths: jax.Array, slots: int, longest: int) -> Self:
+    def of(
+        cls, shared: jax.Array, lengths: jax.Array, slots: int, longest: int, packed: bool = False
+    ) -> Self:
         """`shared` has each row's prompt length, and `lengths` those of its continuations.
 
-        No prompt with one continuation has more than `longest` tokens.
+        No prompt with one continuation has more than `longest` tokens. If they are `packed`, each
+        prompt follows the continuations before it at once, and runs on over the rows' ends.
         """
-        (rows, count), longest = lengths.shape, min(longest, slots)
+        (rows, count), longest = lengths.shape, longest if packed else min(longest, slots)
         longest += -longest % _FUSED_MULTIPLE[jax.default_backend()]
-        slot, position, row = jnp.arange(slots), jnp.arange(longest), jnp.arange(rows)[:, None]
-        shared = shared[:, None]
+        slot, position = jnp.arange(rows * slots).reshape(rows, slots), jnp.arange(longest)
+        shared = jnp.asarray(shared)[:, None]
         ends = shared + jnp.cumsum(lengths, axis=1)
+        sizes = ends[:, -1:] if packed else jnp.full((rows, 1), slots)
+        ends += jnp.cumsum(sizes, axis=0) - sizes
         shifts = ends - lengths - shared
-        own = (slot[:, None] >= ends[:, None, :-1]).sum(axis=-1)
-        is_real = slot < ends[:, -1:]
-        positions = jnp.where(is_real, slot - jnp.take_along_axis(shifts, own, axis=1), 0)
+        text = jnp.searchsorted(ends.ravel()[:-1], slot, side="right", method="compare_all")
+        positions = slot - shifts.ravel()[text]
+        is_real = (positions >= 0) & (slot < ends[-1, -1])
         is_shared = position < shared
         is_held = position < (shared + lengths)[..., None]
         is_held &= ~is_shared[:, None] | (jnp.arange(count) == 0)[:, None]
         return cls(
-            positions,
-            jnp.where(is_real & (slot >= shared), own, _NOWHERE),
+            jnp.where(is_real, positions, 0),
+            jnp.where(
+                is_real & (positions >= shared.ravel()[text // count]), text % count, _NOWHERE
+            ),
             is_shared,
-            jnp.where(is_real, (row * count + own) * longest + positions, _NOWHERE),
-            jnp.where(is_held, (row * slots + shifts)[..., None] + position, _NOWHERE),
+            jnp.where(is_real, text * longest + positions, _NOWHERE),
+            jnp.where(is_held, shifts[..., None] + position, _NOWHERE),
         )
 
     @property
