@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from quadriga.corpus.tokenizers.base import Bytes
-from quadriga.lm import build
+from quadriga.lm import build, generate
 from quadriga.lm.hf.base import identify
 from quadriga.lm.hf.generation import from_scratch
 from quadriga.lm.hf.settings import read_settings
@@ -270,3 +270,18 @@ def test_longrope_follows_the_length_of_each_packed_document(tmp_path):
     segments = np.repeat([[0, 1]], [23, 24], axis=1)
     found = jax.jit(lambda model: model(np.hstack(documents), segments))(open_model(folder).load())
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["untied gpt2", "sliding qwen2 with yarn", "olmo2"])
+def test_a_batch_of_greedy_completions_is_that_of_transformers(family, tmp_path):
+    torch, _ = libraries()
+    folder, prompts = save_random(family, tmp_path), [TOKENS[0, :3], TOKENS[1, :15]]
+    theirs, options = their_model(folder), {"max_new_tokens": 16}
+    whole = [
+        theirs.generate(torch.tensor(ids[None]), do_sample=False, eos_token_id=None, **options)
+        for ids in prompts
+    ]
+    expected = [[row[0, -16:].tolist()] for row in whole]
+    found = generate(open_model(folder).load(), prompts, temperature=0, **options)
+    assert found.tolist() == expected
+    assert len(np.unique(expected[1])) > 1

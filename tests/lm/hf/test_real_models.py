@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from quadriga.lm import generate
 from quadriga.lm.tools.export import export
-from quadriga.lm.tools.sample import generate
 from quadriga.lm.tools.stored import open_model
 from tests.support.hugging_face import (
     assert_five_steps_match_pytorch,
@@ -29,7 +29,7 @@ def test_a_published_model_gives_its_logits_on_import_and_after_export(name, tmp
     model, expected = stored.load(), their_logits(theirs, [ids])
     np.testing.assert_allclose(our_logits(model, np.array([ids])), expected, atol=1e-3, rtol=0)
     continued = theirs.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0].tolist()
-    assert ids + generate(model, ids, 8, temperature=0, top_k=0, seed=0) == continued
+    assert ids + generate(model, [ids], max_new_tokens=8, temperature=0).tolist()[0][0] == continued
 
     export(name, str(tmp_path))
     np.testing.assert_allclose(their_logits(their_model(tmp_path), [ids]), expected, atol=1e-3)

@@ -1,6 +1,7 @@
 """What an export keeps of a fine-tuned model, and which checkpoints are no `lm` model."""
 
 import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
-from quadriga.lm import build
+from quadriga.lm import build, generate
 from quadriga.lm.model.transformer import leaf_shapes
 from quadriga.lm.tools import sample
 from quadriga.lm.tools.evaluate import evaluate
@@ -71,8 +72,9 @@ def test_the_folder_of_a_job_that_stopped_early_exports_its_best(texts, tmp_path
 def test_a_sample_stops_at_any_of_the_stop_tokens(tmp_path):
     never = save_llama(tmp_path / "never", generation_config={"eos_token_id": 2})
     stored = open_model(never)
-    new = sample.generate(stored.load(), [1], 4, temperature=9, top_k=0, seed=0)
-    assert 2 not in new[:2] and new[1] != new[0]
+    draw = functools.partial(generate, stored.load(), temperature=9, stop_tokens=[2])
+    new = sample.continuation(draw, [1], 4, context=8, seed=0)
+    assert len(new) > 1 and new[1] != new[0]
     stops = save_llama(tmp_path / "stops", generation_config={"eos_token_id": [2, new[1]]})
     text = sample.sample(stops, "", 4, temperature=9, top_k=0, seed=0)
     assert "<s>" + text == stored.tokenizer.decode([1, new[0]])

@@ -1,10 +1,12 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
-from quadriga.lm import build
+from quadriga.lm import build, generate
 from quadriga.lm.tools.evaluate import evaluate
-from quadriga.lm.tools.sample import generate, sample
+from quadriga.lm.tools.sample import continuation, sample
 from quadriga.lm.tools.stored import open_model
 from quadriga.wire.errors import InputError
 from tests.support.language_models import random_model, tiny_config
@@ -38,16 +40,12 @@ def test_the_likeliest_continuation_recites_the_text_beyond_the_context(trained)
     assert text == "one for the mönch, two at a play\none for the"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", ["modern"], indirect=True)
-def test_the_seed_decides_a_sample_unless_top_k_leaves_no_choice(trained):
-    stored = open_model(trained.checkpoint)
-    model, tokenizer = stored.load(), stored.tokenizer
-    prompt = tokenizer.encode("two at").tolist()
-    hot = [
-        generate(model, prompt, 10, 50.0, top_k, seed) for top_k, seed in [(0, 1), (999, 1), (0, 2)]
-    ]
-    assert hot[0] == hot[1] != hot[2]
-    assert tokenizer.decode(generate(model, prompt, 10, 50.0, top_k=1, seed=3)) == " a play\non"
+def test_the_seed_decides_a_sample_unless_a_filter_leaves_no_choice(trained):
+    hot = functools.partial(sample, trained.checkpoint, "two at", 7, temperature=50.0)
+    assert hot(top_k=0, seed=1) == hot(top_k=999, seed=1) != hot(top_k=0, seed=2)
+    assert hot(top_k=1, seed=3) == hot(top_k=0, top_p=0.01, seed=3) == "two at a play"
 
 
 @pytest.mark.parametrize("trained", ["modern"], indirect=True)
@@ -64,31 +62,21 @@ def test_evaluate_repeats_the_job_s_figure_with_the_averaged_weights(trained, rh
         evaluate(trained.checkpoint, [rhyme], context=14)
 
 
-@pytest.mark.parametrize(
-    "architecture", ["llama", *(pytest.param(a, marks=pytest.mark.slow) for a in RECIPES)]
-)
-def test_the_cache_gives_the_tokens_of_whole_passes_also_past_the_context(architecture):
-    model = jax.tree.map(jax.numpy.asarray, random_model(tiny_config(architecture, context=12)))
+@pytest.mark.slow
+def test_past_the_context_each_token_follows_from_the_newest_ones():
+    model = random_model(tiny_config("llama", context=12, vocabulary_size=40))
     logits = jax.jit(lambda model, window: model(window[None])[0])
     tokens = [3, 1]
-    for index in range(16):
+    for _ in range(20):
         recent = tokens[-12:]
-        last = logits(model, np.pad(recent, (0, 12 - len(recent))))[len(recent) - 1]
-        best, ids = jax.lax.top_k(last, 11)
-        key = jax.random.fold_in(jax.random.key(5), index)
-        tokens.append(int(ids[jax.random.categorical(key, best)]))
+        tokens.append(
+            int(logits(model, np.pad(recent, (0, 12 - len(recent))))[len(recent) - 1].argmax())
+        )
 
-    assert len(set(tokens)) > 3
-    assert generate(model, [3, 1], 16, temperature=1.0, top_k=0, seed=5) == tokens[2:]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("trained", ["modern"], indirect=True)
-def test_a_sample_stops_at_the_end_of_text(trained):
-    stored = open_model(trained.checkpoint)
-    *prompt, end = stored.tokenizer.encode("one for\n").tolist()
-    new = generate(stored.load(), prompt, 99, temperature=0, top_k=0, seed=0, stop_tokens={end})
-    assert stored.tokenizer.decode(new) == " the mönch, two at a play"
+    assert len(set(tokens[12:])) > 1
+    greedy = functools.partial(generate, model, temperature=0)
+    assert continuation(greedy, [3, 1], 20, context=12, seed=0) == tokens[2:]
+    assert continuation(greedy, tokens[:15], 7, context=12, seed=0) == tokens[15:]
 
 
 def test_a_checkpoint_of_another_task_is_refused(tmp_path):

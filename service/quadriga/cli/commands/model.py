@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import operator
 import os
 import sys
 import tempfile
@@ -118,20 +119,43 @@ def explain(
 def sample(
     invocation: typer.Context,
     checkpoint: LanguageModel,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
-    tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Tokens to add.")] = 400,
+    prompt: Annotated[
+        str, typer.Option(metavar="TEXT", help="The text to continue, or a chat's first message.")
+    ] = "",
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Hold a conversation, with a message on each line.")
+    ] = False,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A chat's system turn.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="As in args. Default: the model's.")
+    ] = None,
+    tokens: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Tokens to add, or the most in a reply.")
+    ] = 400,
     temperature: Annotated[
         float, typer.Option(metavar="T", min=0, help="0 takes the likeliest token.")
     ] = 0.8,
     top_k: Annotated[
         int, typer.Option(metavar="K", min=0, help="Choose among the K likeliest. 0: among all.")
     ] = 0,
+    top_p: Annotated[
+        float,
+        typer.Option(metavar="P", help="Choose among the likeliest that sum to P."),
+    ] = 1.0,
     seed: Annotated[int, typer.Option(metavar="N", min=0, max=2**32 - 1)] = 0,
     base: BaseModel = None,
     as_json: AsJson = False,
 ) -> None:
-    """Generate text from a language model's checkpoint."""
-    _run_lm_tool("quadriga.lm.tools.sample", invocation, lambda result: result["text"])
+    """Generate text from a language model's checkpoint, or chat with it."""
+    if not 0 < top_p <= 1:
+        raise InputError(f"--top-p is {top_p}. Use a number above 0, up to 1.")
+    if not chat and (system, chat_template) != (None, None):
+        raise InputError("--system and --chat-template are for a conversation. Add --chat.")
+    # A chat's replies are printed as they are drawn.
+    to_text = None if chat else operator.itemgetter("text")
+    _run_lm_tool("quadriga.lm.tools.sample", invocation, to_text)
 
 
 def evaluate(
@@ -177,11 +201,15 @@ def export(
     _run_lm_tool("quadriga.lm.tools.export", invocation, to_text)
 
 
-def _run_lm_tool(module: str, invocation: typer.Context, to_text: Callable[[Any], str]) -> None:
+def _run_lm_tool(
+    module: str, invocation: typer.Context, to_text: Callable[[Any], str] | None
+) -> None:
     """Passes the command's parameters to the tool by name, and shows its result."""
     request = dict(invocation.params)
     as_json = request.pop("as_json")
-    show_result(_run(module, request, Path(), {}, as_json), as_json, to_text)
+    result = _run(module, request, Path(), {}, as_json)
+    if as_json or to_text:
+        show_result(result, as_json, to_text or str)
 
 
 def _run(

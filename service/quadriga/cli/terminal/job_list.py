@@ -5,9 +5,10 @@ import time
 from collections.abc import Sequence
 
 from quadriga.cli.terminal import job_text
-from quadriga.cli.terminal.output import escape_controls, table
+from quadriga.cli.terminal.output import table
 from quadriga.client import JobStatus
 from quadriga.wire.jobs.labels import Variant, labels, main_metric
+from quadriga.wire.terminal_text import escape_controls
 
 _INDENT = "    "
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import math
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -12,19 +11,12 @@ from typing import TypeVar
 import typer
 
 from quadriga.client import JobStatus
+from quadriga.wire.terminal_text import escape_controls
 
 T = TypeVar("T")
 
 EXIT_JOB_UNFINISHED = 1
 EXIT_BAD_INPUT = 2
-
-# Controls other than tab and newline, direction overrides, and what UTF-8 cannot encode.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def escape_controls(text: str) -> str:
-    """Escapes the characters that a terminal would act on, since jobs can supply any text."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(text: str) -> None:

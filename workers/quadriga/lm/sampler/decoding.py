@@ -14,7 +14,9 @@ from quadriga.lm.sampler.weights import for_decoding, storage_dtype
 from quadriga.train.core.precision import compute_dtype
 
 _PREFILL_TOKENS = {"cpu": 32, "gpu": 2048, "tpu": 2048}
-"""About this many tokens, of all prompts together, keep a device's products efficient."""
+"""The fewest tokens, of all prompts together, for which a device's products are efficient."""
+_EFFICIENT_TOKENS = 256
+"""A CPU takes up to this many where prompts may be long, and a chunk's padding matters less."""
 _SHORTEST_CHUNK = 16
 
 
@@ -67,7 +69,7 @@ def decode(
     model, output_layer = for_decoding(model, settings.platform, most)
     hidden, shared = _prefill(model, prompts, length, settings.platform, place)
     starts = prompts.lengths.repeat(count)
-    # The last token is never read, so it needs no position.
+    # A prompt that fills the context still gets one token, which is never read.
     allowed = jnp.where(starts > 0, jnp.minimum(most, jnp.maximum(limit - starts, 1)), 0)
     numbers = jnp.tile(jnp.arange(count), len(prompts.keys))
     keys = jax.vmap(jax.random.fold_in)(prompts.keys.repeat(count), numbers)
@@ -124,7 +126,8 @@ def _prefill(
     It takes a chunk at a time, which bounds the memory and skips the padding after the longest.
     """
     count, longest = prompts.tokens.shape
-    chunk = min(max(_PREFILL_TOKENS[platform] // count, _SHORTEST_CHUNK), longest)
+    at_once = max(_PREFILL_TOKENS[platform], min(longest // 8, _EFFICIENT_TOKENS))
+    chunk = min(max(at_once // count, _SHORTEST_CHUNK), longest)
     tokens = jnp.pad(prompts.tokens, ((0, 0), (0, -longest % chunk)))
     slots = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
 

@@ -15,8 +15,6 @@ from quadriga.train.core.arithmetic import job_arithmetic
 from quadriga.train.core.precision import computing_in
 from quadriga.wire.errors import InputError
 
-_SHORTEST_BUCKET = 128
-
 
 @dataclasses.dataclass(frozen=True)
 class Completions:
@@ -100,7 +98,7 @@ def generate(
         devices.platform,
         on_tokens,
     )
-    padded = [limit if max_prompt_tokens else min(_bucket(len(own)), limit) for own in ids]
+    padded = [limit if max_prompt_tokens else min(padded_length(len(own)), limit) for own in ids]
     if not deterministic:
         padded = [max(padded, default=0)] * len(ids)
 
@@ -155,8 +153,9 @@ def _keys(rng: Any, count: int, *, is_needed: bool) -> jax.Array:
     return rng if rng.ndim else jax.vmap(jax.random.fold_in, (None, 0))(rng, np.arange(count))
 
 
-def _bucket(length: int) -> int:
-    bucket = _SHORTEST_BUCKET
+def padded_length(length: int, shortest: int = 128) -> int:
+    """Lengths grow fourfold, since each is compiled, and padding costs only some attention."""
+    bucket = shortest
     while bucket < length:
         bucket *= 4
     return bucket

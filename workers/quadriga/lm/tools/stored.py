@@ -58,6 +58,15 @@ class StoredModel:
         frozen = pretrained_weights(found.name, self.config)
         return dataclasses.replace(self, weights={**frozen, **self.weights})
 
+    def check_prompt(self, ids: list[int]) -> None:
+        """A tokenizer may have more tokens than the model."""
+        if (highest := max(ids)) >= self.config.vocabulary_size:
+            raise InputError(
+                f"The prompt has the token {self.tokenizer.decode([highest])!r}, whose id "
+                f"{highest} is outside the model's vocabulary of {self.config.vocabulary_size}. "
+                "Leave it out."
+            )
+
     def load(self) -> Transformer:
         """Reads the whole model onto the first device, in float32."""
         shapes = abstract_model(self.config)
