@@ -13,6 +13,7 @@ from quadriga.train.run.process import outcome_of
 from quadriga.v1 import job_pb2
 from quadriga.wire.buckets import BucketError, file_system
 from quadriga.wire.errors import InputError
+from tests.support.chats import chat
 from tests.support.corpora import prose, write_json_lines
 from tests.support.infrastructure.s3 import running_s3
 from tests.support.training.small_tasks import column
@@ -22,7 +23,9 @@ pytestmark = pytest.mark.slow
 RECORDS = {
     "documents": [{"text": prose(n % 40, n)} for n in range(1500)],
     "answers": [{"prompt": prose(3, n), "completion": prose(n % 9 + 1, -n)} for n in range(3000)],
+    "chats": [{"messages": chat(*(prose(2, n + k) for k in range(4)))} for n in range(1500)],
 }
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +42,8 @@ def shards(s3, tmp_path, monkeypatch):
 
     def make(layout="documents"):
         folder, url = tmp_path / "shards", f"{s3.url}/{tmp_path.name}"
-        tokenize([write_json_lines(tmp_path / "in.jsonl", RECORDS[layout])], folder, "byte")
+        data = write_json_lines(tmp_path / "in.jsonl", RECORDS[layout])
+        tokenize([data], folder, "byte", chat_template=TEMPLATE)
         assert len(list(folder.glob("*.tokens"))) > 1
         s3.files.put(f"{folder}/", f"{url}/", recursive=True)
         return str(folder), url

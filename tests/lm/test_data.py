@@ -11,7 +11,13 @@ import pytest
 from quadriga.corpus import loading
 from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.shards import output
-from quadriga.corpus.shards.format import INDEX_FILE, ShardEntry, ShardIndex, column_paths
+from quadriga.corpus.shards.format import (
+    INDEX_FILE,
+    ShardEntry,
+    ShardIndex,
+    column_paths,
+    columns_for,
+)
 from quadriga.corpus.shards.tokenize import tokenize
 from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, load_tokenizer
 from quadriga.lm import build
@@ -139,7 +145,7 @@ def test_a_trillion_tokens_are_shuffled_and_read_in_little_memory_and_few_files(
     output.write_json(tmp_path / INDEX_FILE, ShardIndex(1, "documents", "uint16", 0, entries))
     output.write_json(tmp_path / TOKENIZER_FILE, load_tokenizer("byte").to_metadata())
     for number in range(count):
-        tokens, starts, _ = column_paths(tmp_path, number)
+        tokens, starts, _ = column_paths(tmp_path, number, columns_for("documents", "uint16"))
         np.array([0, size - 2**24 - 3], "<i8").tofile(starts)
         with tokens.open("wb") as sparse:
             sparse.seek(2 * (size - 2**24 - 2))

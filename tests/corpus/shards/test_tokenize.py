@@ -200,7 +200,7 @@ def test_texts_and_prompts_do_not_mix(tmp_path, inputs):
     ("file", "content", "complaint"),
     [
         ("00000.tokens", "ab", "00000.tokens has 2 bytes, but shards.json says"),
-        ("shards.json", json.dumps({"version": 2}), "version 2, and this Quadriga reads 1"),
+        ("shards.json", json.dumps({"version": 3}), "version 3, and this Quadriga reads up to 2"),
         ("shards.json", "{", "shards.json is damaged"),
         ("quadriga-tokenizer.json", "", "quadriga-tokenizer.json cannot be read"),
     ],

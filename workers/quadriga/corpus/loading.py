@@ -1,13 +1,15 @@
 """Opens whatever a job names as its data, with the tokenizer that fits it."""
 
+import dataclasses
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from quadriga.corpus.readers.chats import NOTHING_TO_LEARN
 from quadriga.corpus.readers.documents import check_fields_are_used, texts_of
 from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.readers.inputs import find_inputs
@@ -34,11 +36,12 @@ def open_corpus(
     *,
     hold_out: bool,
     companion: Sequence[str] = (),
+    chat_templates: Mapping[str, str] | None = None,
 ) -> Corpus:
     """Opens text or tokens. Without a `tokenizer`, tokens keep their own and text gets `char`.
 
     `companion` is the job's other data set. A new `char` vocabulary also covers its text, and the
-    `fields` may be meant for it alone.
+    `fields` may be meant for it alone. `chat_templates` take the place of the tokenizer's.
     """
     name = ", ".join(patterns)
     if (tokenized := _find_tokenized(patterns)) is None:
@@ -55,11 +58,15 @@ def open_corpus(
             texts = itertools.chain(texts, _small_texts(", ".join(companion), others, fields))
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = load_tokenizer(tokenizer or Characters.name, texts)
+        if chat_templates:
+            tokenizer = tokenizer.with_templates(chat_templates)
         corpus = _tokenize_in_memory(name, files, fields, tokenizer)
         return corpus if hold_out else corpus.whole
     if isinstance(tokenized, str) or tokenized.is_dir():
         corpus = open_bucket(tokenized) if isinstance(tokenized, str) else open_shards(tokenized)
         _check_tokenizer(name, corpus.tokenizer, tokenizer)
+        known = tokenizer if isinstance(tokenizer, Tokenizer) else corpus.tokenizer
+        corpus = _with_templates(corpus, chat_templates or known.chat_templates)
         return corpus if hold_out else corpus.whole
     if own := nanogpt.own_tokenizer(tokenized):
         _check_tokenizer(name, own, tokenizer)
@@ -120,19 +127,25 @@ def _tokenize_in_memory(
     if not sum(map(len, _small_texts(name, paths, fields))):
         raise InputError(f"{name} has 0 tokens, too few to use: there is no text in it.")
     dtype = token_type(tokenizer.vocabulary_size)
-    tokens, starts, answers = [], [], []
+    tokens, starts, answers, learned = [], [], [], []
     size = blanks = 0
     reader = ChunkReader(paths, fields, tokenizer)
     for encoded in encode(reader):
         tokens.append(encoded.tokens.astype(dtype))
         starts.append(encoded.starts + size)
         answers.append(encoded.answers + size)
+        learned.append(encoded.learned)
         size, blanks = size + len(encoded.tokens), blanks + encoded.blanks
     headers = reader.position.repeated_headers
-    left_out = {"blank records": blanks, "repeated headers": headers}
+    has_chats = reader.layout == "chats"
+    if has_chats and not size:
+        raise InputError(f"{name}: {NOTHING_TO_LEARN}")
+    blank = "records with nothing to learn" if has_chats else "blank records"
+    left_out = {blank: blanks, "repeated headers": headers}
     if counts := [f"{count:,} {kind}" for kind, count in left_out.items() if count]:
         _log.warning(f"{name}: left out {' and '.join(counts)}.")
     columns = [np.concatenate(column) for column in (tokens, starts, answers)]
+    columns += [np.concatenate(learned)] if has_chats else []
     shard = Shard(name, *columns)
     digest = digest_of(hashlib.sha256(column.data).hexdigest() for column in columns)
     span = Span(lambda: shard, digest, 0, size)
@@ -161,6 +174,19 @@ def _check_tokenizer(name: str, own: Tokenizer, wanted: Tokenizer | str | None) 
             f"the model's is another, {other.name} ({other.vocabulary_size:,}). Tokenize the text "
             "again, giving --tokenizer the model's, or the folder of its training shards."
         )
+
+
+def _with_templates(corpus: Corpus, templates: Mapping[str, str]) -> Corpus:
+    """Gives shards the model's chat templates, unless they hold chats that another wrote out."""
+    own = corpus.tokenizer
+    if corpus.layout == "chats" and templates != own.chat_templates:
+        raise InputError(
+            f"{corpus.name} was made with a chat template that the model does not have. Name that "
+            "folder as args.chat_template, or tokenize the chats again with the model's template."
+        )
+    if not templates or templates == own.chat_templates:
+        return corpus
+    return dataclasses.replace(corpus, tokenizer=own.with_templates(templates))
 
 
 def _loaded(tokenizer: Tokenizer | str) -> Tokenizer:

@@ -121,6 +121,8 @@ def _change_in_tokens(
     if "lm" not in metadata:
         return "its tokens differ"
     theirs = tokenizer_from_metadata(metadata)
+    if corpus.layout == "chats" and theirs.chat_templates != corpus.tokenizer.chat_templates:
+        return "its chats are written out by another template"
     # A tokenizer with another digest is no change as long as it gives the same tokens.
     if fingerprint == corpus.fingerprint_with(theirs):
         return "its ids stand for other tokens" if theirs.first_conflict(corpus.tokenizer) else ""

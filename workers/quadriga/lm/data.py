@@ -1,5 +1,6 @@
 """Opens the language model's `args.data` and `args.eval_data` as rows of tokens."""
 
+import functools
 import json
 import logging
 import os
@@ -8,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from quadriga.corpus.loading import open_corpus
+from quadriga.corpus.readers.documents import RECORD_LAYOUTS
 from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokens.corpus import EVAL_TOKENS, Corpus, Span
 from quadriga.corpus.tokens.packing import ContiguousRows, PackedRows, RecordRows
+from quadriga.corpus.tokens.turns import TurnEncoder
 from quadriga.train import Mixture
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
@@ -35,18 +38,35 @@ class Datasets:
 
     @property
     def is_remote(self) -> bool:
-        corpora = [self.corpus, *self.sources.values()]
-        return any(span.is_remote for corpus in corpora for span in corpus.shards)
+        return any(span.is_remote for corpus in self._corpora for span in corpus.shards)
 
     @property
     def has_prompts(self) -> bool:
-        return any(corpus.layout == "answers" for corpus in (self.corpus, *self.sources.values()))
+        return any(corpus.layout in RECORD_LAYOUTS for corpus in self._corpora)
+
+    @property
+    def has_chats(self) -> bool:
+        return any(corpus.layout == "chats" for corpus in self._corpora)
 
     @property
     def fingerprint(self) -> str:
         if not self.sources:
             return self.corpus.fingerprint
         return json.dumps({name: corpus.fingerprint for name, corpus in self.sources.items()})
+
+    @property
+    def _corpora(self) -> list[Corpus]:
+        return [self.corpus, *self.sources.values()]
+
+    def preview(self) -> list[tuple[str, bool]]:
+        """Marks what is learned of the first chat, or else of the first prompt and completion."""
+        sources = self.train.sources if isinstance(self.train, Mixture) else {"": self.train}
+        for name, corpus in sorted(
+            (self.sources or {"": self.corpus}).items(), key=lambda item: item[1].layout != "chats"
+        ):
+            if isinstance(rows := sources[name], RecordRows):
+                return TurnEncoder(corpus.tokenizer).preview(rows.first_record())
+        return []
 
 
 @dataclass(frozen=True)
@@ -69,15 +89,17 @@ class DataArgs:
         self, corpus: Corpus, spans: Sequence[Span], segments: bool, *, is_eval: bool
     ) -> PackedRows:
         """Packs the spans, and warns of whatever the rows leave out."""
-        context, kind = self.context, RecordRows if corpus.layout == "answers" else ContiguousRows
+        context = self.context
+        kind = RecordRows if corpus.layout in RECORD_LAYOUTS else ContiguousRows
         limit = self.vocabulary_size or corpus.tokenizer.vocabulary_size
         max_rows = -(-self.eval_tokens // context) if is_eval else None
         rows = kind(spans, context, limit, segments=segments, max_rows=max_rows)
         if isinstance(rows, RecordRows) and (rows.shortened or rows.left_out):
+            lost = "their end" if corpus.layout == "chats" else "the end of their answer"
             _log.warning(
                 f"{corpus.name}: in a context of {context}, {rows.shortened:,} "
-                f"{'evaluation' if is_eval else 'training'} records lose the end of their "
-                f"answer, and {rows.left_out:,} are left out because the prompt alone fills it."
+                f"{'evaluation' if is_eval else 'training'} records lose {lost}, "
+                f"and {rows.left_out:,} are left out because the prompt alone fills it."
             )
         if len(rows) < rows.available:
             _log.warning(f"{corpus.name}: evaluating {len(rows):,} of {rows.available:,} rows.")
@@ -98,7 +120,11 @@ class DataArgs:
 
 
 def open_data(
-    data: Paths, context: int, tokenizer: Tokenizer | str | None = None, **options: Any
+    data: Paths,
+    context: int,
+    tokenizer: Tokenizer | str | None = None,
+    chat_templates: Mapping[str, str] | None = None,
+    **options: Any,
 ) -> Datasets:
     """Opens the rows to train on, and `eval_data` or else the held-out part to evaluate on.
 
@@ -107,12 +133,13 @@ def open_data(
     name = None if isinstance(tokenizer, Tokenizer) else tokenizer
     args = read_args(data=data, context=context, tokenizer=name, **options)
     chosen = args.tokenizer or tokenizer
-    corpus = open_corpus(
+    open_set = functools.partial(open_corpus, chat_templates=chat_templates)
+    corpus = open_set(
         args.data, chosen, args.fields, hold_out=not args.eval_data, companion=args.eval_data
     )
     other = corpus
     if args.eval_data:
-        other = open_corpus(
+        other = open_set(
             args.eval_data, corpus.tokenizer, args.fields, hold_out=False, companion=args.data
         )
     # The loss is traced once, so training and evaluation batches need the same fields.
@@ -169,7 +196,7 @@ def _token_count(spans: Sequence[Span]) -> int:
 
 
 def _too_little_data(corpus: Corpus, purpose: str) -> InputError:
-    if corpus.layout == "answers":
+    if corpus.layout in RECORD_LAYOUTS:
         return InputError(
             f"{corpus.name} has no prompt short enough to {purpose}. Raise args.context."
         )

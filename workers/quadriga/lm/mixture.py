@@ -31,14 +31,18 @@ class _SourceArgs:
 
 
 def open_mixture(
-    data: Mapping[str, Any], context: int, tokenizer: Tokenizer | str | None = None, **options: Any
+    data: Mapping[str, Any],
+    context: int,
+    tokenizer: Tokenizer | str | None = None,
+    chat_templates: Mapping[str, str] | None = None,
+    **options: Any,
 ) -> Datasets:
     """As `open_data`. Without `eval_data`, each source's held-out part is an evaluation set."""
     sources = _read_sources(data)
     paths = [path for source in sources.values() for path in source.path]
     name = None if isinstance(tokenizer, Tokenizer) else tokenizer
     args = read_args(data=paths, context=context, tokenizer=name, **options)
-    corpora, other = _open_corpora(sources, args, args.tokenizer or tokenizer)
+    corpora, other = _open_corpora(sources, args, args.tokenizer or tokenizer, chat_templates)
     # The loss is traced once, so all batches need the same fields.
     with_records = [c for c in (*corpora.values(), other) if c and c.layout != "text"]
     segments, weights = bool(with_records), {name: s.weight for name, s in sources.items()}
@@ -83,7 +87,10 @@ def _read_sources(data: Mapping[str, Any]) -> dict[str, _SourceArgs]:
 
 
 def _open_corpora(
-    sources: Mapping[str, _SourceArgs], args: DataArgs, wanted: Tokenizer | str | None
+    sources: Mapping[str, _SourceArgs],
+    args: DataArgs,
+    wanted: Tokenizer | str | None,
+    chat_templates: Mapping[str, str] | None,
 ) -> tuple[dict[str, Corpus], Corpus | None]:
     """Opens each source, and `eval_data` if there is any, with one tokenizer."""
 
@@ -94,6 +101,8 @@ def _open_corpora(
     sets = [(source.path, fields_of(source)) for source in sources.values()]
     sets += [(args.eval_data, args.fields)] if args.eval_data else []
     tokenizer, corpora = common_tokenizer(sets, wanted), []
+    if chat_templates:
+        tokenizer = tokenizer.with_templates(chat_templates)
     for paths, fields in sets:
         # The job's field names need to suit only some of the files that they are for.
         alike = [p for ps, f in sets if f == fields and not is_tokenized(ps) for p in ps]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokens.encoding import TOKENIZING_VERSION
 from quadriga.corpus.tokens.packing import PACKING_VERSION
+from quadriga.corpus.tokens.turns import TurnEncoder
 from quadriga.lm import continuity
 from quadriga.lm.data import Datasets, Paths, open_data
 from quadriga.lm.mixture import open_mixture
@@ -53,6 +54,7 @@ def build(
         "prompt_field": prompt_field,
         "completion_field": completion_field,
         "vocabulary_size": origin.vocabulary_size,
+        "chat_templates": origin.chat_templates,
     }
 
     def open_with(tokenizer: Tokenizer | str | None) -> Datasets:
@@ -73,6 +75,14 @@ def _task(
     setup = origin.setup(tokenizer)
     if corpus.layout != "text":
         setup = setup.stopping_at(tokenizer.end_of_text)
+    if datasets.has_chats:
+        if not (ends := TurnEncoder(setup.tokenizer).turn_ends):
+            _log.warning(
+                "The chat template ends the assistant's turn with no special token of "
+                f"{tokenizer.name}, so the model will have no token to stop at. If the tokenizer "
+                "has an end-of-text, end the turn with {{ eos_token }}."
+            )
+        setup = setup.stopping_at(ends)
 
     def resumed_as(metadata: Mapping[str, Any]) -> Task | None:
         if not (recorded := continuity.outgrown_tokenizer(tokenizer, metadata)):
@@ -98,5 +108,6 @@ def _task(
         metadata={"tokenizing_version": TOKENIZING_VERSION, "packing_version": PACKING_VERSION},
         data_fingerprint=datasets.fingerprint,
         data_change=functools.partial(continuity.data_change, datasets),
+        preview=datasets.preview,
         resumed_as=None if is_fixed else resumed_as,
     )

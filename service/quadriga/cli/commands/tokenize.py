@@ -15,14 +15,19 @@ from quadriga.cli.terminal.progress import PLAIN_INTERVAL_SECONDS
 from quadriga.wire.errors import InputError
 
 _NAMED_FILES = 5
-_LAYOUTS = {"text": "running text", "documents": "documents", "answers": "prompts with answers"}
+_LAYOUTS = {
+    "text": "running text",
+    "documents": "documents",
+    "answers": "prompts with answers",
+    "chats": "chats",
+}
 
 
 def tokenize(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...", help="Text, JSON Lines, Parquet or CSV: files, folders or globs."
+            metavar="INPUT...", help="Text, JSON, Parquet or CSV: files, folders or globs."
         ),
     ],
     out: Annotated[
@@ -45,6 +50,10 @@ def tokenize(
     completion_field: Annotated[
         str | None, typer.Option(metavar="NAME", help="The answer to learn. Default: completion.")
     ] = None,
+    chat_template: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A .jinja file or a model. Default: the tokenizer's."),
+    ] = None,
     eval_share: Annotated[
         float | None,
         typer.Option(
@@ -64,6 +73,7 @@ def tokenize(
         "folder": str(out.expanduser()),
         "tokenizer": tokenizer,
         "fields": [text_field, prompt_field, completion_field],
+        "chat_template": chat_template,
         "eval_share": eval_share,
         "overwrite": overwrite,
     }
@@ -108,7 +118,8 @@ def _progress_bar() -> Iterator[Callable[[int, int, int], None]]:
 
 def _summary_text(summary: Mapping[str, Any]) -> str:
     end = summary["end_of_text"]
-    left_out = {"blank": summary["blank_records"], "repeated headers": summary["repeated_headers"]}
+    blank = "with nothing to learn" if summary["layout"] == "chats" else "blank"
+    left_out = {blank: summary["blank_records"], "repeated headers": summary["repeated_headers"]}
     rows = {
         "Wrote": summary["folder"],
         "Tokenizer": f"{summary['tokenizer']}, vocabulary {summary['vocabulary_size']:,}, "

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from quadriga.corpus.tokenizers.chat_template import Message
@@ -12,9 +12,14 @@ ASSISTANT = "assistant"
 OPTIONAL_FIELDS = ("system", "input", "history", "tools", "documents", "chat_template_kwargs")
 """The fields of a record that belong to its chat, beside those that make it one."""
 
+NOTHING_TO_LEARN = (
+    "there is nothing to learn, since no chat has a turn in which the assistant says something. "
+    'Give its turns the role "assistant", or in ShareGPT "from": "gpt".'
+)
+
 _ROLES = {
     **{role: role for role in ("system", "user", ASSISTANT, "tool")},
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), ASSISTANT),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model"), ASSISTANT),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
     "human": "user",
 }
@@ -27,6 +32,11 @@ class Chat(NamedTuple):
     """What else the template is given, such as `tools`."""
     given: int = 0
     """This many messages are a prompt, of which nothing is learned."""
+
+    @property
+    def texts(self) -> Iterator[str]:
+        """Yields every string in it."""
+        return _strings([self.messages, self.variables])
 
     @property
     def learned(self) -> list[int]:
@@ -90,6 +100,14 @@ def text_of(content: object) -> str:
     if isinstance(content, list):
         return "".join(part["text"] for part in content)
     return content if isinstance(content, str) else ""
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value if isinstance(value, list) else (*value, *value.values()):
+            yield from _strings(item)
 
 
 def _says(message: Message) -> bool:

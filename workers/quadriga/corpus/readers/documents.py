@@ -68,7 +68,7 @@ def texts_of(paths: Iterable[Path], fields: FieldNames) -> Iterator[str]:
             yield document.prompt
         if document.chat:
             has_chats = True
-            yield "".join(_strings([document.chat.messages, document.chat.variables]))
+            yield "".join(document.chat.texts)
     if has_chats:
         yield string.printable  # Stands for what a template puts around the messages.
 
@@ -125,14 +125,6 @@ def _chat(fields: Mapping[str, Any], choice: Choice, values: Sequence[object]) -
     if choice.kind == "pair":
         return chats.pair_chat(values[0], values[1], chats.template_variables(others))
     return chats.messages_chat(values[0], choice.names[0], others)
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value if isinstance(value, list) else (*value, *value.values()):
-            yield from _strings(item)
 
 
 def _checked(value: object) -> str:

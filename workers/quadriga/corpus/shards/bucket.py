@@ -16,11 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from quadriga.corpus.shards.block_cache import BLOCK_BYTES, BlockCache
 from quadriga.corpus.shards.format import (
-    COLUMNS,
     INDEX_FILE,
     check_size,
-    column_names,
-    column_types,
+    columns_for,
+    file_name,
     parse_index,
 )
 from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, parse_recorded_tokenizer
@@ -97,12 +96,11 @@ def open_bucket(url: str) -> Corpus:
     spans = []
     for number, entry in enumerate(index.shards):
         columns = []
-        for column, name, dtype in zip(
-            COLUMNS, column_names(number), column_types(index.token_type), strict=True
-        ):
-            length, own = getattr(entry, column), f"{url}/{name}"
+        for column, dtype in columns_for(index.layout, index.token_type):
+            name = file_name(number, column)
+            length, own = entry.length_of(column), f"{url}/{name}"
             check_size(own, sizes.get(name, 0), length * dtype.itemsize)
-            kept_in = cache if keeps_tokens or column != "tokens" else None
+            kept_in = cache if keeps_tokens or column in ("starts", "answers") else None
             columns.append(BucketColumn(own, entry.digest, dtype, length, kept_in))
         load = functools.partial(Shard, columns[0].url, *columns)
         spans.append(Span(load, entry.digest, 0, entry.tokens, is_remote=True))

@@ -15,11 +15,13 @@ from quadriga.corpus.tokens.corpus import OFFSET_TYPE, Corpus, Shard, Span, Toke
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
 
-FORMAT_VERSION = 1
+VERSIONS = (1, 2)
 INDEX_FILE = "shards.json"
-COLUMNS = ("tokens", "starts", "answers")
 
-# Each mapped shard holds up to three files open.
+Columns = tuple[tuple[str, np.dtype[Any]], ...]
+"""The suffix and the type of each of a shard's files, in the order of `Shard`'s fields."""
+
+# Each mapped shard holds up to four files open.
 _MAPPED_SHARDS = 48
 
 
@@ -31,9 +33,11 @@ class ShardEntry:
     held_out_from: int = 0
     digest: str = ""
 
-    def sizes_in_bytes(self, token_type: str) -> list[int]:
-        columns = zip(COLUMNS, column_types(token_type), strict=True)
-        return [getattr(self, name) * dtype.itemsize for name, dtype in columns]
+    def length_of(self, column: str) -> int:
+        return {"starts": self.starts, "answers": self.answers}.get(column, self.tokens)
+
+    def sizes_in_bytes(self, columns: Columns) -> list[int]:
+        return [self.length_of(name) * dtype.itemsize for name, dtype in columns]
 
 
 @dataclass(frozen=True)
@@ -46,20 +50,27 @@ class ShardIndex:
     repeated_headers: int = 0
 
 
-def column_types(token_type: str) -> list[np.dtype[Any]]:
-    return [np.dtype(token_type).newbyteorder("<"), OFFSET_TYPE, OFFSET_TYPE]
+def version_for(layout: Layout) -> int:
+    """Only chats need version 2, so older releases go on reading all other shards."""
+    return 2 if layout == "chats" else 1
 
 
-def column_names(number: int) -> list[str]:
-    return [f"{number:05}.{column}" for column in COLUMNS]
+def columns_for(layout: Layout, token_type: str) -> Columns:
+    tokens = ("tokens", np.dtype(token_type).newbyteorder("<"))
+    learned = [("learned", np.dtype(bool))] if layout == "chats" else []
+    return (tokens, ("starts", OFFSET_TYPE), ("answers", OFFSET_TYPE), *learned)
 
 
-def column_paths(folder: Path, number: int) -> list[Path]:
-    return [folder / name for name in column_names(number)]
+def file_name(number: int, column: str) -> str:
+    return f"{number:05}.{column}"
+
+
+def column_paths(folder: Path, number: int, columns: Columns) -> list[Path]:
+    return [folder / file_name(number, name) for name, _ in columns]
 
 
 def shard_files(folder: Path) -> list[Path]:
-    return [path for column in COLUMNS for path in folder.glob(f"[0-9]*.{column}")]
+    return [path for column in Shard._fields[1:] for path in folder.glob(f"[0-9]*.{column}")]
 
 
 def is_shard_folder(path: Path) -> bool:
@@ -80,12 +91,12 @@ def parse_index(folder: str, content: bytes) -> ShardIndex:
     path = f"{folder}/{INDEX_FILE}"
     try:
         raw = json.loads(content)
-        if (version := raw["version"]) == FORMAT_VERSION:
+        if (version := raw["version"]) in VERSIONS:
             return schema.read(ShardIndex, raw)
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy or tokenize it again.") from None
     raise InputError(
-        f"{folder} has shards of version {version}, and this Quadriga reads {FORMAT_VERSION}. "
+        f"{folder} has shards of version {version}, and this Quadriga reads up to {max(VERSIONS)}. "
         "Upgrade Quadriga, or tokenize again."
     )
 
@@ -96,18 +107,18 @@ def open_shards(folder: Path) -> Corpus:
 
 def as_corpus(folder: Path, index: ShardIndex, tokenizer: Tokenizer) -> Corpus:
     """Checks the files' sizes but reads no token, so it is quick for shards of any size."""
-    spans = []
+    spans, columns = [], columns_for(index.layout, index.token_type)
     for number, entry in enumerate(index.shards):
-        check_sizes(folder, number, entry, index.token_type)
-        load = functools.partial(_mapped, folder.absolute(), number, index.token_type, entry)
+        check_sizes(folder, number, entry, columns)
+        load = functools.partial(_mapped, folder.absolute(), number, columns, entry)
         spans.append(Span(load, entry.digest, 0, entry.tokens))
     cuts = [entry.held_out_from for entry in index.shards]
     return Corpus(str(folder), tokenizer, index.layout, spans, cuts, "shards")
 
 
-def check_sizes(folder: Path, number: int, entry: ShardEntry, token_type: str) -> None:
-    sizes = entry.sizes_in_bytes(token_type)
-    for path, size in zip(column_paths(folder, number), sizes, strict=True):
+def check_sizes(folder: Path, number: int, entry: ShardEntry, columns: Columns) -> None:
+    sizes = entry.sizes_in_bytes(columns)
+    for path, size in zip(column_paths(folder, number, columns), sizes, strict=True):
         check_size(str(path), path.stat().st_size if path.exists() else 0, size)
 
 
@@ -120,11 +131,11 @@ def check_size(path: str, found: int, size: int) -> None:
 
 
 @functools.lru_cache(_MAPPED_SHARDS)
-def _mapped(folder: Path, number: int, token_type: str, entry: ShardEntry) -> Shard:
+def _mapped(folder: Path, number: int, columns: Columns, entry: ShardEntry) -> Shard:
     """Maps a shard. The digest in `entry` keeps the cache from serving one that was rewritten."""
-    paths, types = column_paths(folder, number), column_types(token_type)
-    columns = [
-        map_file(path, dtype) if getattr(entry, name) else np.zeros(0, dtype)
-        for name, path, dtype in zip(COLUMNS, paths, types, strict=True)
+    paths = column_paths(folder, number, columns)
+    arrays = [
+        map_file(path, dtype) if entry.length_of(name) else np.zeros(0, dtype)
+        for (name, dtype), path in zip(columns, paths, strict=True)
     ]
-    return Shard(str(paths[0]), *columns)
+    return Shard(str(paths[0]), *arrays)

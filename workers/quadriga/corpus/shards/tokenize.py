@@ -6,19 +6,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from quadriga.corpus.readers.chats import NOTHING_TO_LEARN
 from quadriga.corpus.readers.documents import check_fields_are_used, texts_of
 from quadriga.corpus.readers.fields import FieldNames
 from quadriga.corpus.readers.inputs import find_inputs
 from quadriga.corpus.shards import output
 from quadriga.corpus.shards.format import (
-    FORMAT_VERSION,
     INDEX_FILE,
     ShardIndex,
     as_corpus,
+    columns_for,
     read_index,
+    version_for,
 )
 from quadriga.corpus.shards.output import FileVersion, Provenance, SavedProgress
 from quadriga.corpus.shards.writer import ShardWriter
+from quadriga.corpus.tokenizers.chat_template import with_chat_template
 from quadriga.corpus.tokenizers.choice import TOKENIZER_FILE, load_tokenizer
 from quadriga.corpus.tokenizers.hugging_face import HfTokenizer
 from quadriga.corpus.tokens.chunks import ChunkReader, ReadPosition
@@ -38,6 +41,7 @@ def tokenize(
     tokenizer: str,
     fields: FieldNames = FieldNames(),  # noqa: B008
     *,
+    chat_template: str | None = None,
     eval_share: float | None = None,
     overwrite: bool = False,
     on_progress: OnProgress = lambda *_: None,
@@ -49,16 +53,19 @@ def tokenize(
     check_fields_are_used(inputs.files, fields)
     versions = tuple(map(FileVersion.of, inputs.files))
     loaded = load_tokenizer(tokenizer, texts_of(inputs.files, fields), "--tokenizer")
+    loaded = with_chat_template(loaded, chat_template, "--chat-template")
     reader = ChunkReader(inputs.files, fields, loaded)
     layout = reader.layout
     options = {
-        "format's version": str(FORMAT_VERSION),
+        "format's version": str(version_for(layout)),
         "choice of fields": ascii((fields.text, fields.prompt, fields.completion)),
         "tokenizer": f"{loaded.digest} {loaded.end_of_text}",
         "kind of data": layout,
     }
     if layout == "answers" and isinstance(loaded, HfTokenizer):
         options["way that Quadriga joins prompts and completions"] = str(TOKENIZING_VERSION)
+    if layout == "chats":
+        options["chat template"] = loaded.template_digest
     provenance = Provenance(options, versions)
     with output.locked(folder):
         if overwrite:
@@ -72,7 +79,8 @@ def tokenize(
             output.write_json(folder / output.PROVENANCE_FILE, provenance)
             index = _write_shards(folder, reader, progress, on_progress)
             if not index.shards[0].tokens:
-                raise InputError(f"{', '.join(patterns)}: there is no text to tokenize.")
+                cause = NOTHING_TO_LEARN if layout == "chats" else "there is no text to tokenize."
+                raise InputError(f"{', '.join(patterns)}: {cause}")
             for path, version in zip(inputs.files, versions, strict=True):
                 if FileVersion.of(path) != version:
                     raise InputError(f"{path} changed while it was read. Run the command again.")
@@ -84,7 +92,7 @@ def tokenize(
         "folder": str(folder),
         "tokenizer": loaded.name,
         "vocabulary_size": loaded.vocabulary_size,
-        "end_of_text": None if layout == "text" else loaded.end_of_text,
+        "end_of_text": None if layout in ("text", "chats") else loaded.end_of_text,
         "layout": layout,
         "files": len(inputs.files),
         "passed_over": [str(path) for path in inputs.passed_over],
@@ -103,7 +111,7 @@ def _write_shards(
     folder: Path, reader: ChunkReader, progress: SavedProgress, on_progress: OnProgress
 ) -> ShardIndex:
     type_ = token_type(reader.tokenizer.vocabulary_size)
-    writer = ShardWriter(folder, type_, progress.shards)
+    writer = ShardWriter(folder, columns_for(reader.layout, type_), progress.shards)
     tokens, blanks = sum(entry.tokens for entry in progress.shards), progress.blank_records
     reader.position = ReadPosition(progress.files, progress.pieces, progress.repeated_headers)
     saved_at = time.monotonic()
@@ -119,7 +127,8 @@ def _write_shards(
         on_progress(encoded.position.bytes_read, reader.total_bytes, tokens)
     writer.seal()
     headers = reader.position.repeated_headers
-    return ShardIndex(FORMAT_VERSION, reader.layout, type_, blanks, tuple(writer.entries), headers)
+    layout, entries = reader.layout, tuple(writer.entries)
+    return ShardIndex(version_for(layout), layout, type_, blanks, entries, headers)
 
 
 def _held_out(index: ShardIndex, corpus: Corpus, share: float | None) -> ShardIndex:

@@ -6,10 +6,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from quadriga.corpus.shards.format import ShardEntry, check_sizes, column_paths, shard_files
-from quadriga.corpus.tokens.corpus import OFFSET_TYPE, digest_of
+from quadriga.corpus.shards.format import (
+    Columns,
+    ShardEntry,
+    check_sizes,
+    column_paths,
+    shard_files,
+)
+from quadriga.corpus.tokens.corpus import digest_of
 from quadriga.corpus.tokens.encoding import EncodedChunks
 
 SHARD_TOKENS = 2**28
@@ -18,19 +22,20 @@ SHARD_TOKENS = 2**28
 class ShardWriter:
     """A shard ends with the chunk that fills it, so the files do not depend on the batches."""
 
-    def __init__(self, folder: Path, token_type: str, saved: Sequence[ShardEntry]) -> None:
+    def __init__(self, folder: Path, columns: Columns, saved: Sequence[ShardEntry]) -> None:
         """The last of `saved` is still growing. Whatever was written after it is dropped."""
-        self._folder, self._token_type = folder, token_type
+        self._folder, self._columns = folder, columns
         self.entries = list(saved) or [ShardEntry()]
-        known = {path for n in range(len(self.entries)) for path in column_paths(folder, n)}
+        numbers = range(len(self.entries))
+        known = {path for number in numbers for path in column_paths(folder, number, columns)}
         for path in set(shard_files(folder)) - known:
             path.unlink()
-        sizes = self.entries[-1].sizes_in_bytes(token_type)
+        sizes = self.entries[-1].sizes_in_bytes(columns)
         for path, size in zip(self._paths, sizes, strict=True):
             with path.open("ab") as file:
                 file.truncate(min(size, file.tell()))
         for number, entry in enumerate(self.entries):
-            check_sizes(folder, number, entry, token_type)
+            check_sizes(folder, number, entry, columns)
 
     def append(self, encoded: EncodedChunks) -> None:
         begin = 0
@@ -59,20 +64,21 @@ class ShardWriter:
 
     @property
     def _paths(self) -> list[Path]:
-        return column_paths(self._folder, len(self.entries) - 1)
+        return column_paths(self._folder, len(self.entries) - 1, self._columns)
 
     def _write(self, encoded: EncodedChunks, begin: int, end: int) -> None:
         entry = self.entries[-1]
         own = slice(*encoded.starts.searchsorted([begin, end]))
-        columns = (
-            encoded.tokens[begin:end].astype(np.dtype(self._token_type).newbyteorder("<")),
-            (encoded.starts[own] + entry.tokens - begin).astype(OFFSET_TYPE),
-            (encoded.answers[own] + entry.tokens - begin).astype(OFFSET_TYPE),
-        )
-        for path, column in zip(self._paths, columns, strict=True):
+        values = {
+            "tokens": encoded.tokens[begin:end],
+            "starts": encoded.starts[own] + entry.tokens - begin,
+            "answers": encoded.answers[own] + entry.tokens - begin,
+            "learned": encoded.learned[begin:end],
+        }
+        for path, (name, dtype) in zip(self._paths, self._columns, strict=True):
             with path.open("ab") as file:
-                file.write(column.data)
-        tokens, starts, answers = map(len, columns)
+                file.write(values[name].astype(dtype).data)
+        tokens, starts, answers, _ = map(len, values.values())
         self.entries[-1] = ShardEntry(
             entry.tokens + tokens, entry.starts + starts, entry.answers + answers
         )

@@ -110,6 +110,10 @@ class Tokenizer(abc.ABC):
         """This is equal for tokenizers that give the same ids, whatever their names."""
         return hashlib.sha256(json.dumps(self._identity()).encode()).hexdigest()
 
+    @property
+    def template_digest(self) -> str:
+        return hashlib.sha256(json.dumps(sorted(self.chat_templates.items())).encode()).hexdigest()
+
     def save(self, folder: Path) -> None:
         """Writes it so that `transformers.AutoTokenizer.from_pretrained(folder)` loads it."""
         for name, text in self.transformers_files().items():

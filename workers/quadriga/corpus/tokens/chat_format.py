@@ -78,7 +78,8 @@ class ChatFormat:
         for index in learned:
             begin, end = rendering.turns[index]
             self._check_tools(messages, index, rendering)
-            begin += _header_size(text[begin:end], header or self._habits.header)
+            turn = text[begin:end]
+            begin += _header_size(turn, header) or _header_size(turn, self._habits.header)
             closing, end = self._closing(text, begin, end)
             if not self._has_tags:
                 ranges.append((begin, end))
@@ -168,15 +169,25 @@ class ChatFormat:
         return [self._tokenizer.decode([id_]).strip() for id_ in self.end_tokens]
 
     @functools.cached_property
+    def _probe(self) -> list[Message]:
+        """A chat with two replies. Some templates refuse a system turn, and others need one."""
+        try:
+            self._render(_PROBE, self._probe_variables)
+        except InputError:
+            return [{"role": "system", "content": "Be brief"}, *_PROBE]
+        return _PROBE
+
+    @functools.cached_property
     def _habits(self) -> _Habits:
-        text, turns, _ = self._with_turns(_PROBE, self._probe_variables, (1, 3))
-        header, found, earlier = text[slice(*turns[1])].partition(_REPLY)
+        first, second = len(self._probe) - 3, len(self._probe) - 1
+        text, turns, _ = self._with_turns(self._probe, self._probe_variables, (first, second))
+        header, found, earlier = text[slice(*turns[first])].partition(_REPLY)
         if not found:
             raise InputError(
                 f"the chat template does not print what the assistant says. {_ADVICE}."
             )
-        last = text[slice(*turns[3])].partition(_REPLY)[2]
-        inner, final, after = map(self._special_ids, (earlier, last, text[turns[3][1] :]))
+        last = text[slice(*turns[second])].partition(_REPLY)[2]
+        inner, final, after = map(self._special_ids, (earlier, last, text[turns[second][1] :]))
         # The last turn may have an end-of-text after its end token, or another token in its place.
         ends = (
             inner[-1:] if inner and inner[-1] in final else (final[-1:] or after[:1]) + inner[-1:]
@@ -187,9 +198,10 @@ class ChatFormat:
     def _takes_parts(self) -> bool:
         """Tells whether a content may be a list. If not, a template drops it or prints its repr."""
         variables = self._named_tokens | self._probe_variables
-        parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in _PROBE]
+        probe = self._probe
+        parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in probe]
         try:
-            texts = {render(self._template, chat, variables).text for chat in (parts, _PROBE)}
+            texts = {render(self._template, chat, variables).text for chat in (parts, probe)}
         except InputError:
             return False
         return len(texts) == 1

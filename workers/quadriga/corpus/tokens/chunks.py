@@ -29,6 +29,12 @@ class TextChunk(NamedTuple):
     prompt: str | None = None
     chat: Chat | None = None
 
+    @property
+    def characters(self) -> int:
+        if self.chat:
+            return sum(map(len, self.chat.texts))
+        return len(self.text) + len(self.prompt or "")
+
 
 class ReadPosition(NamedTuple):
     """How many files are done, and how many chunks of the next."""

@@ -42,7 +42,10 @@ class Shard(NamedTuple):
     """The offset of each document's first token."""
 
     answers: Column = np.zeros(0, OFFSET_TYPE)
-    """Each document's first token after its prompt. Empty unless they have prompts."""
+    """Each document's first token that is learned. Empty unless they are prompted or chats."""
+
+    learned: Column = np.zeros(0, bool)
+    """Whether each token is learned. Empty unless the documents are chats."""
 
     def held_out_cut(self, share: float) -> int:
         """Finds where the last `share` starts: at a near document boundary, never in a record."""
@@ -110,7 +113,8 @@ class Corpus:
     def fingerprint_with(self, tokenizer: Tokenizer) -> str:
         """Gives the fingerprint that it would have if `tokenizer` had made these very tokens."""
         spans = [(span.digest, span.end) for span in self.train if span.end]
-        return digest_of([tokenizer.digest, json.dumps(spans)])
+        templates = [tokenizer.template_digest] if self.layout == "chats" else []
+        return digest_of([tokenizer.digest, json.dumps(spans), *templates])
 
 
 def token_type(vocabulary_size: int) -> TokenType:

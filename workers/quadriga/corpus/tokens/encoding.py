@@ -1,5 +1,6 @@
 """Encodes chunks of text as tokens with document boundaries, in order and on all cores."""
 
+import functools
 import os
 from collections import deque
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from quadriga.corpus.readers.records import blame
 from quadriga.corpus.tokenizers.base import Tokens
 from quadriga.corpus.tokens.chunks import ChunkReader, ReadPosition, TextChunk
-from quadriga.corpus.tokens.turns import join
+from quadriga.corpus.tokens.turns import TurnEncoder, join
 from quadriga.wire.errors import InputError
 
 Offsets = NDArray[np.int64]
@@ -32,16 +34,20 @@ class EncodedChunks(NamedTuple):
     tokens: Tokens
     starts: Offsets
     answers: Offsets
+    learned: NDArray[np.bool_]  # One for each token of chats, and otherwise empty.
     ends: Offsets  # A shard may end only where a chunk does.
-    blanks: int
+    blanks: int  # Records with nothing to learn.
     position: ReadPosition  # Reading resumes here after these chunks.
 
 
 def encode(reader: ChunkReader) -> Iterator[EncodedChunks]:
+    encode_batch = functools.partial(_encode, reader)
+    if reader.layout == "chats":
+        encode_batch = functools.partial(_encode_chats, TurnEncoder(reader.tokenizer))
     with ThreadPoolExecutor(_BATCHES_AT_ONCE, thread_name_prefix="encode") as pool:
         running: deque[Future[EncodedChunks]] = deque()
         for chunks in _batches(reader):
-            running.append(pool.submit(_encode, chunks, reader, reader.position))
+            running.append(pool.submit(encode_batch, chunks, reader.position))
             if len(running) > _BATCHES_AT_ONCE:
                 yield running.popleft().result()
         for future in running:
@@ -53,14 +59,14 @@ def _batches(reader: ChunkReader) -> Iterator[list[TextChunk]]:
     size = 0
     for chunk in reader:
         batch.append(chunk)
-        size += len(chunk.text) + len(chunk.prompt or "") + _CHUNK_OVERHEAD_CHARACTERS
+        size += chunk.characters + _CHUNK_OVERHEAD_CHARACTERS
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def _encode(chunks: list[TextChunk], reader: ChunkReader, after: ReadPosition) -> EncodedChunks:
+def _encode(reader: ChunkReader, chunks: list[TextChunk], after: ReadPosition) -> EncodedChunks:
     tokenizer = reader.tokenizer
     filled = [chunk for chunk in chunks if chunk.text]
     ids = tokenizer.encode_batch([text for chunk in filled for text in _texts(chunk)])
@@ -92,8 +98,38 @@ def _encode(chunks: list[TextChunk], reader: ChunkReader, after: ReadPosition) -
         size += sum(map(len, own))
         parts += own
         ends.append(size)
-    offsets = np.array(starts, np.int64), np.array(answers, np.int64), np.array(ends, np.int64)
-    return EncodedChunks(np.concatenate(parts), *offsets, len(chunks) - len(ends), after)
+    columns = np.concatenate(parts), _offsets(starts), _offsets(answers), np.zeros(0, bool)
+    return EncodedChunks(*columns, _offsets(ends), len(chunks) - len(ends), after)
+
+
+def _encode_chats(
+    encoder: TurnEncoder, chunks: list[TextChunk], after: ReadPosition
+) -> EncodedChunks:
+    places, written = [], []
+    for chunk in chunks:
+        if chunk.chat and chunk.chat.learned:
+            with blame(chunk.place):
+                written.append(encoder.write_out(chunk.chat))
+            places.append(chunk.place)
+    encoded, kept = encoder.encode_written(written), []
+    for place in places:
+        with blame(f"{place} or after"):
+            if (marked := next(encoded)).learned.any():
+                kept.append(marked)
+    edges = _offsets([0, *(len(marked.ids) for marked in kept)]).cumsum()
+    return EncodedChunks(
+        tokens=np.concatenate([np.zeros(0, np.int32), *(marked.ids for marked in kept)]),
+        starts=edges[:-1],
+        answers=edges[:-1] + _offsets([int(marked.learned.argmax()) for marked in kept]),
+        learned=np.concatenate([np.zeros(0, bool), *(marked.learned for marked in kept)]),
+        ends=edges[1:],
+        blanks=len(chunks) - len(kept),
+        position=after,
+    )
+
+
+def _offsets(values: list[int]) -> Offsets:
+    return np.array(values, np.int64)
 
 
 def _texts(chunk: TextChunk) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from quadriga.corpus.tokens.bin_packing import Bins, pack
 from quadriga.corpus.tokens.corpus import Shard, Span
+from quadriga.corpus.tokens.turns import Marked
 from quadriga.wire.buckets import CONNECTIONS
 
 Columns = dict[str, np.ndarray]
@@ -129,7 +130,7 @@ class _Window(NamedTuple):
 
 class _Record(NamedTuple):
     ids: NDArray[Any]
-    prompt_size: int
+    learned: NDArray[np.bool_]
     span: Span
     begin: int
 
@@ -149,6 +150,12 @@ class RecordRows(PackedRows):
     def has_shared_rows(self) -> bool:
         """If not, each record has a row of its own, in the order of the files."""
         return sum(len(window.rows.items) for window in self._windows) > self.available
+
+    def first_record(self) -> Marked:
+        """Gives the first record that is not left out, as far as it fits a row."""
+        span, first, rows = next(window for window in self._windows if len(window.rows.items))
+        ids, learned, _, _ = self._record((span, first + int(rows.items.min())))
+        return Marked(ids.astype(np.int32), learned)
 
     def _pack(self) -> list[int]:
         self._windows: list[_Window] = []
@@ -180,11 +187,11 @@ class RecordRows(PackedRows):
         records: list[_Record] = self._each(self._record, wanted)
         tokens, targets, opens = np.zeros((3, len(parts), self._context), np.int32)
         mask, filled = np.zeros(tokens.shape, bool), [0] * len(parts)
-        for row, (ids, prompt_size, _, _) in zip(rows, records, strict=True):
+        for row, (ids, learned, _, _) in zip(rows, records, strict=True):
             begin, pairs = filled[row], len(ids) - 1
             tokens[row, begin : begin + pairs] = ids[:-1]
             targets[row, begin : begin + pairs] = ids[1:]
-            mask[row, begin + max(prompt_size - 1, 0) : begin + pairs] = True
+            mask[row, begin : begin + pairs] = learned[1:]
             opens[row, begin] = begin > 0
             filled[row] += max(pairs, 1)
         if self._has_foreign_id(tokens) or self._has_foreign_id(targets):
@@ -199,7 +206,11 @@ class RecordRows(PackedRows):
         begin, end = _edges(shard, index, index + 1).tolist()
         # A copy, since a view would hold its shard's files open.
         ids = shard.tokens[begin : min(end, begin + self._context + 1)].copy()
-        return _Record(ids, shard.answers[index : index + 1].item() - begin, span, begin)
+        if len(shard.learned):
+            learned = shard.learned[begin : begin + len(ids)].copy()
+        else:
+            learned = np.arange(begin, begin + len(ids)) >= shard.answers[index : index + 1]
+        return _Record(ids, learned, span, begin)
 
 
 def _edges(shard: Shard, first: int, last: int) -> NDArray[np.int64]:

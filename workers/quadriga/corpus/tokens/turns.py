@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from quadriga.corpus.tokenizers.base import DEFAULT_TEMPLATE, Tokenizer, Tokens
 from quadriga.corpus.tokenizers.chat_template import Message, Range
 from quadriga.corpus.tokens.chat_format import ChatFormat
 from quadriga.corpus.tokens.corpus import digest_of
+from quadriga.wire.errors import InputError
 
 Variables = Mapping[str, Any] | None
 
@@ -39,7 +39,10 @@ class TurnEncoder:
     @property
     def turn_ends(self) -> tuple[int, ...]:
         """The special tokens with which the template ends the assistant's turns."""
-        return self._format(None).end_tokens if self.has_template else ()
+        try:
+            return self._format(None).end_tokens
+        except InputError:  # Plain texts need no template, and a chat will show what is wrong.
+            return ()
 
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
@@ -49,8 +52,7 @@ class TurnEncoder:
 
     @property
     def fingerprint(self) -> str:
-        templates = json.dumps(dict(self.tokenizer.chat_templates), sort_keys=True)
-        return digest_of([self.tokenizer.digest, templates])
+        return digest_of([self.tokenizer.digest, self.tokenizer.template_digest])
 
     def prompt(self, prompt: str | Sequence[Message], variables: Variables = None) -> Tokens:
         """Gives the tokens from which a model goes on: of messages, with the generation prompt."""

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
+from quadriga.corpus.tokenizers.chat_template import with_chat_template
 from quadriga.lm.data import open_eval_data
 from quadriga.lm.task import loss
 from quadriga.lm.tools.stored import open_model
@@ -26,6 +27,7 @@ def evaluate(
     context: int | None = None,
     max_tokens: int | None = None,
     base: str | None = None,
+    chat_template: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """`options` are `held_out` and the names of the records' fields."""
@@ -35,7 +37,8 @@ def evaluate(
     if context > config.max_positions:
         raise InputError(f"--context is {context}. The model takes {config.max_positions} at most.")
     options |= {"vocabulary_size": config.vocabulary_size, "eval_tokens": max_tokens or sys.maxsize}
-    rows = open_eval_data(data, context, stored.tokenizer, trained_on=stored.trained_on, **options)
+    tokenizer = with_chat_template(stored.tokenizer, chat_template, "--chat-template")
+    rows = open_eval_data(data, context, tokenizer, trained_on=stored.trained_on, **options)
     model, size = stored.load(), min(max(_TOKENS_AT_ONCE // context, 1), len(rows))
     evaluator, leaves = single_device_evaluator(Task(lambda _: model, loss, rows), size)
     console, calls = Console(stderr=True), evaluator.run(leaves, step=0)
