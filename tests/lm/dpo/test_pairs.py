@@ -107,4 +107,4 @@ def test_a_microbatch_needs_about_the_mean_length_and_room_for_its_longest_text(
 def test_little_data_has_few_lengths():
     sizes = np.random.default_rng(0).integers(100, 220, 100)
     assert row_lengths(sizes, 260) == [208, 264]
-    assert row_lengths(np.tile(sizes, 100), 1000) == [184, 208, 408, 816, 1000]
+    assert row_lengths(np.tile(sizes, 100), 1000) == [168, 184, 208, 408, 816, 1000]

@@ -24,15 +24,16 @@ def at_one_length(task):
 
 
 def test_packed_pairs_get_the_log_probabilities_of_their_texts_by_themselves(write):
-    records = text_pairs(3)
+    records = [pair | {"prompt": f"Say {pair['prompt']}"} for pair in text_pairs(3)]
     task = build(write(records), tokenizer="byte", architecture="gpt2", layers=1, width=8)
     rng = np.random.default_rng(0)
     shapes = jax.eval_shape(task.init, jax.random.key(0))
     model = jax.tree.map(lambda leaf: np.float32(rng.normal(0, 0.5, leaf.shape)), shapes)
     batch = task.train_data.data.__getitems__(np.arange(3))
+    assert batch["common"][0] == len("Say ")
     slots = np.pad(batch["slots"], [(0, 0), (0, 5), (0, 0)])
     mask = np.tile(np.arange(slots.shape[1]) < batch["slots"].shape[1], (3, 1))
-    _, aux = jax.jit(task.loss)(model, slots, mask, batch["lengths"], batch["reference"])
+    _, aux = jax.jit(task.loss)(model, **batch | {"slots": slots, "slots_mask": mask})
 
     texts = [(r["prompt"], r["prompt"] + r[side]) for r in records for side in list(r)[1:]]
     tokens = np.array([list(text.encode().ljust(64)) for _, text in texts])

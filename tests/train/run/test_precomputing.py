@@ -9,8 +9,12 @@ import pytest
 
 from quadriga.train import Collect, Mixture, Precomputed, Task, TaskError
 from quadriga.train.run import precomputing
+from quadriga.train.run.fit_result import Recorder
 from quadriga.train.step.evaluation import Evaluator
+from quadriga.train.tools.check import run_eagerly
+from quadriga.v1 import trainer_pb2
 from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import parse_spec
 from tests.support.training.small_tasks import column, offset_task, plan_for, train
 
 
@@ -102,6 +106,21 @@ def test_forks_keep_the_first_weights_through_other_seeds_and_data(tmp_path):
 @pytest.mark.parametrize("strategy", ["shard_map", "pmap", "fsdp"])
 def test_devices_with_unequal_shares_give_each_example_its_own_value(strategy):
     assert_began_at(train(task(), devices=3, strategy=strategy, microbatch_size=2, steps=7), 3)
+
+
+def test_an_eager_check_computes_the_field():
+    spec = parse_spec({"task": "task.py:build", "steps": 1, "batch_size": 4})
+    assert run_eagerly(task(), spec)["values"]["began_at"] == pytest.approx(3)
+
+
+@pytest.mark.slow
+def test_a_long_pass_keeps_showing_that_it_is_no_hang(monkeypatch):
+    phases = []
+    monkeypatch.setattr(precomputing, "_SIGN_OF_LIFE_SECONDS", 0)
+    monkeypatch.setattr(Recorder, "on_phase", lambda _, phase: phases.append(phase), raising=False)
+    monkeypatch.setattr(Recorder, "on_start", lambda *_: phases.append("start"))
+    train(task(eval_data=None), steps=5)
+    assert phases[: phases.index("start")] == [trainer_pb2.PHASE_PREPARING] * 5
 
 
 def test_what_cannot_be_precomputed_is_refused():

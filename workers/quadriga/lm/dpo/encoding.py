@@ -40,7 +40,7 @@ def encode(pair: Pair, encoder: TurnEncoder, context: int) -> Encoded | LeftOut:
     if np.array_equal(cut[0].ids, cut[1].ids) or not all(text.learned.any() for text in cut):
         return LeftOut.TOO_LONG
     # A prompt's last token has a target in each answer, so each has it for itself.
-    shared = min(_common_start(*cut), *(_first_learned(text) - 1 for text in cut))
+    shared = min(common_start(cut[0].ids, cut[1].ids), *(_first_learned(text) - 1 for text in cut))
     chosen, rejected = map(_slots, cut)
     lengths = shared, len(chosen) - shared, len(rejected) - shared
     is_shortened = any(text.learned[context:].any() for text in whole)
@@ -54,7 +54,8 @@ def mark(pair: Pair, encoder: TurnEncoder) -> list[Marked]:
     if not isinstance(pair.chosen, str) or isinstance(pair.prompt, list):
         return [_to_the_end(*each) for each in zip(texts, answers, strict=True)]
     # An answer's first token may have swallowed the prompt's last. Then both start before that.
-    start = _common_start(*texts) if pair.prompt is None else min(map(_first_learned, texts))
+    start = min(map(_first_learned, texts))
+    start = common_start(texts[0].ids, texts[1].ids) if pair.prompt is None else start
     return [Marked(text.ids, np.arange(len(text.ids)) >= max(start, 1)) for text in texts]
 
 
@@ -78,7 +79,7 @@ def _last_learned(text: Marked) -> int:
     return int(np.flatnonzero(text.learned)[-1])
 
 
-def _common_start(one: Marked, other: Marked) -> int:
-    length = min(len(one.ids), len(other.ids))
-    differing = np.flatnonzero(one.ids[:length] != other.ids[:length])
+def common_start(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    differing = np.flatnonzero(one[:length] != other[:length])
     return int(differing[0]) if differing.size else length

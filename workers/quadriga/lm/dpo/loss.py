@@ -28,9 +28,10 @@ class PreferenceLoss:
         slots: jax.Array,
         slots_mask: jax.Array,
         lengths: jax.Array,
+        common: jax.Array,
         reference: jax.Array,
     ) -> tuple[Mean, dict[str, Any]]:
-        log_probs, counts = self._log_probs(model, slots, slots_mask, lengths)
+        log_probs, counts = self._log_probs(model, slots, slots_mask, lengths, common[0])
         ratios = log_probs - reference
         if self.name == "ipo":  # Azar et al. (2023), with the mean over an answer's tokens.
             losses = (_margins(ratios / jnp.maximum(counts, 1)) - 1 / (2 * self.beta)) ** 2
@@ -51,14 +52,19 @@ class PreferenceLoss:
         return Mean(losses), {**metrics, REFERENCE: Collect(log_probs)}
 
     def _log_probs(
-        self, model: Transformer, slots: jax.Array, mask: jax.Array, lengths: jax.Array
+        self,
+        model: Transformer,
+        slots: jax.Array,
+        mask: jax.Array,
+        lengths: jax.Array,
+        common: jax.Array,
     ) -> tuple[jax.Array, jax.Array]:
         """Gives the log-probability and the number of tokens of each answer, as [pair, 2]."""
         rows, length = mask.shape
         tokens, targets = slots.swapaxes(0, 1).reshape(-1, 2).T
         is_learned = mask.T.ravel() & (targets != NO_TARGET)
         longest = text_length(rows, length, self.longest_text)
-        layout = SharedPrompts.of(lengths[:, 0], lengths[:, 1:], length, longest, packed=True)
+        layout = SharedPrompts.of(lengths[:, 0], lengths[:, 1:], length, longest, common)
         x = model.hidden_states(tokens.reshape(rows, length), shared=layout)
         kernel, tied = model.output_kernel(), bool(model.config.tie_embeddings)
         values = token_log_probs(x, kernel, jnp.maximum(targets, 0), is_learned, tied=tied)

@@ -14,7 +14,7 @@ import numpy as np
 
 from quadriga.corpus.readers.records import blame
 from quadriga.corpus.tokens.turns import TurnEncoder
-from quadriga.lm.dpo.encoding import NO_TARGET, LeftOut, encode
+from quadriga.lm.dpo.encoding import NO_TARGET, LeftOut, common_start, encode
 from quadriga.lm.dpo.records import Pair
 from quadriga.lm.model.config import TransformerConfig
 from quadriga.wire.errors import InputError
@@ -37,6 +37,8 @@ class Pairs:
     starts: np.ndarray
     lengths: np.ndarray
     """[pair, 3]: the slots of the shared prompt, and of each answer."""
+    common: int
+    """How many slots all pairs begin with, as for a system turn. A microbatch holds them once."""
     prompt_hashes: np.ndarray
     digest: str
     """Of `slots`, and of how they divide into pairs."""
@@ -52,14 +54,16 @@ class Pairs:
         Slots run down the columns, so that padding the rows adds slots only at the end.
         """
         rows, lengths = len(indices), self.lengths[indices]
-        spans = zip(self.starts[indices], lengths.sum(axis=1), strict=True)
-        joined = np.concatenate([self.slots[start : start + size] for start, size in spans])
+        starts, skipped = self.starts[indices], self.common * (np.arange(rows) > 0)
+        spans = map(slice, starts + skipped, starts + lengths.sum(axis=1))
+        joined = np.concatenate([self.slots[span] for span in spans])
         length = max(len(joined) / rows, _longest_text(lengths) / min(rows, _ROWS_PER_TEXT))
         slots = np.zeros((math.ceil(length) * rows, 2), np.int32)
         slots[: len(joined)], slots[len(joined) :, 1] = joined, NO_TARGET
         return {
             "slots": slots.reshape(-1, rows, 2).swapaxes(0, 1),
             "lengths": lengths,
+            "common": np.full(rows, self.common, np.int32),
             REFERENCE: np.zeros((rows, 2), np.float32),
         }
 
@@ -70,6 +74,12 @@ class Pairs:
     @property
     def longest_text(self) -> int:
         return _longest_text(self.lengths)
+
+    @property
+    def usual_sizes(self) -> np.ndarray:
+        """The row length that a microbatch of four copies of each pair would need."""
+        texts = self.lengths[:, 0] + self.lengths[:, 1:].max(axis=1)
+        return np.maximum(self.lengths.sum(axis=1) - 0.75 * self.common, texts / _ROWS_PER_TEXT)
 
     def only(self, which: np.ndarray) -> Self:
         columns = {n: getattr(self, n)[which] for n in ("starts", "lengths", "prompt_hashes")}
@@ -97,7 +107,7 @@ def row_lengths(sizes: np.ndarray, longest: int) -> list[int]:
         wanted.append(2 * wanted[-1])
     lengths = [_rounded_up(longest)]
     for length in map(_rounded_up, reversed(wanted)):
-        if 1.12 * length < lengths[0]:
+        if 1.06 * length < lengths[0]:
             lengths.insert(0, length)
     return lengths
 
@@ -108,6 +118,7 @@ def encode_pairs(
     """Warns of what it shortens or leaves out. Only 28 bytes of each pair stay in memory."""
     lengths, hashes, digest = array.array("i"), bytearray(), hashlib.sha256()
     left_out, shortened, first, has_chats = Counter[LeftOut](), 0, None, False
+    common = np.zeros(0, np.int32)
     with tempfile.TemporaryFile() as file:
         for place, pair in pairs:
             with blame(place):
@@ -122,6 +133,8 @@ def encode_pairs(
             hashes += hashlib.sha256(encoded.slots[: encoded.lengths[0] + 1, 0].tobytes()).digest()[
                 :8
             ]
+            prompt = encoded.slots[: encoded.lengths[0], 0]
+            common = common[: common_start(common, prompt)] if first else prompt
             shortened, first = shortened + encoded.is_shortened, first or pair
             has_chats = has_chats or any(isinstance(part, list) for part in pair[:3])
         counts = ", ".join(f"{count:,} {why.value}" for why, count in left_out.items())
@@ -140,7 +153,7 @@ def encode_pairs(
     parts = np.array(lengths, np.int32).reshape(-1, 3)
     sizes = parts.sum(axis=1, dtype=np.int64)
     starts, keys = sizes.cumsum() - sizes, np.frombuffer(hashes, "<u8")
-    return Pairs(slots, starts, parts, keys, digest.hexdigest(), first, has_chats)
+    return Pairs(slots, starts, parts, len(common), keys, digest.hexdigest(), first, has_chats)
 
 
 def _check_ids(slots: np.ndarray, vocabulary_size: int) -> None:

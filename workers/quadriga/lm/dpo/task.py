@@ -75,7 +75,7 @@ def build(
         loss=PreferenceLoss(args.loss, args.beta, max(part.longest_text for part in parts)),
         train_data=Precomputed(train, REFERENCE, train.fingerprint),
         eval_data=Precomputed(held_out, REFERENCE, held_out.fingerprint) if held_out else None,
-        lengths=row_lengths(train.lengths.sum(axis=1), longest_pair),
+        lengths=row_lengths(train.usual_sizes, longest_pair),
         read_threads=1,
         data_fingerprint=train.fingerprint,
         preview=functools.partial(_preview, train.first, encoder),

@@ -31,29 +31,40 @@ class SharedPrompts:
     """Each slot's index in [row, continuation, position]. A prompt lies in the first text."""
     slots: jax.Array
     """The inverse of `places`."""
+    is_common: jax.Array | None = None
+    """Which positions hold the start of every prompt, which lies in the very first text."""
 
     @classmethod
     def of(
-        cls, shared: jax.Array, lengths: jax.Array, slots: int, longest: int, packed: bool = False
+        cls,
+        shared: jax.Array,
+        lengths: jax.Array,
+        slots: int,
+        longest: int,
+        common: jax.Array | None = None,
     ) -> Self:
         """`shared` has each row's prompt length, and `lengths` those of its continuations.
 
-        No prompt with one continuation has more than `longest` tokens. If they are `packed`, each
-        prompt follows the continuations before it at once, and runs on over the rows' ends.
+        No prompt with one continuation has more than `longest` tokens.
+
+        With `common`, the rows are packed: each prompt follows the continuations before it at once,
+        over the rows' ends, and without that many first tokens, which all prompts have in common.
         """
+        packed = common is not None
         (rows, count), longest = lengths.shape, longest if packed else min(longest, slots)
         longest += -longest % _FUSED_MULTIPLE[jax.default_backend()]
         slot, position = jnp.arange(rows * slots).reshape(rows, slots), jnp.arange(longest)
         shared = jnp.asarray(shared)[:, None]
         ends = shared + jnp.cumsum(lengths, axis=1)
-        sizes = ends[:, -1:] if packed else jnp.full((rows, 1), slots)
-        ends += jnp.cumsum(sizes, axis=0) - sizes
+        skipped = (jnp.arange(rows)[:, None] > 0) * (0 if common is None else common)
+        sizes = ends[:, -1:] - skipped if packed else jnp.full((rows, 1), slots)
+        ends += jnp.cumsum(sizes, axis=0) - sizes - skipped
         shifts = ends - lengths - shared
         text = jnp.searchsorted(ends.ravel()[:-1], slot, side="right", method="compare_all")
         positions = slot - shifts.ravel()[text]
         is_real = (positions >= 0) & (slot < ends[-1, -1])
         is_shared = position < shared
-        is_held = position < (shared + lengths)[..., None]
+        is_held = (skipped[..., None] <= position) & (position < (shared + lengths)[..., None])
         is_held &= ~is_shared[:, None] | (jnp.arange(count) == 0)[:, None]
         return cls(
             jnp.where(is_real, positions, 0),
@@ -63,6 +74,7 @@ class SharedPrompts:
             is_shared,
             jnp.where(is_real, text * longest + positions, _NOWHERE),
             jnp.where(is_held, shifts[..., None] + position, _NOWHERE),
+            None if common is None else position < common,
         )
 
     @property
@@ -83,6 +95,8 @@ class SharedPrompts:
     def _as_texts(self, x: jax.Array) -> jax.Array:
         texts = _moved(_by_token(x), self.slots, self.places)
         texts = jnp.where(self.is_shared[:, None, :, None, None], texts[:, :1], texts)
+        if self.is_common is not None:
+            texts = jnp.where(self.is_common[:, None, None], texts[:1, :1], texts)
         return texts.reshape(-1, *texts.shape[2:]).swapaxes(1, 2)
 
 
