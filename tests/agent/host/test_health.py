@@ -2,40 +2,21 @@
 
 import importlib.metadata
 import os
-import sys
 
 import pytest
 
 from quadriga.agent.host.disk import why_full
 from tests.agent.attempts.test_attempts import pack
-from tests.support.broken_library import ERROR, shadow
+from tests.support.broken_library import ERROR
 from tests.support.infrastructure.small_disk import mounted
-from tests.support.service.agent_process import FAKE_TRAINER
+from tests.support.service.agent_process import LAUNCHED
 from tests.support.waiting import wait_until
-
-# The real launcher, with a trainer that imports only `library`.
-LAUNCHED = [sys.executable, "-P", "-m", "quadriga.agent.processes.launcher", "trainers.fake"]
 
 
 @pytest.fixture
 def disk(tmp_path):
     with mounted(tmp_path / "disk") as disk:
         yield disk
-
-
-@pytest.fixture
-def installed(tmp_path):
-    """Installs `library` with this source, and returns the environment that finds it."""
-    folder = tmp_path / "site"
-    (folder / "trainers").mkdir(parents=True)
-    (folder / "trainers/__init__.py").write_text("import library")
-    (folder / "trainers/fake.py").symlink_to(FAKE_TRAINER)
-
-    def install(*source):
-        (folder / "library.py").unlink(missing_ok=True)
-        return shadow(folder, "library", *source) | {"PYTHONDONTWRITEBYTECODE": "1"}
-
-    return install
 
 
 def reason(coordinator):

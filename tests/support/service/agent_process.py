@@ -13,6 +13,8 @@ from quadriga.cli.children import Child
 from tests.support.waiting import wait_until
 
 FAKE_TRAINER = str(Path(__file__).with_name("fake_trainer.py"))
+# The real launcher, with a trainer that imports only `library`.
+LAUNCHED = [sys.executable, "-P", "-m", "quadriga.agent.processes.launcher", "trainers.fake"]
 
 
 class AgentProcess:

@@ -133,7 +133,7 @@ class Attempt:
 
     async def _train(self) -> pb.TrainerEvent:
         try:
-            self._supervisor = self._launch(await self._prepare())
+            self._supervisor = await self._launch(await self._prepare())
         except _StoppedEarlyError:
             return _exited(OUTCOME_STOPPED, "Stopped before it started.")
         except InputError as error:
@@ -228,14 +228,18 @@ class Attempt:
             self._reads = ReadWatcher(Path(self._folder.name), self.recorder.record)
         return self._folder.name
 
-    def _launch(self, launch: pb.Launch) -> Supervisor:
+    async def _launch(self, launch: pb.Launch) -> Supervisor:
         import_env = launch.env if launch.assignment.spec.env else {}
         try:
-            process = self._worker.spare.take(import_env, self._job_started)
+            process = await self._worker.spare.take(import_env, self._job_started)
         except OSError as error:
             if error.errno == errno.E2BIG:
                 raise InputError("env is too large for a process. Move it to a file.") from None
             raise
+        if self._stopped.is_set():  # While it waited for the fork server's imports.
+            process.kill()
+            await process.dismiss()
+            raise _StoppedEarlyError
         if launch.assignment.HasField("checkpoint") and launch.assignment.gang_size <= 1:
             # A restart compiles nothing, so it leaves cores idle for the next spare's imports.
             # A gang waits longer, since one host that is short of cores holds up all the others.

@@ -1,4 +1,7 @@
-"""Keeps one trainer process waiting with its imports done, which saves a job seconds."""
+"""Keeps one trainer process waiting with its imports done, which saves a job seconds.
+
+Once a job has taken it, the next is a fork server, so that later jobs need no imports at all.
+"""
 
 import asyncio
 import logging
@@ -27,13 +30,17 @@ class SpareTrainer:
 
     @property
     def is_waiting(self) -> bool:
-        return self._process is not None and self._process.is_alive
+        return self._spawner.is_forking or (self._process is not None and self._process.is_alive)
 
-    def take(self, import_env: Mapping[str, str], job_started: asyncio.Event) -> TrainerProcess:
-        """Returns the spare, or a new process if there is none or `import_env` must be set first.
+    async def take(
+        self, import_env: Mapping[str, str], job_started: asyncio.Event
+    ) -> TrainerProcess:
+        """Returns a fork or the spare, or else a new process, as when `import_env` must be set.
 
         The next spare's imports would take a core from the job, so they wait for `job_started`.
         """
+        if not import_env and (forked := await self._spawner.fork()):
+            return forked
         if import_env or not (self._process and self._process.is_alive):
             return self._spawner.spawn(import_env)
         process, self._process = self._process, None
@@ -56,7 +63,7 @@ class SpareTrainer:
                 retry_seconds = min(MAX_RETRY_SECONDS, 2 * retry_seconds or FIRST_RETRY_SECONDS)
 
     async def _offer_one(self) -> str | None:
-        """Keeps one spare until it is taken or dies. Returns a problem that needs a backoff."""
+        """Keeps one spare, and after it a fork server. Returns a problem that needs a backoff."""
         try:
             process = self._process = self._spawner.spawn({})
         except OSError as error:
@@ -66,6 +73,8 @@ class SpareTrainer:
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if self._taken.done():
             await self._taken.result().wait()
+            # If its imports fail, the ordinary spare that follows it finds out why.
+            await self._spawner.serve_forks()
             return None
         self._process = None
         status, lines = await process.dismiss()

@@ -13,9 +13,11 @@ import platform
 import runpy
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Iterable, Iterator
 
+from quadriga.agent.processes import fork_server
 from quadriga.wire.errors import IMPORT_FAILURE
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -28,11 +30,13 @@ def main() -> None:
     # Before the imports, so that a crash or a hang in one of them shows its stack too.
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    module = sys.argv.pop(1)
+    module, began_ns = sys.argv.pop(1), time.time_ns()
     gc.disable()  # Imports make many objects and little garbage.
     import_or_exit(module.rpartition(".")[0])
     gc.freeze()
     gc.enable()
+    if sys.argv[1:2] == [fork_server.FLAG]:
+        sys.argv[1:] = [str(fork_server.serve(int(sys.argv[2]), began_ns))]
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 

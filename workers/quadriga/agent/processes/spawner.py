@@ -16,7 +16,9 @@ from contextlib import suppress
 
 import psutil
 
-from quadriga.agent.processes import descendants
+from quadriga.agent.processes import descendants, launcher
+from quadriga.agent.processes.fork_client import ForkedChild, ForkServer
+from quadriga.agent.processes.fork_server import CANNOT_FORK
 from quadriga.v1.trainer_pb2 import Launch, ProfileRequest, TrainerEvent
 from quadriga.wire.parent import MARK_VARIABLE
 from quadriga.wire.transport.framing import HEADER, frame
@@ -31,19 +33,15 @@ class TrainerProcess:
     """A trainer in a session of its own, so that a terminal's Ctrl-C does not reach it."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], mark: str, started_after: float
+        self,
+        child: subprocess.Popen[bytes] | ForkedChild,
+        link: socket.socket,
+        mark: str,
+        started_after: float,
+        printed: bytes = b"",
     ) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._child = subprocess.Popen(
-                [*command, str(theirs.fileno())],
-                env={**env, MARK_VARIABLE: mark},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        """`printed` is the output of the imports that it has inherited."""
+        self._child, self._socket, self._printed = child, link, printed
         self._socket.setblocking(False)
         self.pid = self._child.pid
         # Resolves to the return code once the process and all its descendants are gone.
@@ -98,6 +96,8 @@ class TrainerProcess:
             lambda: asyncio.StreamReaderProtocol(reader), self._child.stdout
         )
         try:
+            if self._printed:
+                yield self._printed
             while data := await reader.read(READ_BYTES):
                 yield data
         finally:
@@ -130,16 +130,61 @@ class Spawner:
         self._alive: set[TrainerProcess] = set()
         self._guard: subprocess.Popen[bytes] | None = None
         self._guarding = asyncio.create_task(self._keep_guard())
+        # On macOS, system libraries do not survive a fork.
+        self._can_fork = sys.platform == "linux" and launcher.__name__ in command
+        self._fork_server: ForkServer | None = None
+
+    @property
+    def is_forking(self) -> bool:
+        return self._fork_server is not None
 
     def spawn(self, extra_env: Mapping[str, str]) -> TrainerProcess:
         """Starts a trainer that waits for its job. Raises OSError."""
-        mark = f"{self._mark_prefix}{next(self._numbers)}/"
-        env = {**self._env, **extra_env}
-        process = TrainerProcess(self._command, env, mark, self._started_after)
-        self._alive.add(process)
-        self._update_guard()
-        process.ended.add_done_callback(lambda _: self._forget(process))
-        return process
+        mark, (link, theirs) = self._new_mark(), socket.socketpair()
+        with theirs:
+            child = subprocess.Popen(
+                [*self._command, str(theirs.fileno())],
+                env={**self._env, **extra_env, MARK_VARIABLE: mark},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return self._guarded(TrainerProcess(child, link, mark, self._started_after))
+
+    async def fork(self) -> TrainerProcess | None:
+        """Returns a trainer whose imports are done, if `serve_forks` runs and can make one."""
+        if not (server := self._fork_server):
+            return None
+        mark, (link, theirs) = self._new_mark(), socket.socketpair()
+        with theirs:
+            child = await server.fork(mark, theirs)
+        if not child:
+            link.close()
+            return None
+        return self._guarded(TrainerProcess(child, link, mark, self._started_after, server.printed))
+
+    async def serve_forks(self) -> None:
+        """Keeps a fork server until it retires or dies. Returns at once where there can be none."""
+        if not self._can_fork:
+            return
+        with suppress(OSError):
+            server = ForkServer(self._command, {**self._env, MARK_VARIABLE: self._new_mark()})
+
+            def note_end(ended: asyncio.Future[int]) -> None:
+                if ended.result() == CANNOT_FORK:
+                    log.info("A library starts a thread when imported, so no trainer is forked")
+                    self._can_fork = False
+                server.retire()
+
+            _in_own_thread(server.process.wait).add_done_callback(note_end)
+            self._fork_server = server
+            try:
+                await server.retired.wait()
+            finally:
+                self._fork_server = None
+                server.retire()
 
     async def close(self) -> None:
         """Kills what is left, and dismisses the guard."""
@@ -153,6 +198,16 @@ class Spawner:
             assert guard.stdin
             guard.stdin.close()
             guard.wait()
+
+    def _new_mark(self) -> str:
+        """All are of one length, since a forked trainer writes its own over the server's."""
+        return f"{self._mark_prefix}{next(self._numbers):012d}/"
+
+    def _guarded(self, process: TrainerProcess) -> TrainerProcess:
+        self._alive.add(process)
+        self._update_guard()
+        process.ended.add_done_callback(lambda _: self._forget(process))
+        return process
 
     def _forget(self, process: TrainerProcess) -> None:
         self._alive.remove(process)
