@@ -9,6 +9,7 @@ import pytest
 
 from quadriga.lm.model import cross_entropy
 from quadriga.lm.task import build
+from quadriga.train.analysis.fingerprint import fingerprint
 from quadriga.train.core.jaxpr import all_equations, inner_jaxprs
 from quadriga.train.planning.plan import make_plan
 from quadriga.train.step.trainer import StepInput, Trainer
@@ -80,6 +81,7 @@ def test_packed_documents_with_grouped_queries_get_the_fused_kernel(records, str
     branches = (
         len(equation.params.get("branches", ())) for equation in all_equations(traced.jaxpr)
     )
+    assert fingerprint(traced.jaxpr), "A restart could not tell that it has run this before."
     assert 3 in branches, "The output layer runs on the prompts too."
     assert f"{CONTEXT}x{CONTEXT}x" not in program, "It has a dense mask, or all scores."
 

@@ -101,6 +101,51 @@ def test_two_hosts_train_and_evaluate_a_remainder_as_one_device_does(
     assert status.metrics["eval/y"] == pytest.approx((gang_task.EVAL_EXAMPLES - 1) / 2)
 
 
+NOTES_LOWERING = """
+import jax
+
+lower = jax.stages.Traced.lower
+
+def noting(*arguments, **options):
+    print("lowered")
+    return lower(*arguments, **options)
+
+jax.stages.Traced.lower = noting
+"""
+
+
+def test_a_gang_loads_its_programs_if_all_hosts_compiled_them_together(
+    history_on_one_device, tmp_path
+):
+    folder = tmp_path / "job"
+    folder.mkdir()
+    task = Path(gang_task.__file__).read_text()
+    (folder / "task.py").write_text(task + NOTES_LOWERING)
+    with Cluster(tmp_path / "cluster") as cluster:
+        for host in "ab":  # Each has a compile cache of its own.
+            cluster.start_worker(host, env={"HOST": host})
+
+        def ranks_that_lower():
+            job = cluster.client.submit(KEYS, folder=folder)
+            status = job.wait(timeout=120)
+            assert status.state == "SUCCEEDED", status.error
+            assert_close(job.metrics(), history_on_one_device)
+            return {line.rank for line in job.logs() if line.text == "lowered"}
+
+        assert ranks_that_lower() == {0, 1}
+        entries = (cluster.folder / "b/compile-cache").glob("quadriga-*")
+        first = {entry: entry.read_bytes() for entry in entries}
+        assert ranks_that_lower() == set()
+
+        for entry in first:
+            entry.unlink()
+        assert ranks_that_lower() == {0, 1}
+
+        for entry, content in first.items():
+            entry.write_bytes(content)
+        assert ranks_that_lower() == {0, 1}
+
+
 # As on a TPU slice, where the hardware numbers the processes.
 RANKS_REVERSED = """
 import jax

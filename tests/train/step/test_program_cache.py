@@ -15,6 +15,7 @@ from jax._src import compilation_cache, compiler
 from quadriga.train import Mean, Task
 from quadriga.train.core.arrays import LazyArray
 from quadriga.train.core.gang import Gang
+from quadriga.train.run.compile_cache import AtomicCache, open_store
 from quadriga.train.step import program_cache
 from quadriga.train.step import trainer as trainer_module
 from quadriga.train.step.program_cache import ProgramCache
@@ -52,7 +53,7 @@ def attempt(folder, monkeypatch):
 
     def run(task, devices=2, most_steps=1, job="job", ahead=False, **keys):
         gang = Gang(jax.devices()[:devices])
-        programs = ProgramCache(job, gang.devices)
+        programs = ProgramCache(job, gang, open_store(str(folder)))
         if ahead:
             programs.load_step_ahead()
         planned = plan_for(task, devices=devices, **keys)
@@ -159,6 +160,7 @@ def test_other_jobs_or_options_and_a_full_disk_only_cost_time(attempt, folder, m
     anew = first, _ = run()
     assert run() == (first, set())
     monkeypatch.setattr(type(compilation_cache._cache), "put", refuse)
+    monkeypatch.setattr(AtomicCache, "put", refuse)
     assert run(job="other code") == anew
     with jax.numpy_rank_promotion("warn"):
         assert run() == anew
@@ -189,7 +191,9 @@ def test_the_step_compiles_once_while_the_weights_are_read(folder, monkeypatch, 
 
     def new_trainer():
         planned = plan_for(offset_task({"x": np.full(8, 2.0)}), devices=2, **keys)
-        return Trainer(*planned, gang.devices, 1, ProgramCache("job", gang.devices))
+        return Trainer(
+            *planned, gang.devices, 1, ProgramCache("job", gang, open_store(str(folder)))
+        )
 
     def first_loss(trainer):
         (rows,) = trainer.batches(range(1, 2))

@@ -70,6 +70,8 @@ class _Describer:
             return _array(value)
         if isinstance(value, jax.core.ShapedArray):
             return f"{value!r}{value.sharding.spec}"
+        if isinstance(value, jax.ref.AbstractRef):  # A Pallas kernel's operand.
+            return kind + self.text((value.inner_aval, value.memory_space, value.kind))
         if hasattr(value, "seed") and hasattr(value, "tag") and kind == "PRNGImpl":
             return self.text((value.name, _own_name(value.seed)))
         if isinstance(value, tuple | list):

@@ -4,9 +4,11 @@ JAX writes an entry in place and never replaces one. So a full disk or a kill wo
 truncated entry, and that program would be compiled anew, with a warning, at every later start.
 """
 
+import contextlib
 import uuid
 from pathlib import Path
 
+import jax
 from jax._src import compilation_cache
 from jax._src.compilation_cache_interface import CacheInterface
 from jax._src.lru_cache import LRUCache
@@ -33,3 +35,11 @@ def write_atomically(folder: str) -> None:
         return (AtomicCache(path, max_size=-1), path) if path == folder else jax_own(path)
 
     compilation_cache.get_file_cache = get_file_cache
+
+
+def open_store(folder: str) -> AtomicCache | None:
+    """Returns None if the folder cannot be used, or the user has turned JAX's cache off."""
+    if folder and jax.config.values["jax_enable_compilation_cache"]:
+        with contextlib.suppress(OSError):
+            return AtomicCache(folder, max_size=-1)
+    return None

@@ -44,10 +44,11 @@ def train(
     report_listings(Path.cwd(), lambda path: reporter.send(files_read={"paths": [path]}))
     spec = spec_from_message(assignment.spec)
     compile_cache.write_atomically(launch.compile_cache)
+    store = compile_cache.open_store(launch.compile_cache)  # Before a gang turns JAX's cache off.
     gang = Gang(open_devices(launch, deterministic=spec.deterministic), assignment.rank)
-    programs = None
-    if software and gang.size == 1:
-        programs = ProgramCache(job_digest(software, assignment, gang.devices), gang.devices)
+    programs = ProgramCache(
+        software and job_digest(software, assignment, gang.devices), gang, store
+    )
     attempt = Attempt(
         number=assignment.attempt,
         job_id=assignment.job_id,
@@ -61,7 +62,7 @@ def train(
     try:
         with hiding_torch(spec):
             task = load_task(spec)
-        if programs and attempt.reported:
+        if attempt.reported:
             programs.load_step_ahead()
         _, finished = run_attempt(task, spec, attempt, gang, reporter, stop)
     except OutsideLegError:  # The coordinator goes on with the code that is due.

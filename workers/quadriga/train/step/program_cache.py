@@ -3,6 +3,8 @@
 JAX's key is a hash of the lowered program. So the attempt that lowers one leaves an entry in that
 cache with JAX's key, how to call the executable, and a fingerprint of all that went into it. The
 executable is not copied: on CPU, one that came from the cache cannot be serialized again.
+
+In a gang, only rank 0 writes JAX's entries, or none does. There, the entry holds the executable.
 """
 
 import contextlib
@@ -10,17 +12,20 @@ import hashlib
 import io
 import os
 import pickle
+import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax._src import compilation_cache
+from jax._src.compilation_cache_interface import CacheInterface
 from jaxlib import xla_client
 
 from quadriga.train.analysis.fingerprint import fingerprint
+from quadriga.train.core.gang import Gang
 
 # These name a place that is new in each attempt, and change no program.
 _ATTEMPTS_OWN_OPTIONS = ("jax_hlo_source_file_canonicalization_regex", "jax_mtls_")
@@ -31,23 +36,41 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 class _Entry(NamedTuple):
     fingerprint: str
-    jax_key: str
-    compile_options: bytes
+    compilation: int
+    """A random number that is the same in the entries that a gang's hosts compiled together."""
+    executable: bytes | tuple[str, bytes]
+    """Compressed, or else its key in JAX's cache and its compile options."""
     device_ids: list[int]
     call: bytes
     """The pickled rest of a `Compiled`: its arguments' and results' types and shardings."""
 
 
-class ProgramCache:
-    """For a job on one host. JAX stores only rank 0's executables, and a gang's hosts may hang
-    in their collectives unless all have come by theirs alike."""
+class _Lookup(NamedTuple):
+    jax_key: str
+    compile_options: bytes
+    was_found: bool
 
-    def __init__(self, job: str, devices: Sequence[Any]) -> None:
-        """`job` is a digest of what is known before the task runs: code, settings and machine."""
-        self._job, self._backend = job, devices[0].client
-        self._devices = {device.id: device for device in devices}
-        self._ahead: dict[str, Future[Any]] = {}
-        """By JAX's key, the executable that another thread is loading."""
+
+class _Loaded(NamedTuple):
+    program: Any
+    compilation: int
+
+
+class ProgramCache:
+    """In a gang, asking for a program is a collective: all hosts load it, or all compile it."""
+
+    def __init__(self, job: str | None, gang: Gang, store: CacheInterface | None) -> None:
+        """`job` is a digest of what is known before the task runs: code, settings and machine.
+
+        A host that lacks it, or a `store`, keeps no programs.
+        """
+        self._job, self._gang, self._store = job, gang, store
+        self._backend = gang.devices[0].client
+        self._devices = {device.id: device for device in gang.devices}
+        self._ahead: dict[int, Future[Any]] = {}
+        """By its compilation, the executable that another thread is loading."""
+        self._running: Any = None
+        """In a gang, the results of the newest call of a `traced` function."""
 
     def load_step_ahead(self) -> None:
         """Starts to load the step's executable, which on a CPU takes about as long as planning.
@@ -56,7 +79,7 @@ class ProgramCache:
         """
         if self._backend.platform == "cpu" and (entry := self._entry(_step_name(None))):
             pool = ThreadPoolExecutor(1, thread_name_prefix="load")
-            self._ahead[entry.jax_key] = pool.submit(self._executable, entry)
+            self._ahead[entry.compilation] = pool.submit(self._executable, entry)
             pool.shutdown(wait=False)
 
     def step(
@@ -71,13 +94,14 @@ class ProgramCache:
         expected = self._expected(made_of, arguments)
         loaded = self._load(name, expected, arguments, lambda others: (state, *others))
         self._ahead.clear()
-        if loaded:
-            return loaded
-        if expected:
+        all_loaded, compilation = self._agree(loaded, expected, arguments)
+        if loaded and all_loaded:
+            return loaded.program
+        if expected and compilation:
             compiled, lookups = _compile(jitted.lower(*arguments))
             if _fits_its_own_result(compiled, state):
                 others = jax.tree.map(lambda _: 0, tuple(compiled.out_info[1:]))
-                self._keep(name, expected, compiled, lookups, others)
+                self._keep(name, expected, compilation, compiled, lookups, others)
         return None
 
     def traced(self, name: str, jitted: Any, made_of: Any) -> Any:
@@ -87,7 +111,9 @@ class ProgramCache:
         def call(leaves: Any, inputs: Any) -> Any:
             if (types := repr(_types(inputs))) not in by_types:
                 by_types[types] = self._by_trace(name + types, jitted, (leaves, inputs), made_of)
-            return by_types[types](leaves, inputs)
+            results = by_types[types](leaves, inputs)
+            self._running = results if self._gang.size > 1 else None
+            return results
 
         return call
 
@@ -95,14 +121,33 @@ class ProgramCache:
         traced = jitted.trace(*arguments)
         expected = self._expected(fingerprint(traced.jaxpr, made_of), arguments)
         loaded = self._load(name, expected, arguments, lambda _: traced.out_info)
-        if expected and not loaded:
-            self._keep(name, expected, *_compile(traced.lower()), ())
-        return loaded or jitted
+        all_loaded, compilation = self._agree(loaded, expected, arguments)
+        if loaded and all_loaded:
+            return loaded.program
+        if expected and compilation:
+            self._keep(name, expected, compilation, *_compile(traced.lower()), ())
+        return jitted
+
+    def _agree(
+        self, loaded: _Loaded | None, expected: str | None, arguments: Any
+    ) -> tuple[bool, int]:
+        """Whether all hosts have loaded one compilation, and a new one's number if all can keep it.
+
+        A GPU that compiles waits for its peers' share of the autotuning. Hosts whose executables
+        were compiled apart may differ, and then hang in their collectives.
+        """
+        if self._gang.size > 1:  # Overlapping collectives deadlock.
+            jax.block_until_ready((arguments, self._running))
+        number = 1 + secrets.randbelow(2**31 - 1) if expected else 0
+        held, new = zip(
+            *self._gang.gather(loaded.compilation if loaded else 0, number), strict=True
+        )
+        return all(held) and len(set(held)) == 1, min(new)
 
     def _expected(self, made_of: str | None, arguments: Any) -> str | None:
         """Adds the arguments' names and types, and the options, which a task may have changed."""
         # Profile-guided optimisation compiles again after some calls, which only jit can do.
-        if not made_of or jax.config.values.get("jax_enable_pgle"):
+        if not (made_of and self._job and self._store) or jax.config.values.get("jax_enable_pgle"):
             return None
         options = {
             name: repr(value)
@@ -113,15 +158,12 @@ class ProgramCache:
         parts = made_of, _types(arguments), sorted(options.items())
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def _store(self) -> Any:
-        return compilation_cache._get_cache(self._backend)
-
     def _key(self, name: str) -> str:
         return f"quadriga-{hashlib.sha256(f'{self._job} {name}'.encode()).hexdigest()}"
 
     def _load(
         self, name: str, expected: str | None, arguments: Any, results: Callable[[Any], Any]
-    ) -> Any:
+    ) -> _Loaded | None:
         """Returns None unless the entry is whole, is for this program, and has its executable.
 
         `results` makes a tree like the program's results from what `_keep` was given.
@@ -137,13 +179,14 @@ class ProgramCache:
             unloaded, infos, constants, others = unpickler.load()
             args_info = jax.tree.unflatten(jax.tree.structure((arguments, {})), infos)
             out_tree = jax.tree.structure(results(others))
-            return jax.stages.Compiled(unloaded.load(), constants, args_info, out_tree)
+            program = jax.stages.Compiled(unloaded.load(), constants, args_info, out_tree)
+            return _Loaded(program, entry.compilation)
         return None
 
     def _entry(self, name: str) -> _Entry | None:
         """Returns None for one that is missing or damaged."""
         with contextlib.suppress(Exception):
-            stored = self._store().get(self._key(name))
+            stored = (self._store.get(self._key(name)) if self._store else None) or b""
             checksum, body = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
             if hashlib.sha256(body).digest() == checksum:
                 return _Entry(*pickle.loads(body))
@@ -151,32 +194,49 @@ class ProgramCache:
 
     def _loaded_ahead(self, entry: _Entry) -> Any:
         # That load may have failed for lack of a kernel which the task has registered since.
-        loading = self._ahead.get(entry.jax_key)
+        loading = self._ahead.get(entry.compilation)
         return loading.result() if loading and not loading.exception() else None
 
     def _executable(self, entry: _Entry) -> Any:
-        options = xla_client.CompileOptions.ParseFromString(entry.compile_options)
         devices = xla_client.DeviceList(tuple(self._devices[id_] for id_ in entry.device_ids))
-        found = _jax_lookup(entry.jax_key, options, self._backend, devices)
-        return found[0]
+        if isinstance(entry.executable, bytes):
+            serialized = compilation_cache.decompress_executable(entry.executable)
+            return self._backend.deserialize_executable(serialized, executable_devices=devices)
+        key, options = entry.executable
+        parsed = xla_client.CompileOptions.ParseFromString(options)
+        return _jax_lookup(key, parsed, self._backend, devices)[0]
 
     def _keep(
-        self, name: str, expected: str, compiled: Any, lookups: list[Any], others: Any
+        self,
+        name: str,
+        expected: str,
+        compilation: int,
+        compiled: Any,
+        lookups: list[_Lookup],
+        others: Any,
     ) -> None:
+        assert self._store
         # A full disk, or a part that cannot be pickled, costs the next attempt only time.
         with contextlib.suppress(Exception):
             unloaded = compiled._executable._unloaded_executable
-            if len(lookups) != 1 or unloaded.host_callbacks or unloaded.mut:
+            if unloaded.host_callbacks or unloaded.mut:
                 return
-            [(jax_key, options, device_ids)] = lookups
+            executable: bytes | tuple[str, bytes]
+            if self._gang.size > 1 and not any(lookup.was_found for lookup in lookups):
+                serialized = unloaded.xla_executable.serialize()
+                executable = compilation_cache.compress_executable(serialized)
+            else:
+                [(key, options, _)] = lookups
+                executable = key, options
             # JAX's subclass of NumPy's array does not survive pickling.
             given = compiled._params.const_args
             constants = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in given]
             call = io.BytesIO()
             _Pickler(call).dump((unloaded, jax.tree.leaves(compiled.args_info), constants, others))
-            entry = _Entry(expected, jax_key, options, device_ids, call.getvalue())
+            device_ids = [device.id for device in unloaded.device_list]
+            entry = _Entry(expected, compilation, executable, device_ids, call.getvalue())
             body = pickle.dumps(tuple(entry))
-            self._store().put(self._key(name), hashlib.sha256(body).digest() + body)
+            self._store.put(self._key(name), hashlib.sha256(body).digest() + body)
 
 
 class _Pickler(pickle.Pickler):
@@ -202,20 +262,24 @@ def _step_name(length: int | None) -> str:
     return f"step {length}"
 
 
-def _compile(lowered: Any) -> tuple[Any, list[Any]]:
+def _compile(lowered: Any) -> tuple[Any, list[_Lookup]]:
     with _noting_lookups() as lookups:
         return lowered.compile(), lookups
 
 
 @contextlib.contextmanager
-def _noting_lookups() -> Iterator[list[Any]]:
+def _noting_lookups() -> Iterator[list[_Lookup]]:
     """Collects what this thread asks JAX's cache for. JAX has no public way to learn a key."""
     lookups, thread = [], threading.current_thread()
 
-    def lookup(key: str, options: Any, backend: Any, devices: Any, *rest: Any, **named: Any) -> Any:
-        if threading.current_thread() is thread:
-            lookups.append((key, options.SerializeAsString(), [device.id for device in devices]))
-        return _jax_lookup(key, options, backend, devices, *rest, **named)
+    def lookup(key: str, options: Any, *rest: Any, **named: Any) -> Any:
+        found: tuple[Any, Any] = None, None
+        try:
+            found = _jax_lookup(key, options, *rest, **named)
+        finally:  # JAX compiles, and replaces the entry, if that fails.
+            if threading.current_thread() is thread:
+                lookups.append(_Lookup(key, options.SerializeAsString(), found[0] is not None))
+        return found
 
     compilation_cache.get_executable_and_time = lookup  # type: ignore[assignment]
     try:

@@ -65,10 +65,12 @@ class Trainer:
         programs: ProgramCache | None = None,
     ) -> None:
         """`most_steps` is how many steps one dispatch can take."""
-        self.plan, self.most_steps, self._programs = plan, most_steps, programs
+        self.plan, self.most_steps = plan, most_steps
         has_remat = plan.model.trace.has_remat
         is_tiny = is_tiny_step(plan, devices[0].platform, most_steps)
         self.mesh = mesh = DeviceMesh(plan.parallel, devices, has_remat=has_remat, is_tiny=is_tiny)
+        # Across hosts, pmap joins their arrays around its program, which a loaded one would not.
+        self._programs = programs if mesh.jax_mesh.size == len(devices) else None
         self.placement = Placement(plan.update_rule, mesh, initial.leaves)
         self._initial: InitialModel | None = initial
         constant = set(plan.model.frozen) - plan.model.trace.result.changed.keys()
@@ -94,7 +96,7 @@ class Trainer:
                 plan.model.has_collectives,
                 name,
                 collects=collects,
-                programs=programs,
+                programs=self._programs,
             )
             for name, data in plan.data.eval_sets.items()
         }
@@ -103,7 +105,7 @@ class Trainer:
         """Makes the first state from fitted `weights`, and from `init` for any other leaves."""
         initial, self._initial = self._initial, None
         assert initial
-        if weights and self._can_compile_ahead():
+        if weights and gang.size == 1 and self._can_compile_ahead():
             self.placement.expect(weights)
             pool = ThreadPoolExecutor(1, thread_name_prefix="compile")
             self._compiling = pool.submit(self._compile_step, None, self._abstract_arguments())
@@ -218,8 +220,8 @@ class Trainer:
     def _can_compile_ahead(self) -> bool:
         """Whether another thread may compile the step while the weights are read.
 
-        Only a process of one host that runs nothing else has `programs`. Under `fit`, the thread
-        would lack the caller's JAX settings, and on a GPU the transfers would disturb autotuning.
+        Only a process that runs nothing else has `programs`. Under `fit`, the thread would
+        lack the caller's JAX settings, and on a GPU the transfers would disturb autotuning.
         """
         has_known_inputs = self.most_steps == 1 and not self.plan.data.train.padding
         return bool(self._programs) and self._is_on_cpu and has_known_inputs
