@@ -58,17 +58,20 @@ def test_long_chats_and_those_with_nothing_to_learn_are_counted(tmp_path, caplog
 
 
 def test_data_with_nothing_to_learn_is_refused(tmp_path):
-    path = write_chats(tmp_path / "a.jsonl", [[{"role": "robot", "content": "B"}], chat("A")])
+    path = write_chats(tmp_path / "a.jsonl", [chat("A", ""), chat("A")])
     with pytest.raises(InputError, match=r"a\.jsonl: there is nothing to learn"):
         rows_of(path, 10)
     with pytest.raises(InputError, match=r"a\.jsonl: there is nothing to learn"):
         tokenize([path], tmp_path / "shards", "byte", chat_template=PLAIN)
 
 
-def test_a_chat_that_the_template_refuses_is_named(chats):
+def test_a_chat_that_the_template_refuses_is_named(chats, tmp_path):
     refusing = PLAIN + "{{ raise_exception('No 7') if messages[1].content == 'r7' }}"
     with pytest.raises(InputError, match=r"chats\.jsonl, line 8: .* refuses this chat: No 7"):
         build(chats, **TINY, chat_template=refusing)
+    misspelled = [chat("A", "B"), [*chat("A"), {"role": "asistant", "content": "B"}]]
+    with pytest.raises(InputError, match="line 2: message 2 has the role 'asistant', which"):
+        rows_of(write_chats(tmp_path / "a.jsonl", misspelled), 10)
     with pytest.raises(InputError, match=r"line 1: this is a chat, .* has no chat template"):
         build(chats, **TINY)
 

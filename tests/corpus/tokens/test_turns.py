@@ -181,6 +181,14 @@ def test_a_content_in_parts_is_its_text(shape):
     assert marked(SHAPES[shape], chat(*parts)) == marked(SHAPES[shape], chat("Ab", "Cd"))
 
 
+def test_a_further_role_is_one_that_the_template_names():
+    template = LOOP % "{{ '#' if m.role == 'developer' }}{{ m.content }}</s>"
+    turns = [{"role": "developer", "content": "S"}, *chat("A", "B")]
+    assert marked(template, turns) == "#S</s>A</s>«B</s>»"
+    with pytest.raises(InputError, match="message 1 has the role 'developer'"):
+        marked(SMOLLM2, turns)
+
+
 def test_the_date_is_always_the_same():
     assert "Day: 2024-07-26\n" in marked(LLAMA3, chat("A", "B"))
 

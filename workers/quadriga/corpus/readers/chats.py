@@ -9,7 +9,8 @@ from quadriga.corpus.tokenizers.chat_template import Message
 from quadriga.wire.errors import InputError
 
 ASSISTANT = "assistant"
-OPTIONAL_FIELDS = ("system", "input", "history", "tools", "documents", "chat_template_kwargs")
+ROLES = ("system", "user", ASSISTANT, "tool")
+OPTIONAL_FIELDS = ("system", "input", "history", "tools", "chat_template_kwargs")
 """The fields of a record that belong to its chat, beside those that make it one."""
 
 NOTHING_TO_LEARN = (
@@ -18,7 +19,7 @@ NOTHING_TO_LEARN = (
 )
 
 _ROLES = {
-    **{role: role for role in ("system", "user", ASSISTANT, "tool")},
+    **{role: role for role in ROLES},
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model"), ASSISTANT),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
     "human": "user",
@@ -37,6 +38,10 @@ class Chat(NamedTuple):
     def texts(self) -> Iterator[str]:
         """Yields every string in it."""
         return _strings([self.messages, self.variables])
+
+    @property
+    def has_other_roles(self) -> bool:
+        return any(message["role"] not in ROLES for message in self.messages)
 
     @property
     def learned(self) -> list[int]:
@@ -87,11 +92,10 @@ def read_messages(value: object, name: str = "messages") -> list[Message]:
 
 
 def template_variables(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Reads a record's `tools`, `documents` and `chat_template_kwargs`."""
+    """Reads a record's `tools` and `chat_template_kwargs`."""
     variables = _object(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
-    for name in ("tools", "documents"):
-        if items := _list(fields.get(name) or [], name):
-            variables[name] = [_object(item, f"an entry of {name}") for item in items]
+    if tools := _list(fields.get("tools") or [], "tools"):
+        variables["tools"] = [_object(tool, "an entry of tools") for tool in tools]
     return variables
 
 

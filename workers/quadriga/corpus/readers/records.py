@@ -70,10 +70,9 @@ def read_file(
 def _read_json(path: Path, file: BinaryIO, choose: Choose) -> Iterator[Record]:
     with decoded(path, file) as text:
         # Not a whole line, since an array is often written as a single one.
-        lead = ""
+        line = 1
         while (part := text.read(1)) and _JSON_GAP.fullmatch(part):
-            lead += part
-        line = lead.count("\n") + 1
+            line += part == "\n"
         if part == "[":
             records = _JsonArray(path, text, line).records()
         else:

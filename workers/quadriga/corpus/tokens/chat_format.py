@@ -7,13 +7,14 @@ template's own loop printed for the message, less the header and whatever follow
 
 import functools
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from quadriga.corpus.readers.chats import ASSISTANT, Chat, text_of
+from quadriga.corpus.readers.chats import ASSISTANT, ROLES, Chat, text_of
 from quadriga.corpus.tokenizers.base import DEFAULT_TEMPLATE, Tokenizer
 from quadriga.corpus.tokenizers.chat_template import Message, Range, Rendering, render
-from quadriga.wire.errors import InputError
+from quadriga.wire.errors import InputError, one_of
 
 _PIECE = re.compile(r"<[^<>]*>|\w+|.", re.DOTALL)
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -61,6 +62,7 @@ class ChatFormat:
         """Ends with the header of a reply, or inside the last message if it is the assistant's."""
         if not messages:
             raise InputError("the prompt has no messages. Add one, or remove the record.")
+        self._check_roles(messages)
         begun = text_of(messages[-1].get("content")).strip()
         if messages[-1]["role"] != ASSISTANT or not begun:
             return self._render(messages, variables, asks=True).text
@@ -72,6 +74,7 @@ class ChatFormat:
     def mark(self, chat: Chat) -> tuple[str, list[Range]]:
         """Returns the chat's text, and the parts of it that are learned."""
         messages, variables, _ = chat
+        self._check_roles(messages)
         learned = chat.learned
         rendering = self._with_turns(messages, variables, learned)
         text, header, ranges = rendering.text, self._header(chat), []
@@ -86,6 +89,16 @@ class ChatFormat:
             elif own := [(a, b) for a, b in rendering.tagged if a < end and b > begin]:
                 ranges += [*((max(a, begin), min(b, end)) for a, b in own), (closing, end)]
         return text, [(begin, end) for begin, end in ranges if begin < end]
+
+    def _check_roles(self, messages: Sequence[Message]) -> None:
+        """Most templates print or skip any role, so a misspelled one would pass unnoticed."""
+        for number, message in enumerate(messages, 1):
+            role = message["role"]
+            if role not in ROLES and not re.search(f"['\"]{re.escape(role)}['\"]", self._template):
+                raise InputError(
+                    f"message {number} has the role {reprlib.repr(role)}, which the chat template "
+                    f"does not know. Use {one_of(ROLES)}."
+                )
 
     def _render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, asks: bool = False

@@ -107,7 +107,7 @@ def _encode_chats(
 ) -> EncodedChunks:
     places, written = [], []
     for chunk in chunks:
-        if chunk.chat and chunk.chat.learned:
+        if chunk.chat and (chunk.chat.learned or chunk.chat.has_other_roles):
             with blame(chunk.place):
                 written.append(encoder.write_out(chunk.chat))
             places.append(chunk.place)
