@@ -101,12 +101,10 @@ def test_five_steps_over_two_epochs_match_trl(write, base, tmp_path, records, lo
     result = train(task, steps=5, batch_size=4, optimizer=ADAMW)
 
     theirs = trl_history(model, base, records, loss, str(tmp_path / "trl"))
-    names = ["loss", "grad_norm", "logps/chosen", "logps/rejected"]
+    names = ["loss", "grad_norm", "logps/chosen", "logps/rejected", "rewards/accuracies"]
     for name in [*names, "rewards/chosen", "rewards/rejected", "rewards/margins"]:
         expected = {line["step"]: line[name] for line in theirs}
         assert column(result, name) == pytest.approx(expected, rel=1e-3, abs=1e-5), name
-    accuracies = [line["rewards/accuracies"] for line in theirs]
-    assert list(column(result, "rewards/accuracies").values())[1:] == accuracies[1:]
 
 
 @pytest.mark.slow

@@ -15,6 +15,9 @@ from quadriga.train import Collect, Mean
 
 LossName = Literal["sigmoid", "ipo"]
 
+_ROUNDING = 2.0**-20
+"""Two programs may differ by this share of a log-probability, which makes no answer a winner."""
+
 
 @dataclass(frozen=True)
 class PreferenceLoss:
@@ -42,7 +45,7 @@ class PreferenceLoss:
             "rewards/chosen": rewards[:, 0],
             "rewards/rejected": rewards[:, 1],
             "rewards/margins": _margins(rewards),
-            "rewards/accuracies": _margins(rewards) > 0,
+            "rewards/accuracies": _margins(ratios) > _ROUNDING * jnp.abs(reference).sum(axis=1),
             "logps/chosen": log_probs[:, 0],
             "logps/rejected": log_probs[:, 1],
             "logps/accuracies": _margins(log_probs) > 0,
