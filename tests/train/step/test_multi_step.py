@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from quadriga.train.run import preparation
 from quadriga.train.step import multi_step
 from quadriga.train.step.multi_step import DispatchSizer, is_tiny_step, most_steps_per_dispatch
 from quadriga.train.step.trainer import Trainer
+from quadriga.train.step.update import is_storing_cheap
 from tests.support.training import reference
 from tests.support.training.small_tasks import (
     STRATEGIES,
@@ -76,6 +78,18 @@ def test_a_tiny_step_measures_and_skips_as_any_other(monkeypatch):
     assert list(ratios) == [2, 4, 6] and ratios[4] == 0 < ratios[6]
     for row, other in zip(without_times(tiny.history), without_times(usual.history), strict=True):
         assert row == pytest.approx(other, rel=1e-5, nan_ok=True)
+
+
+def test_a_step_with_much_work_for_each_trained_number_holds_the_update_once():
+    def planned(rows, **keys):
+        data = {"x": np.ones((2, rows, 3), np.float32)}
+        task = Task(lambda rng: np.ones((3, 2), np.float32), lambda w, x: (x @ w).mean(), data)
+        return plan_for(task, batch_size=2, **keys)
+
+    for rows, copies in {10: 2, 10_000: 1}.items():
+        lowered = Trainer(*planned(rows), jax.devices()[:1]).lower_ahead()
+        assert lowered.as_text().count("call @update") == copies
+    assert not is_storing_cheap(planned(10_000, deterministic=True)[0], "cpu")
 
 
 def test_non_finite_steps_fail_the_job_at_their_own_step(counts):

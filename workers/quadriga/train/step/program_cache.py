@@ -83,12 +83,16 @@ class ProgramCache:
             pool.shutdown(wait=False)
 
     def step(
-        self, length: int | None, jitted: Any, arguments: tuple[Any, Any], made_of: str | None
+        self,
+        length: int | None,
+        lower: Callable[[], Any],
+        arguments: tuple[Any, Any],
+        made_of: str | None,
     ) -> Any:
         """Loads a step: a program that takes the state first, and returns the new state first.
 
         `made_of` has to cover all that its trace depends on. Returns None if the program has to
-        be called through `jitted`, which is then kept for the next attempt if it can be.
+        be called through jit. What `lower` gives is then kept for the next attempt if it can be.
         """
         state, name = arguments[0], _step_name(length)
         expected = self._expected(made_of, arguments)
@@ -98,7 +102,7 @@ class ProgramCache:
         if loaded and all_loaded:
             return loaded.program
         if expected and compilation:
-            compiled, lookups = _compile(jitted.lower(*arguments))
+            compiled, lookups = _compile(lower())
             if _fits_its_own_result(compiled, state):
                 others = jax.tree.map(lambda _: 0, tuple(compiled.out_info[1:]))
                 self._keep(name, expected, compilation, compiled, lookups, others)

@@ -15,7 +15,7 @@ from quadriga.train.step.update import apply_if
 
 
 def train_step(
-    strategy: Strategy, rule: UpdateRule, state: TrainState, batch: Batch, *, is_tiny: bool = False
+    strategy: Strategy, rule: UpdateRule, state: TrainState, batch: Batch, *, stores_updates: bool
 ) -> StepResult:
     def sum_gradients(model: Leaves, microbatches: Batch, step: jax.Array) -> Accumulator:
         local = strategy.accumulate(lambda i: strategy.gradient(model, microbatches, step, i))
@@ -24,7 +24,9 @@ def train_step(
     def update(state: TrainState, total: Accumulator) -> StepResult:
         gradient = mean_gradient(total, strategy.gradient_scale, strategy.microbatches, rule.model)
         health = check_health(state.monitor, gradient, rule.spec)
-        state, diagnostics = apply_if(health.should_update, rule, state, gradient, is_tiny=is_tiny)
+        state, diagnostics = apply_if(
+            health.should_update, rule, state, gradient, stores_updates=stores_updates
+        )
         state = state._replace(step=state.step + 1, monitor=health.stats)
         return state, step_output(rule, state.step, gradient, health, diagnostics)
 

@@ -1,6 +1,7 @@
 """A plan on its devices: the state, and the compiled steps that advance and evaluate it."""
 
 import functools
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ from quadriga.train.step.step_fingerprint import step_fingerprint
 from quadriga.train.step.step_metrics import StepOutput
 from quadriga.train.step.strategies import Deterministic, Replicated, Sharded, Strategy
 from quadriga.train.step.train_step import train_step
+from quadriga.train.step.update import is_storing_cheap
 
 _LENGTH_AXIS = 3
 """A step's rows are [device, accumulation step, example, length, ...]."""
@@ -75,7 +77,9 @@ class Trainer:
         self._initial: InitialModel | None = initial
         constant = set(plan.model.frozen) - plan.model.trace.result.changed.keys()
         self._host_model = HostModel(mesh, set() if plan.task.after_update else constant)
-        step = functools.partial(_dispatch, self._strategy(), plan.update_rule, is_tiny)
+        # A tiny model stores its updates sooner than it passes its state through a branch.
+        stores_updates = is_tiny or is_storing_cheap(plan, devices[0].platform)
+        step = functools.partial(_dispatch, self._strategy(), plan.update_rule, stores_updates)
         if plan.parallel.is_sharded:
             results = self.placement.shardings, mesh.replicated, mesh.replicated
             self.compiled_step = mesh.jit(step, donate=True, out_shardings=results)
@@ -107,9 +111,7 @@ class Trainer:
         assert initial
         if weights and gang.size == 1 and self._can_compile_ahead():
             self.placement.expect(weights)
-            pool = ThreadPoolExecutor(1, thread_name_prefix="compile")
-            self._compiling = pool.submit(self._compile_step, None, self._abstract_arguments())
-            pool.shutdown(wait=False)
+            self._compile_ahead()
         self.state = self.placement.initialise(initial, gang, weights or {})
 
     def load(self, saved: SavedState, origin: str, precision: str | None = None) -> None:
@@ -226,6 +228,15 @@ class Trainer:
         has_known_inputs = self.most_steps == 1 and not self.plan.data.train.padding
         return bool(self._programs) and self._is_on_cpu and has_known_inputs
 
+    def _compile_ahead(self) -> None:
+        """Returns once the step is lowered, since that needs the GIL and compiling does not."""
+        pool, is_lowered = ThreadPoolExecutor(1, thread_name_prefix="compile"), threading.Event()
+        arguments = self._abstract_arguments()
+        self._compiling = pool.submit(self._compile_step, None, arguments, is_lowered.set)
+        self._compiling.add_done_callback(lambda _: is_lowered.set())
+        pool.shutdown(wait=False)
+        is_lowered.wait()
+
     def _abstract_arguments(self) -> tuple[TrainState, StepInput]:
         sizes, steps = self.plan.parallel.microbatching, [self.most_steps] * (self.most_steps > 1)
 
@@ -248,13 +259,22 @@ class Trainer:
         if self._is_on_cpu:
             return_freed_memory()
 
-    def _compile_step(self, length: int | None, arguments: tuple[TrainState, StepInput]) -> None:
-        jitted = self.compiled_step
+    def _compile_step(
+        self,
+        length: int | None,
+        arguments: tuple[TrainState, StepInput],
+        on_lowered: Callable[[], None] = lambda: None,
+    ) -> None:
+        def lower() -> Any:
+            lowered = self.compiled_step.lower(*arguments)
+            on_lowered()
+            return lowered
+
         if self._programs:
             made_of = step_fingerprint(self.plan, self.mesh, self.placement.shapes, length)
-            self._loaded[length] = self._programs.step(length, jitted, arguments, made_of)
+            self._loaded[length] = self._programs.step(length, lower, arguments, made_of)
         if self._is_on_cpu:
-            compiled = self._loaded.get(length) or jitted.lower(*arguments).compile()
+            compiled = self._loaded.get(length) or lower().compile()
             require_fits_in_memory(compiled, self.mesh.devices)
 
     def _strategy(self) -> Strategy:
@@ -281,10 +301,10 @@ def gradient_function(plan: Plan) -> MicrobatchGradient:
 
 
 def _dispatch(
-    strategy: Strategy, rule: UpdateRule, is_tiny: bool, state: TrainState, inputs: Any
+    strategy: Strategy, rule: UpdateRule, stores_updates: bool, state: TrainState, inputs: Any
 ) -> tuple[TrainState, StepOutput, jax.Array | None]:
     """The compiled program. A gang's requests are merged in it, so they need no further call."""
-    step = functools.partial(train_step, strategy, rule, is_tiny=is_tiny)
+    step = functools.partial(train_step, strategy, rule, stores_updates=stores_updates)
     if inputs.steps is None:
         state, output = step(state, inputs.batch)
     else:

@@ -12,9 +12,23 @@ from quadriga.train.core.keys import init_key
 from quadriga.train.core.norms import is_complex, is_inexact, squares_by_layer
 from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.optimizer import UpdateRule, rate_factor
+from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.state import TrainState, widened
 from quadriga.train.step.accumulate import Accumulator
 from quadriga.train.step.gradient import MeanGradient
+
+# Storing one number's update moves 12 bytes, which takes under 1% of the time of this many FLOPs.
+_FLOPS_THAT_HIDE_STORING = {"cpu": 2e4, "gpu": 2e5, "tpu": 2e5}
+
+
+def is_storing_cheap(plan: Plan, platform: str) -> bool:
+    """Whether a step does so much for each trained number, as with LoRA, that storing is free.
+
+    A deterministic step never counts, since it must round alike on any number of devices.
+    """
+    flops = plan.model.trace.flops * plan.parallel.microbatching.per_device
+    is_hidden = flops >= _FLOPS_THAT_HIDE_STORING.get(platform, math.inf) * plan.trained_numbers
+    return is_hidden and not plan.spec.deterministic
 
 
 def apply_if(
@@ -23,13 +37,13 @@ def apply_if(
     state: TrainState,
     gradient: MeanGradient,
     *,
-    is_tiny: bool,
+    stores_updates: bool,
 ) -> tuple[TrainState, jax.Array]:
     """Returns the updated state, or the old one unless `condition` holds, and the diagnostics.
 
     Those are the parameters' norm, then each layer's norm, then each layer's update ratio. Steps
-    that measure them take a branch of their own, so that the others never store the updates. For
-    a tiny model, storing them costs less than passing the state through a branch.
+    that measure them take a branch of their own, so that the others never store the updates. With
+    `stores_updates` all steps do, and the update is compiled only once.
     """
     clip_norm, layers = rule.spec.optimizer.clip_norm, rule.model.layers
     clip = clip_norm / jnp.maximum(gradient.norm, clip_norm) if clip_norm else 1.0
@@ -60,7 +74,7 @@ def apply_if(
     if not (every := rule.spec.diagnostics_every):
         return without()
     is_due = (state.step + 1) % every == 0
-    if is_tiny:
+    if stores_updates:
         updated, updates = update(state, gradient.total)
         return updated, jax.lax.cond(is_due, lambda: diagnostics(updated, updates), unmeasured)
     updated, measured = jax.lax.cond(is_due, with_diagnostics, without)
