@@ -7,7 +7,7 @@ import pytest
 
 from quadriga.train import fit, load_params
 from tests.support.service.cluster import Cluster
-from tests.support.training import ragged_task, reference
+from tests.support.training import ragged_task, reference, sampling_task
 from tests.support.training.small_tasks import examples, mlp_params, mlp_reference_loss
 from tests.support.waiting import wait_until
 
@@ -35,6 +35,10 @@ INITS = {
 
 def build(init="fixed"):
     return mlp_task(init=INITS[init], eval_data=examples(11, seed=1))
+
+def sampling():
+    from tests.support.training import sampling_task
+    return sampling_task.build()
 
 def ragged():
     return ragged_task.build()
@@ -151,3 +155,17 @@ def test_gradients_of_many_megabytes_arrive_whole(run):
     (found,) = load_params(status.checkpoint).values()
     wanted = np.broadcast_to(-8 * 1e-3 * np.arange(2048) / 2048, found.shape)
     np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def sampled_alone():
+    keys = {"steps": 4, "batch_size": 10, "optimizer": SGD, "resources": {"devices": 1}}
+    return fit(sampling_task.build(), quiet=True, **keys)
+
+
+@pytest.mark.parametrize("strategy", ["pmap", "fsdp"])
+def test_hosts_that_sample_from_the_model_get_what_one_device_does(run, sampled_alone, strategy):
+    _, history = run(task="task.py:sampling", parallelism=STRATEGIES[strategy], optimizer=SGD)
+    for found, expected in zip(history, sampled_alone.history, strict=True):
+        for name in {"loss", "id", "eval/loss", "eval/id"} & expected.keys():
+            assert found[name] == pytest.approx(expected[name], rel=1e-4)

@@ -74,16 +74,18 @@ def _attention(
     heads = parts[0][0].shape[1]
     queries = q.reshape(rows, heads, -1, count, size)
 
-    def product(pattern: str, by_row: jax.Array, shared: jax.Array) -> jax.Array:
+    def product(by_row: jax.Array, shared: jax.Array, summed: int) -> jax.Array:
+        """Sums `by_row`'s last axis against this one of `shared`, for each run of rows and head."""
         runs = by_row.reshape(len(shared), -1, *by_row.shape[1:]).astype(shared.dtype)
-        result = jnp.einsum(pattern, runs, shared, preferred_element_type=jnp.float32)
-        return result.reshape(rows, *result.shape[2:])
+        axes = ((runs.ndim - 1,), (summed,)), ((0, 2), (0, 1))
+        result = jax.lax.dot_general(runs, shared, axes, preferred_element_type=jnp.float32)
+        return result.swapaxes(1, 2).reshape(*by_row.shape[:-1], -1)
 
-    scores = jnp.concatenate([product("brhgqf,bhsf->brhgqs", queries, k) for k, _ in parts], -1)
+    scores = jnp.concatenate([product(queries, keys, 3) for keys, _ in parts], axis=-1)
     of_keys = jnp.concatenate([p.repeat(rows // len(p), axis=0) for p in places], axis=-1)
     distance = (positions[:, :, None] - of_keys[:, None, :])[:, None, None]
     visible = (distance >= 0) & (distance < (window or UNUSED))
     weights = jax.nn.softmax(jnp.where(visible, scores / math.sqrt(size), MASKED))
     by_part = jnp.split(weights, np.cumsum([p.shape[1] for p in places[:-1]]), axis=-1)
-    mixed = [product("brhgqs,bhsf->brhgqf", w, v) for w, (_, v) in zip(by_part, parts, strict=True)]
+    mixed = [product(own, values, 2) for own, (_, values) in zip(by_part, parts, strict=True)]
     return sum(mixed[1:], mixed[0]).reshape(q.shape)
