@@ -1,5 +1,10 @@
 """Data that is made with the model: a Rollout, and a data function that takes `model`."""
 
+import contextlib
+import os
+import signal
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +12,14 @@ import pytest
 
 from quadriga.train import Mixture, Rollout, Task, TaskError
 from quadriga.train.core.arithmetic import job_arithmetic
-from tests.support.training.small_tasks import column, plan_for, train, trainer_for
+from quadriga.train.core.gang import Gang
+from quadriga.train.reporting.reporter import Reporter
+from quadriga.train.run.assignment import Attempt
+from quadriga.train.run.attempt import run_attempt
+from quadriga.train.run.stop_request import StopRequest
+from quadriga.v1.trainer_pb2 import PHASE_PREPARING
+from quadriga.wire.jobs.spec import parse_spec
+from tests.support.training.small_tasks import column, job, plan_for, train, trainer_for
 
 BLANK = {"x": np.zeros(4, np.float32), "y": np.zeros(3, np.float32)}
 FSDP = {"strategy": "fsdp"}
@@ -91,6 +103,35 @@ def test_every_strategy_and_microbatch_size_gets_the_same_examples(alone, keys):
     result = train(rollout_task(), steps=3, **keys)
     assert column(result, "loss") == pytest.approx(column(alone[0], "loss"), rel=1e-5)
     assert result.metrics["eval/loss"] == pytest.approx(alone[0].metrics["eval/loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_stop_interrupts_it_and_the_resumed_job_makes_the_same_examples(alone, tmp_path):
+    def stuck(model, indices, rngs, step, reseed):
+        if step == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+            threading.Event().wait()
+        return made(model, indices, rngs, reseed)
+
+    assert "step-00000002" in train(rollout_task(stuck), steps=3, checkpoints=tmp_path).checkpoint
+    resumed = train(rollout_task(), steps=3, checkpoints=tmp_path)
+    assert column(resumed, "loss") == pytest.approx(column(alone[0], "loss"), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_every_call_has_the_time_limit_of_a_start():
+    events, phases = [], []
+
+    def note_phase(indices):
+        phases.append([event.progress.phase for event in events if event.HasField("progress")][-1])
+        return [BLANK] * len(indices)
+
+    task = task_with(Rollout(note_phase, blank=BLANK))
+    spec = parse_spec({"task": "task.py:build"} | job())
+    with contextlib.closing(StopRequest(signal.SIGTERM)) as stop:
+        gang, reporter = Gang(jax.devices()[:1]), Reporter(events.append)
+        run_attempt(task, spec, Attempt(1, None), gang, reporter, stop)
+    assert phases == [PHASE_PREPARING] * 4
 
 
 def buffers(array):

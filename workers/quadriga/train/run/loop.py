@@ -21,7 +21,7 @@ from quadriga.train.run.early_stopping import EarlyStopping
 from quadriga.train.run.evaluating import Evaluating
 from quadriga.train.run.media_messages import media_messages
 from quadriga.train.run.requests import Requests
-from quadriga.train.run.stop_request import StopRequest
+from quadriga.train.run.stop_request import Interrupted, StopRequest
 from quadriga.train.step.multi_step import DispatchSizer
 from quadriga.train.step.step_metrics import StepOutput
 from quadriga.train.step.trainer import Trainer
@@ -140,12 +140,25 @@ class Loop:
         self._drain()
         began = time.monotonic()
         with self._spending_time_on("data"):
-            batch = batch or next(batches)
+            try:
+                batch = batch or self._made_with_model(batches)
+            except Interrupted:
+                return None, 0.0
             while not wait([batch], _STOP_POLL_SECONDS).done:
                 if self._gang.size == 1 and self._stop.is_set():
                     return None, 0.0
                 self._observer.on_data_wait(time.monotonic() - began)
             return batch.result(), time.monotonic() - began
+
+    def _made_with_model(self, batches: Iterator[Future[HostBatch]]) -> Future[HostBatch]:
+        """A rollout reports no progress, may compile, and may outlast the time left to save."""
+        if not self._trainer.plan.data.train.source.is_rollout:
+            return next(batches)
+        if not self._spec.hang_timeout_seconds:
+            self._observer.on_phase(trainer_pb2.PHASE_PREPARING)
+        # The hosts of a gang must stop at the same step.
+        with self._stop.interrupting() if self._gang.size == 1 else contextlib.nullcontext():
+            return next(batches)
 
     def _dispatch(self, steps: range, batch: HostBatch, waited_seconds: float) -> bool:
         """Starts the steps, and returns whether they had to be compiled."""
