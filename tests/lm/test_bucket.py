@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 RECORDS = {
     "documents": [{"text": prose(n % 40, n)} for n in range(1500)],
     "answers": [{"prompt": prose(3, n), "completion": prose(n % 9 + 1, -n)} for n in range(3000)],
-    "chats": [{"messages": chat(*(prose(2, n + k) for k in range(4)))} for n in range(1500)],
+    "chats": [{"messages": chat(*(prose(30, n + k) for k in range(4)))} for n in range(200)],
 }
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
 

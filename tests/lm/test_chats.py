@@ -129,6 +129,7 @@ def test_a_template_is_a_text_a_file_or_a_model(chats, tmp_path):
             build(chats, **TINY, chat_template=source)
 
 
+@pytest.mark.slow
 def test_the_export_has_the_template_of_training_and_stops_at_the_end_of_a_turn(tmp_path):
     model = save_llama(tmp_path / "model", generation_config=TOKEN_IDS)
     data = write_chats(tmp_path / "a.jsonl", [chat("77", "yes")] * 40)

@@ -1,6 +1,7 @@
 """Registers the commands, and turns errors into one line and an exit status."""
 
 import importlib
+import io
 import sys
 
 import typer
@@ -48,6 +49,9 @@ def make_app(first_argument: str = "") -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Results may quote the user's data, in characters that this locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         make_app(*sys.argv[1:2])(prog_name="quadriga")
     except (InputError, CoordinatorError) as error:

@@ -4,7 +4,14 @@ import subprocess
 
 import pytest
 
-from tests.support.corpora import documents_in, prose, saved, train_tokenizer, write_texts
+from tests.support.corpora import (
+    documents_in,
+    prose,
+    saved,
+    train_tokenizer,
+    write_json_lines,
+    write_texts,
+)
 from tests.support.files import write_files
 from tests.support.service.cluster import QUADRIGA
 from tests.support.waiting import wait_until
@@ -34,6 +41,16 @@ def test_a_folder_is_tokenized_without_the_extra_until_a_file_needs_it(tmp_path)
         "Reading b.parquet needs the package pyarrow. In your clone of Quadriga, run: "
         "pip install '.[hf]'"
     ]
+
+
+def test_chats_are_counted_and_a_locale_without_their_characters_is_no_obstacle(tmp_path):
+    template = "{% for m in messages %}{{ m.content }};{% endfor %}"
+    write_files(tmp_path, {"t.jinja": template})
+    write_json_lines(tmp_path / "a.jsonl", [{"instruction": "a", "output": o} for o in ("b", "")])
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONIOENCODING": "ascii"}, "check": True}
+    done = tokenize("a.jsonl", "-o", "ö", "--chat-template", "t.jinja", **options)
+    assert all(part in done.stdout for part in ("\\xf6", "1 chats", "1 with nothing to learn"))
+    assert (tmp_path / "ö/00000.learned").read_bytes() == bytes([0, 0, 1, 1])
 
 
 @pytest.mark.slow

@@ -178,6 +178,7 @@ def evaluate(
     completion_field: Annotated[
         str | None, typer.Option(metavar="NAME", help="As in args.")
     ] = None,
+    chat_template: Annotated[str | None, typer.Option(metavar="FILE", help="As in args.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a language model's loss and perplexity on a data set."""

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from quadriga.corpus.tokenizers.chat_template import Message
+from quadriga.corpus.tokenizers.chat_template import Message as Message
 from quadriga.wire.errors import InputError
 
 ASSISTANT = "assistant"

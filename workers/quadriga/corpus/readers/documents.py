@@ -98,6 +98,9 @@ def _all_documents(paths: Iterable[Path], fields: FieldNames) -> Iterator[Docume
 def _document(record: Record, choice: Choice) -> Document:
     if record.is_header:
         return Document(record.place, is_header=True)
+    if choice.kind == "text" and type(text := record.fields.get(choice.names[0])) is str:
+        # The usual record of a large corpus takes the shortest way.
+        return Document(record.place, [checked_text(text)] if text and not text.isspace() else [])
     try:
         values = [record.fields[name] for name in choice.names]
     except KeyError as error:

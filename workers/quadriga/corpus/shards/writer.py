@@ -5,6 +5,9 @@ import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from quadriga.corpus.shards.format import (
     Columns,
@@ -69,7 +72,7 @@ class ShardWriter:
     def _write(self, encoded: EncodedChunks, begin: int, end: int) -> None:
         entry = self.entries[-1]
         own = slice(*encoded.starts.searchsorted([begin, end]))
-        values = {
+        values: dict[str, NDArray[Any]] = {
             "tokens": encoded.tokens[begin:end],
             "starts": encoded.starts[own] + entry.tokens - begin,
             "answers": encoded.answers[own] + entry.tokens - begin,
