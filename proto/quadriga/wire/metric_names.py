@@ -22,10 +22,14 @@ PARAM_NORM = "param_norm"
 UPDATE_RATIO = "update_ratio"
 EVAL = "eval"
 EVAL_LOSS = "eval/loss"
+EVAL_INITIAL = "eval/initial"
 
 # A task reports these as aux metrics, but they have series of their own in Prometheus.
 PERPLEXITY = "perplexity"
 EVAL_PERPLEXITY = "eval/perplexity"
+
+# An aux metric that progress lines show, since a policy gradient's loss says little.
+REWARD = "reward"
 
 # A step without these was applied, or had no estimate. An earlier value would mislead.
 NEVER_CARRIED_OVER = frozenset({SKIPPED, GRAD_NOISE_SCALE})

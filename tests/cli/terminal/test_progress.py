@@ -16,6 +16,7 @@ def test_a_progress_line_has_the_metrics_the_throughput_and_the_time_left():
         "step 250/2000  loss 2  perplexity 7.389  grad_norm 0.5  15,360 tokens/s  1m28s left"
     )
     assert "240 examples/s" in progress_line(status_of(**running))
+    assert "reward 0.5" in progress_line(status_of(**running | {"metrics": {"reward": 0.5}}))
 
 
 def test_plain_lines_come_every_few_seconds_and_for_the_last_step(capsys):
@@ -52,8 +53,9 @@ def test_news_tells_each_change_once():
         status_of("QUEUED", wait_reason="No room.", queue_position=2),
         status_of(attempts=[first]),
         status_of(**later),
-        status_of(**later, metrics={"eval/loss": 1.5}),
-        status_of(**later, metrics={"eval/loss": 1.5}),
+        status_of(**later, metrics={"eval/initial/loss": 2}),
+        status_of(**later, metrics={"eval/initial/loss": 2, "eval/loss": 1.5}),
+        status_of(**later, metrics={"eval/initial/loss": 2, "eval/loss": 1.5}),
     ]
     pairs = zip([None, *story], story, strict=False)
     assert [line for before, after in pairs for line in change_lines(before, after)] == [
@@ -62,5 +64,6 @@ def test_news_tells_each_change_once():
         "Attempt 1 ended: crashed. Killed.",
         "Attempt 2 runs on 2 devices of a.",
         "step 7, loss spike: It rose.",
+        "eval/initial/loss 2",
         "eval/loss 1.5",
     ]

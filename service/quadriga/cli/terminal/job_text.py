@@ -10,7 +10,7 @@ from quadriga.client import Attempt, Event, JobStatus, LogLine, LostSteps
 from quadriga.wire import metric_names as names
 from quadriga.wire.errors import without_frames
 
-_TRAINING_METRICS = (names.LOSS, names.PERPLEXITY, names.GRAD_NORM)
+_TRAINING_METRICS = (names.LOSS, names.PERPLEXITY, names.REWARD, names.GRAD_NORM)
 _RECENT = 10
 
 
@@ -75,9 +75,10 @@ def change_lines(before: JobStatus | None, after: JobStatus) -> Iterator[str]:
         yield f"Queued: {_waiting_text(after)}"
     if before:
         yield from (event_line(event) for event in after.events if event not in before.events)
-        evaluation = _evaluation_text(after)
-        if evaluation and evaluation != _evaluation_text(before) and not after.has_ended:
-            yield evaluation
+        for initial in (True, False):
+            was, now = (_evaluation_text(job, initial=initial) for job in (before, after))
+            if now and now != was and not after.has_ended:
+                yield now
 
 
 def as_killed(job: JobStatus) -> JobStatus:
@@ -152,10 +153,10 @@ def _timing_rows(job: JobStatus) -> Iterator[tuple[str, str]]:
 
 
 def _result_rows(job: JobStatus) -> Iterator[tuple[str, str]]:
-    aux = {name: value for name, value in job.metrics.items() if names.is_aux(name)}
-    aux.pop(names.PERPLEXITY, None)
+    aux = {n: v for n, v in job.metrics.items() if names.is_aux(n) and n not in _TRAINING_METRICS}
     rows = {
         "training": f"{training_text(job)}  {_metrics_text(aux)}".strip(),
+        "at the start": _evaluation_text(job, initial=True),
         "evaluation": _evaluation_text(job),
         "stopped early": job.stopped_early,
         "skipped": _skipped_text(job),
@@ -214,9 +215,11 @@ def _waiting_text(job: JobStatus) -> str:
     return f"{job.wait_reason}{place}"
 
 
-def _evaluation_text(job: JobStatus) -> str:
-    prefix = f"{names.EVAL}/"
-    return _metrics_text({n: value for n, value in job.metrics.items() if n.startswith(prefix)})
+def _evaluation_text(job: JobStatus, *, initial: bool = False) -> str:
+    """The newest evaluation, or the one before the first step."""
+    evaluated = (name for name in job.metrics if name.startswith(f"{names.EVAL}/"))
+    shown = (name for name in evaluated if name.startswith(f"{names.EVAL_INITIAL}/") == initial)
+    return _metrics_text({name: job.metrics[name] for name in shown})
 
 
 def _metrics_text(metrics: Mapping[str, float]) -> str:

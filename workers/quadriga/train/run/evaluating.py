@@ -14,7 +14,7 @@ from quadriga.train.run.stop_request import Interrupted, StopRequest
 from quadriga.train.step.evaluation import Measured, measured, under_set
 from quadriga.train.step.trainer import Trainer
 from quadriga.v1 import job_pb2, trainer_pb2
-from quadriga.wire.metric_names import EVAL
+from quadriga.wire.metric_names import EVAL, EVAL_INITIAL
 
 
 class Evaluating:
@@ -124,4 +124,4 @@ class Evaluating:
 
 
 def _initial(name: str) -> str:
-    return name.replace("/", "/initial/", 1)
+    return name.replace(EVAL, EVAL_INITIAL, 1)

@@ -101,7 +101,7 @@ class Recorder(Observer):
         if self._blocks and (step := self._blocks[-1].last_step) != self._printed_step:
             self._printed_at, self._printed_step = time.monotonic(), step
             line = self._blocks[-1].record(step).values
-            shown = (names.LOSS, names.PERPLEXITY, names.GRAD_NORM, names.EVAL_LOSS)
+            shown = (names.LOSS, names.PERPLEXITY, names.REWARD, names.GRAD_NORM, names.EVAL_LOSS)
             values = "  ".join(f"{name} {line[name]:.4g}" for name in shown if name in line)
             self._print(f"step {step}/{self._steps}  {values}")
 

@@ -12,7 +12,7 @@ const TITLES = new Map([
   ["clipped", "Share of steps clipped"],
   ["data_wait_seconds", "Wait for data, in seconds"],
 ]);
-const FIRST = ["loss", "perplexity", "grad_norm", "grad_noise_scale", "learning_rate"];
+const FIRST = ["loss", "perplexity", "reward", "grad_norm", "grad_noise_scale", "learning_rate"];
 const LAST = ["param_norm", "clipped", "data_wait_seconds"];
 const EVALUATION = "eval/";
 
