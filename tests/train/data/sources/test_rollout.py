@@ -126,12 +126,15 @@ def test_every_call_has_the_time_limit_of_a_start():
         phases.append([event.progress.phase for event in events if event.HasField("progress")][-1])
         return [BLANK] * len(indices)
 
-    task = task_with(Rollout(note_phase, blank=BLANK))
-    spec = parse_spec({"task": "task.py:build"} | job())
+    task = task_with(
+        Rollout(note_phase, blank=BLANK), eval_data=Rollout(note_phase, 72, blank=BLANK)
+    )
+    spec = parse_spec({"task": "task.py:build"} | job(eval_every=2))
     with contextlib.closing(StopRequest(signal.SIGTERM)) as stop:
         gang, reporter = Gang(jax.devices()[:1]), Reporter(events.append)
         run_attempt(task, spec, Attempt(1, None), gang, reporter, stop)
-    assert phases == [PHASE_PREPARING] * 4
+    assert phases == [PHASE_PREPARING] * (4 + 2 * 2)
+    assert not any("data" in event.progress.seconds_spent for event in events)
 
 
 def buffers(array):

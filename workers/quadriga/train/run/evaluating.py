@@ -58,16 +58,20 @@ class Evaluating:
         return evaluation._replace(values={_initial(n): v for n, v in evaluation.values.items()})
 
     def _measure(self, step: int) -> Measured | None:
-        if not self._has_measured:  # The first one compiles, which may take long.
+        plan = self._trainer.plan
+        rolls_out = any(loader.source.is_rollout for loader in plan.data.eval_sets.values())
+        # The first one compiles, and a rollout makes many examples in silence. Both may take long.
+        is_slow = not self._has_measured or (rolls_out and not plan.spec.hang_timeout_seconds)
+        if is_slow:
             self._observer.on_phase(trainer_pb2.PHASE_PREPARING)
         by_set = {}
-        for name in self._trainer.plan.data.eval_sets:
+        for name in plan.data.eval_sets:
             calls = []
             for call in self._trainer.evaluate(name, step, self._stop.is_set):
                 if call.should_stop:
                     return None
                 calls.append(call)
-                if self._has_measured:
+                if not is_slow:
                     self._observer.on_progress(step - 1)
             by_set[name] = Measured.of(calls)
         self._has_measured = True

@@ -139,7 +139,9 @@ class Loop:
             return batch.result(), 0.0
         self._drain()
         began = time.monotonic()
-        with self._spending_time_on("data"):
+        is_rollout = self._trainer.plan.data.train.source.is_rollout
+        # A rollout is the devices' own work, and so no loss of goodput.
+        with self._spending_time_on(self._activity if is_rollout else "data"):
             try:
                 batch = batch or self._made_with_model(batches)
             except Interrupted:
