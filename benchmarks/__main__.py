@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import earlier, finetune, shakespeare, speed
+from benchmarks import earlier, finetune, post_training, shakespeare, speed
 from benchmarks.bench import Bench, python
 from benchmarks.marks import Result, report
 
@@ -26,6 +26,9 @@ SECTIONS: dict[str, Callable[[Bench], Iterable[Result]]] = {
     "finetune": finetune.throughput,
     "finetune-bfloat16": finetune.in_bfloat16,
     "finetune-start": finetune.start_and_memory,
+    "lora": post_training.lora,
+    "dpo": post_training.dpo,
+    "grpo": post_training.grpo,
     "time-to-loss": shakespeare.time_to_loss,
     "memory": _printed_by("benchmarks.memory"),
     "checkpoint": _printed_by("benchmarks.checkpoint_pause"),
@@ -42,13 +45,16 @@ def main() -> None:
     parser.add_argument("--only", choices=[*SECTIONS, "earlier"], action="append")
     parser.add_argument("--against", default=RELEASE, help="the commit for the section `earlier`")
     parser.add_argument("--cpu-devices", type=int, default=2)
+    parser.add_argument("--rehearse", action="store_true", help="lora, dpo, grpo on a tiny model")
     options = parser.parse_args()
     if not options.data.is_file():
         parser.error(f"{options.data} is missing. Name the text, as in: make bench DATA=input.txt")
     sections = SECTIONS | {"earlier": functools.partial(earlier.against, options.against)}
     for name in options.only or sections:
         with tempfile.TemporaryDirectory() as scratch:
-            bench = Bench(options.data.resolve(), options.cpu_devices, Path(scratch))
+            bench = Bench(
+                options.data.resolve(), options.cpu_devices, Path(scratch), options.rehearse
+            )
             for result in sections[name](bench):
                 report(result)
 

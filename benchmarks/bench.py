@@ -33,6 +33,8 @@ class Bench:
     devices: int
     """How many CPU devices. 0 means the accelerators that JAX finds."""
     scratch: Path
+    rehearses: bool = False
+    """Whether the sections of post-training take a tiny random model."""
 
     @property
     def data_override(self) -> str:

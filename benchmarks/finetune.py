@@ -1,6 +1,5 @@
 """SmolLM2-135M on prompts and completions, against TRL: its speed, its start and its memory."""
 
-import contextlib
 import json
 import os
 import statistics
@@ -18,6 +17,7 @@ import psutil
 from benchmarks import records, speed
 from benchmarks.bench import Bench, read_lines, start_python
 from benchmarks.marks import Result
+from benchmarks.resident import SAMPLE_SECONDS, resident_bytes
 from benchmarks.turns import OURS, Start, baseline, compare, scaled, take_turns, through_service
 from quadriga.corpus.tokenizers.choice import load_tokenizer
 from quadriga.lm.data import open_data
@@ -30,7 +30,6 @@ TURN_SECONDS, ROUNDS = 18.0, 3
 OWN_TURNS = {TRL: 45.0, **speed.PRODUCTS_TURNS}
 STARTS, STEPS_OF_A_START = 2, 2
 """The second step is the first that begins with the optimizer's state in memory."""
-SAMPLE_SECONDS = 0.1
 
 
 class FineTune:
@@ -165,20 +164,9 @@ def _cost(command: Sequence[object], log: Path, history: Path) -> Cost:
     with log.open("w") as output, start_python(*command, stdout=output, env=os.environ) as child:
         root = psutil.Process(child.pid)
         while child.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max(peak, _resident_bytes([root, *root.children(recursive=True)]))
+            peak = max(peak, resident_bytes(root))
             time.sleep(SAMPLE_SECONDS)
     if child.returncode:
         raise subprocess.CalledProcessError(child.returncode, child.args)
     first, second = (record["time"] for record in read_lines(history.read_text())[:2])
     return Cost(first - began, second - first, peak)
-
-
-def _resident_bytes(family: Sequence[psutil.Process]) -> int:
-    """Mapped files count for the process that has most, since the others map the same libraries.
-
-    The exact shares would take a walk through each page table, which slows the process down.
-    """
-    sizes = [member.memory_info() for member in family]
-    mapped = [getattr(size, "shared", 0) for size in sizes]  # Only Linux tells.
-    return int(sum(size.rss for size in sizes) - sum(mapped) + max(mapped))

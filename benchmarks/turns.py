@@ -57,13 +57,19 @@ def take_turns(
     return {name: rates_in(turns[name], histories[name])[1:-1] for name in turns}
 
 
+def own_clock(turns: Sequence[Turn], times: Sequence[float]) -> np.ndarray:
+    """What a clock that stops between the turns shows at these times."""
+    lengths = np.diff(turns).ravel()
+    ends = lengths.cumsum()
+    return np.interp(times, np.ravel(turns), np.column_stack([ends - lengths, ends]).ravel())
+
+
 def rates_in(turns: Sequence[Turn], history: History) -> list[float]:
-    """The work done per second in each turn, by a clock that stops between the turns."""
+    """The work done per second in each turn."""
     edges, lengths = np.ravel(turns), np.diff(turns).ravel()
     ends = lengths.cumsum()
     lines = [line for line in history if edges.searchsorted(line["time"]) % 2]  # Within a turn.
-    clock = np.column_stack([ends - lengths, ends]).ravel()
-    times = np.interp([line["time"] for line in lines], edges, clock)
+    times = own_clock(turns, [line["time"] for line in lines])
     assert times[0] < ends[0] and times[-1] > ends[-2], "The turns are too short for these steps."
     done = [line.get("done", line["step"]) for line in lines]
     settled = (1 - SETTLING_SHARE) * lengths

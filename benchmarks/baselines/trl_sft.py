@@ -22,6 +22,17 @@ class Progress(transformers.TrainerCallback):
         tell(state.global_step, done=state.global_step * self._records_per_step)
 
 
+def shared_settings(folder: str, bfloat16: bool = False) -> dict[str, Any]:
+    return {
+        "output_dir": folder,
+        "use_cpu": True,
+        "bf16": bfloat16,
+        "model_init_kwargs": {"dtype": "float32"},
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("records", type=Path)
@@ -34,16 +45,11 @@ def main() -> None:
     best: dict[str, Any] = {"packing": True, "activation_checkpointing": False}
     with tempfile.TemporaryDirectory() as folder:
         settings = trl.SFTConfig(
-            output_dir=folder,
-            use_cpu=True,
-            bf16=options.bfloat16,
-            model_init_kwargs={"dtype": "float32"},
+            **shared_settings(folder, options.bfloat16),
             max_length=CONTEXT,
             per_device_train_batch_size=batch,
             learning_rate=LEARNING_RATE,
             max_steps=options.steps,
-            report_to="none",
-            disable_tqdm=True,
             **(best if options.best else {}),
         )
         trainer = trl.SFTTrainer(MODEL, settings, train_dataset=records)
