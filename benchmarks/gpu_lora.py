@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from benchmarks.memory import LLAMA_8B
+from benchmarks.tasks import LLAMA_8B
 from quadriga.lm.model.config import LoraConfig, TransformerConfig
 from quadriga.lm.model.lora import Adapter, base_globs
 from quadriga.lm.model.transformer import Transformer, leaf_shapes

@@ -1,5 +1,6 @@
 """The benchmarks' tasks that `task: lm` does not cover."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,20 @@ from flax import nnx
 
 from benchmarks.baselines import bare_mlp
 from quadriga.lm.model.config import TransformerConfig
-from quadriga.lm.model.transformer import Transformer
+from quadriga.lm.model.lora import base_globs
+from quadriga.lm.model.transformer import Transformer, leaf_shapes
 from quadriga.lm.task import loss
 from quadriga.train import Task
+
+LLAMA_8B = {
+    "architecture": "llama",
+    "vocabulary_size": 128_256,
+    "layers": 32,
+    "heads": 32,
+    "kv_heads": 8,
+    "width": 4096,
+    "mlp_width": 14_336,
+}
 
 
 def mlp() -> Task:
@@ -22,3 +34,15 @@ def language_model(**settings: Any) -> Task:
     row = np.zeros((1, config.context), np.int32)
     data = {"tokens": row, "targets": row, "mask": np.ones(row.shape, bool)}
     return Task(init=lambda rng: Transformer(config, nnx.Rngs(rng)), loss=loss, train_data=data)
+
+
+def chat_model(config: TransformerConfig) -> Task:
+    """LoRA on one packed row of chats, with no weights to read: enough to trace its step."""
+    row = np.zeros((1, config.context), np.int32)
+    data = {"tokens": row, "targets": row, "segments": row, "mask": np.ones(row.shape, bool)}
+    return Task(
+        init=lambda rng: Transformer(config, nnx.Rngs(rng)),
+        loss=functools.partial(loss, has_prompts=True),
+        train_data=data,
+        freeze=base_globs(leaf_shapes(config)),
+    )

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -28,11 +29,13 @@ from quadriga.wire.errors import InputError
 from tests.support.hugging_face import our_logits
 from tests.support.training import reference
 from tests.support.training.small_tasks import column, train, trainer_for
+from tests.support.waiting import wait_until
 
 safetensors = pytest.importorskip("safetensors.numpy")
 
 LLAMA = {"model_type": "llama", "vocab_size": 256, "hidden_size": 8, "intermediate_size": 12}
 LLAMA |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8}
+LLAMA |= {"dtype": "bfloat16"}
 LORA = {"rank": 2, "alpha": 6, "targets": ["q_proj", "down_proj"]}
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 8))
 
@@ -80,6 +83,9 @@ def test_a_checkpoint_holds_only_adapters_and_still_gives_the_model(trained, bas
     task = build(rhyme, pretrained=base, lora=LORA)
     for model in (load_model(trained.checkpoint, task), open_model(trained.checkpoint).load()):
         np.testing.assert_equal(jax.device_get(named_leaves(model, "")), jax.device_get(leaves))
+        for own in (leaves, named_leaves(model, "")):
+            types = {(is_adapter(name), leaf.dtype.name) for name, leaf in own.items()}
+            assert types == {(True, "float32"), (False, "bfloat16")}
 
 
 def test_the_merged_export_gives_the_logits_of_the_adapted_model(trained, base, tmp_path):
@@ -92,7 +98,7 @@ def test_the_merged_export_gives_the_logits_of_the_adapted_model(trained, base, 
 def test_a_job_starts_from_an_exported_adapter_and_finds_its_base(trained, adapter, rhyme):
     weights = build(rhyme, adapter=adapter).weights()
     expected = jax.device_get(named_leaves(trained.model, ""))
-    np.testing.assert_equal({n: np.float32(read_whole(x)) for n, x in weights.items()}, expected)
+    np.testing.assert_equal({name: read_whole(x) for name, x in weights.items()}, expected)
     with pytest.raises(InputError, match=r"args\.lora differs from"):
         build(rhyme, adapter=adapter, lora=LORA | {"alpha": 1})
 
@@ -188,6 +194,29 @@ def test_a_base_may_move_but_not_change(trained, base, rhyme, tmp_path):
             build(rhyme, pretrained=other, lora=LORA).check_metadata(metadata)
         with pytest.raises(InputError, match=r"another base model.*--base"):
             export(trained.checkpoint, str(tmp_path / "out"), base=other)
+
+
+def test_a_base_in_a_folder_is_read_for_its_digest_only_when_it_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("quadriga.lm.hf.base._WORTH_REMEMBERING_BYTES", 0)
+    first = identify(folder := save_base(tmp_path / "base"))
+    assert not (tmp_path / "cache").exists()  # The file is too new.
+    monkeypatch.setattr("quadriga.lm.hf.base._SETTLED_SECONDS", 0)
+    identify(folder)
+    with monkeypatch.context() as unread:
+        unread.delattr(hashlib, "file_digest")
+        assert identify(folder) == first
+
+    file = Path(folder, "model.safetensors")
+    before, changed = file.stat(), file.read_bytes()[:-2] + bytes(2)
+
+    def is_rewritten():
+        file.write_bytes(changed)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return file.stat().st_ctime_ns != before.st_ctime_ns
+
+    wait_until(is_rewritten, "the clock's next tick")
+    assert identify(folder) != first
 
 
 def test_a_model_in_the_cache_of_the_hub_is_the_same_base_as_its_copy(base, tmp_path, monkeypatch):

@@ -37,6 +37,12 @@ def test_adapters_add_their_scaled_product_and_can_be_switched_off():
     np.testing.assert_allclose(off, logits(plain_model(0)), atol=1e-4)
 
 
+def test_weights_that_are_held_in_bfloat16_still_compute_in_float32():
+    narrow = jax.tree.map(lambda x: x.astype("bfloat16"), random_model(tiny_config("gpt2")))
+    embed = jax.jit(lambda model: model.embed_tokens(TOKENS, slice(6)))
+    np.testing.assert_array_equal(embed(narrow), embed(jax.tree.map(np.float32, narrow)))
+
+
 def test_only_adapters_train_and_the_base_costs_no_gradient_products():
     config = tiny_config("llama", layers=8, scan=True, lora=LoraConfig(rank=2))
     rows = {"tokens": TOKENS, "targets": TOKENS, "mask": TOKENS > 0}

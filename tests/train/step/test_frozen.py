@@ -148,6 +148,17 @@ def test_a_fork_is_tried_before_its_replay_and_may_train_what_was_left_out(tmp_p
         train(task, init_from=str(fork))
 
 
+@pytest.mark.slow
+def test_the_fork_of_a_fork_that_saves_the_whole_model_needs_no_fingerprint(tmp_path):
+    task = task_from(STORED, freeze=FROZEN, weights_fingerprint="one")
+    thawed = replace(task, freeze=())
+    train(task, steps=1, checkpoints=tmp_path / "first")
+    train(thawed, steps=3, fork_from=tmp_path / "first", checkpoints=tmp_path / "second")
+    plain = replace(thawed, weights_fingerprint=None)
+    third = train(plain, steps=3, fork_from=tmp_path / "second", fork_step=2, parent_task=thawed)
+    assert_is(third.model, by_hand(["trained"], SHAPES, SHAPES))
+
+
 def test_a_job_may_train_all_that_was_left_out_and_then_saves_the_whole_model(tmp_path):
     task = task_from(STORED, freeze=FROZEN, weights_fingerprint="one")
     parent, whole = str(tmp_path / "parent"), str(tmp_path / "whole")

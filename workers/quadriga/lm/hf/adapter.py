@@ -16,7 +16,7 @@ from quadriga.lm.hf import settings
 from quadriga.lm.hf.base import Base, revision_of
 from quadriga.lm.hf.files import ADAPTER_SETTINGS, find_file, open_tensors, read_json
 from quadriga.lm.lazy_arrays import Index, stack_layers, transposed
-from quadriga.lm.model.config import ALL_LINEAR, LoraConfig, TransformerConfig
+from quadriga.lm.model.config import ALL_LINEAR, LoraConfig, TransformerConfig, selects
 from quadriga.lm.model.lora import A, B, is_adapter
 from quadriga.lm.model.transformer import leaf_shapes
 from quadriga.train.core.arrays import LazyArray, Sliceable, Weights
@@ -228,7 +228,7 @@ def _check_selection(
 def _matches(selector: str | list[str] | None, module: str) -> bool:
     if isinstance(selector, str):
         return bool(re.fullmatch(selector, module))
-    return any(f".{module}".endswith(f".{end}") for end in selector or ())
+    return any(selects(target, module) for target in selector or ())
 
 
 def _refuse(adapter: str, fault: str, names: Iterable[str]) -> NoReturn:

@@ -50,6 +50,11 @@ class LayerKind(NamedTuple):
     rope_scaling: RopeScaling | None
 
 
+def selects(target: str, module: str) -> bool:
+    """As in PEFT, a target is the last parts of a module's dotted name."""
+    return f".{module}".endswith(f".{target}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
     rank: Size = 16
@@ -167,8 +172,7 @@ class TransformerConfig:
                 )
 
     def _is_target(self, layer: str, target: str) -> bool:
-        module = self.family.module_names.get(layer, layer)
-        return target == ALL_LINEAR or f".{module}".endswith(f".{target}")
+        return target == ALL_LINEAR or selects(target, self.family.module_names.get(layer, layer))
 
     @property
     def family(self) -> Family:

@@ -14,10 +14,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from quadriga.lm.model.kernels import Arrays, matmul
+from quadriga.train.parallel.footprint import accelerator_bytes
 from quadriga.train.parallel.mesh import TENSOR_AXIS
 
 _LOGITS_AT_ONCE = {"cpu": 2**25, "gpu": 2**29, "tpu": 2**28}
 """Each chunk reads and writes the kernel's whole gradient, so accelerators want few chunks."""
+_DEVICE_BYTES_PER_LOGIT = 256
+"""A logit and its gradient take up to 16 bytes, so a chunk gets a sixteenth of a small device."""
 _MOST_LENGTHS = 8
 """Each is compiled. With eight, a sixteenth of one chunk is computed in vain, on average."""
 _WORTH_A_BRANCH = {"cpu": 2**28, "gpu": 2**35, "tpu": 2**34}
@@ -74,7 +77,9 @@ def token_log_probs(
 def _chunks_and_lengths(
     tokens: int, kernel: jax.Array, chunks: int, sparse: bool
 ) -> tuple[int, tuple[int, ...]]:
-    chunks = chunks or math.ceil(tokens * kernel.shape[1] / _LOGITS_AT_ONCE[jax.default_backend()])
+    affordable = (accelerator_bytes() or math.inf) / _DEVICE_BYTES_PER_LOGIT
+    at_once = min(_LOGITS_AT_ONCE[jax.default_backend()], affordable)
+    chunks = chunks or math.ceil(tokens * kernel.shape[1] / at_once)
     # A power of two divides the usual batch, and leaves chunks of a size that multiplies fast.
     chunks = min(2 ** math.ceil(math.log2(chunks)), tokens)
     slots = math.ceil(tokens / chunks)

@@ -6,11 +6,12 @@ They are in the job's precision, and weights are cast to it where they are used.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.model.kernels import gelu, matmul, normalize
@@ -23,6 +24,9 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 _OUTPUT_LAYERS = ("attention/out", "mlp/down")
 """These write to the residual stream, and so start small."""
+_DENSE_OUTPUT = "dense_output"
+_KEEP_DENSE_OUTPUTS = jax.checkpoint_policies.save_only_these_names(_DENSE_OUTPUT)
+"""Keeping every product would keep an adapted layer's output twice, as its two terms."""
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": gelu,
@@ -66,7 +70,8 @@ class Linear(nnx.Module):
         y = matmul(x, self.kernel[...].astype(x.dtype))
         if self.lora is not None:
             y += self.lora(x)
-        return y if self.bias is None else (y + self.bias[...]).astype(x.dtype)
+        y = y if self.bias is None else (y + self.bias[...]).astype(x.dtype)
+        return cast(jax.Array, checkpoint_name(y, _DENSE_OUTPUT))
 
 
 class Norm(nnx.Module):
@@ -159,7 +164,7 @@ class TransformerBlock(nnx.Module):
         def mlp(x: jax.Array) -> jax.Array:
             return _normed(self.mlp_output_norm, self.mlp(_normed(self.mlp_norm, x)))
 
-        keeping_products = jax.checkpoint(mlp, policy=jax.checkpoint_policies.dots_saveable)
+        keeping_products = jax.checkpoint(mlp, policy=_KEEP_DENSE_OUTPUTS)
         return x + dropout(keeping_products(x) if remat_mlp else mlp(x), rngs=second)
 
 

@@ -20,6 +20,7 @@ from quadriga.lm.model.stack import Mix, run_blocks
 from quadriga.train.core.embedding import lookup
 from quadriga.train.core.precision import compute_dtype
 from quadriga.train.core.tree_paths import named_leaves
+from quadriga.train.parallel.footprint import accelerator_bytes
 from quadriga.train.parallel.mesh import TENSOR_AXIS
 
 CachedAttend = Callable[[Any, jax.Array, jax.Array, jax.Array, int | None], tuple[jax.Array, Any]]
@@ -70,9 +71,9 @@ class Transformer(nnx.Module):
         return self.head.kernel[...].astype(compute_dtype())
 
     def embed_tokens(self, tokens: jax.Array, positions: Any) -> jax.Array:
-        x = lookup(self.embed.embedding[...], tokens)
+        x = jnp.float32(lookup(self.embed.embedding[...], tokens))
         if self.config.features.scales_embedding:
-            x = jnp.float32(x) * math.sqrt(self.config.width)
+            x *= math.sqrt(self.config.width)
         if not self.config.features.rotary_positions:
             table = self.position.embedding[...]
             x += table[positions] if isinstance(positions, slice) else lookup(table, positions)
@@ -173,6 +174,6 @@ def recomputed_part(config: TransformerConfig, x: jax.Array) -> Recomputed:
         return "block" if config.remat else "nothing"
     per_token = 8 * config.width + config.mlp_matrices * config.mlp_width
     kept_bytes = config.layers * len(x) * per_token * x.dtype.itemsize
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+    if limit := accelerator_bytes():
         return "block" if kept_bytes > limit / 3 else "nothing"
     return next((part for part, most in _CPU_ACTIVATION_BYTES if kept_bytes > most), "nothing")

@@ -19,7 +19,8 @@ from quadriga.lm.model.lora import is_adapter
 from quadriga.lm.model.transformer import Transformer, abstract_model, leaf_shapes
 from quadriga.train.checkpoints.loading import find_checkpoint, open_weights, without_copies
 from quadriga.train.checkpoints.reading import read_whole
-from quadriga.train.core.arrays import Weights
+from quadriga.train.core.arrays import Sliceable, Weights
+from quadriga.train.core.narrow_weights import is_narrowed
 from quadriga.train.core.tree_paths import named_leaves
 from quadriga.wire.errors import InputError, listed
 from quadriga.wire.jobs import schema
@@ -68,9 +69,14 @@ class StoredModel:
             )
 
     def load(self) -> Transformer:
-        """Reads the whole model onto the first device, in float32."""
+        """Reads the whole model onto the first device, in float32. LoRA's base keeps its type."""
+
+        def read(array: Sliceable) -> jax.Array:
+            stays = self.base and is_narrowed(array.dtype, jnp.float32)
+            return jnp.asarray(read_whole(array), array.dtype if stays else jnp.float32)
+
         shapes = abstract_model(self.config)
-        leaves = [jnp.float32(read_whole(self.weights[name])) for name in named_leaves(shapes, "")]
+        leaves = [read(self.weights[name]) for name in named_leaves(shapes, "")]
         model: Transformer = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
         return model
 

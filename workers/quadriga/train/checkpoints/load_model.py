@@ -36,7 +36,10 @@ def load_model(checkpoint: str | os.PathLike[str], task: Task, ema: bool | None 
     with explained():
         traced = traced_model(task, seed, manifest.array_names) if is_traceable else None
         layout, leaves, *_ = traced or computed_model(task, seed, manifest.array_names)
-    weights = with_left_out(task, layout, weights, manifest.left_out(leaves), leaves)
+    left_out = manifest.left_out(leaves)
+    weights = with_left_out(task, layout, weights, left_out, leaves)
     for name, array in fitting_weights(layout, weights, leaves, folder.url).items():
-        leaves[name] = jnp.asarray(read_whole(array), layout.dtypes[name])
+        stays_narrow = task.weights_dtype and name in left_out and array.dtype == task.weights_dtype
+        dtype = array.dtype if stays_narrow else layout.dtypes[name]
+        leaves[name] = jnp.asarray(read_whole(array), dtype)
     return layout.assemble(leaves, init_key(seed), train=False)

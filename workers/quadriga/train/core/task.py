@@ -75,6 +75,7 @@ class Task:
         weights_fingerprint: A text that changes when `weights` do. With it, checkpoints leave out
             the leaves in `freeze`: a resume takes them from `weights`, if the text is the same.
         weights_dtype: The type that a built-in task's `weights` gives, which `check` does not open.
+            Its model casts each weight where it is used, so frozen ones are handed out in this.
         copies: Frozen leaves, each with the leaf that it starts as, if `weights` or `init_from`
             give that one. They keep the model that a job began with, and `init_from` skips them.
         eval_at_start: Evaluates before the first step too, and reports it as `eval/initial/...`.

@@ -47,6 +47,11 @@ def limit_bytes(devices: Sequence[Any]) -> int:
     return int(reported or psutil.virtual_memory().total // len(local))
 
 
+def accelerator_bytes() -> int | None:
+    """The memory that JAX may use on one of this host's devices, unless they are CPUs."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or None
+
+
 def require_fits_in_memory(compiled: Any, devices: Sequence[Any]) -> None:
     """Raises for a step that is too large. On CPU the kernel would just kill the process."""
     needed = footprint_of(compiled).total

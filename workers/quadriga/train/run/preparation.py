@@ -124,7 +124,7 @@ class Preparation:
             plan, initial = self._plan(task, spec, parents, is_trial=True)
             self._open_streams(plan)  # So that they are closed.
             if parents:
-                metadata.check_task(plan.task, parents)
+                metadata.check_task(plan.task, parents, is_trial=True)
                 check_stays_saved(plan.task, plan.model.layout, parents.tilings["model"])
                 legs.check_same_model(parents, initial.leaves)
             if self.gang.is_leader:

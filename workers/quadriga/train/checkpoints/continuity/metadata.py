@@ -65,10 +65,15 @@ def task_to_resume(task: Task, manifest: Manifest) -> Task:
     return (task.resumed_as and task.resumed_as(manifest.metadata)) or task
 
 
-def check_task(task: Task, manifest: Manifest) -> None:
-    """Refuses a checkpoint whose weights would mean something else to this task."""
+def check_task(task: Task, manifest: Manifest, *, is_trial: bool = False) -> None:
+    """Refuses a checkpoint whose weights would mean something else to this task.
+
+    For a trial, the checkpoint is of another step than the one that the task will go on from.
+    """
     if task.check_metadata:
         task.check_metadata(manifest.metadata)
+    if is_trial and not _recorded_fingerprint(task):
+        return  # By that step, a fork of the checkpoint's job may be saving the whole model.
     was, now = manifest.weights_fingerprint, task.weights_fingerprint
     if not was and _recorded_fingerprint(task):
         raise InputError(
