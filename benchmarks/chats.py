@@ -11,7 +11,7 @@ Message = dict[str, str]
 LORA_CONTEXT, LORA_ROWS, RANK, ALPHA = 512, 2, 16, 32
 """The packed rows of a step hold about as many chats as TRL's batch."""
 GENERATIONS, NEW_TOKENS = 8, 64
-_QUESTION_WORDS, _ANSWER_WORDS = (5, 24), (5, 40)
+_QUESTION_WORDS, _ANSWER_WORDS = (5, 20), (4, 32)
 _REQUESTS = ("Go on from here: ", "Put this in plain words: ", "Who speaks here, and why? ")
 
 
@@ -60,7 +60,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "lora": Workload(Turns.chat, 8, 7, 2e-4),
+    "lora": Workload(Turns.chat, 8, 5, 2e-4),
     "dpo": Workload(Turns.pair, 4, 5, 1e-6),
     "grpo": Workload(Turns.prompt, 1, 5, 1e-6),
 }

@@ -43,6 +43,7 @@ class Contest:
             "steps": workload.steps,
             "batch_size": workload.records_per_step,
             "optimizer": {"name": "adamw", "learning_rate": workload.learning_rate, "clip_norm": 1},
+            "hang_timeout_seconds": 3600,  # It is stopped between its turns.
             **keys,
         }
         job_file.write_text(json.dumps(job))
@@ -62,8 +63,9 @@ def lora(bench: Bench) -> Iterator[Result]:
     ours, theirs = contest.run(
         "lm", args, steps=steps, batch_size=chats.LORA_ROWS, checkpoint=twice
     )
-    count = contest.workload.records
-    rates = (count / (run.steps * run.step_seconds().mean()) for run in (ours, theirs))
+    packed = contest.workload.records * chats.LORA_ROWS / len(data.train)
+    per_step = {ours: packed, theirs: contest.workload.records_per_step}
+    rates = (count / run.step_seconds().mean() for run, count in per_step.items())
     yield _speed("LoRA", "records/s", 2, *rates)
     yield _memory("LoRA", ours, theirs)
 
@@ -77,7 +79,7 @@ def lora(bench: Bench) -> Iterator[Result]:
 
 def dpo(bench: Bench) -> Iterator[Result]:
     contest = Contest(bench, "dpo")
-    ours, theirs = contest.run("dpo", {"eval_data": contest.held_out.name})
+    ours, theirs = contest.run("dpo", {"eval_pairs": 0})
     reference = float(_REFERENCE_PASS.findall(ours.output.read_text() + ours.log.read_text())[-1])
     pairs = contest.workload.records_per_step
     seconds = ours.step_seconds().mean() + reference / ours.steps

@@ -6,7 +6,6 @@ exactly the same work, and their memory is seen from the start to the last save.
 
 import contextlib
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from benchmarks.resident import SAMPLE_SECONDS, resident_bytes
 from benchmarks.turns import Turn, own_clock
 from quadriga.client import Client, CoordinatorError
 
-TURN_SECONDS = 4.0
+TURN_SECONDS, POLL_SECONDS = 4.0, 1.0
 
 
 class Run:
@@ -42,7 +41,7 @@ class Run:
         try:
             began = time.time()
             while not self.has_ended and not self.steps_done():
-                self._sample()
+                self._watch(POLL_SECONDS)
             self._trainer = self._busiest()
             self._end_turn(began)
             yield
@@ -57,8 +56,7 @@ class Run:
         began = time.time()
         with contextlib.suppress(psutil.NoSuchProcess):
             self._trainer.resume()
-        while not self.has_ended and time.time() < began + TURN_SECONDS:
-            self._sample()
+        self._watch(TURN_SECONDS)
         self._end_turn(began)
 
     @property
@@ -82,10 +80,11 @@ class Run:
         family = [self._root, *self._root.children(recursive=True)]
         return max(family, key=lambda process: process.cpu_times().user)
 
-    def _sample(self) -> None:
-        self.peak_bytes = max(self.peak_bytes, resident_bytes(self._root))
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(SAMPLE_SECONDS)
+    def _watch(self, seconds: float) -> None:
+        end = time.time() + seconds
+        while not self.has_ended and time.time() < end:
+            self.peak_bytes = max(self.peak_bytes, resident_bytes(self._root))
+            time.sleep(SAMPLE_SECONDS)
 
     def _end_turn(self, began: float) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
