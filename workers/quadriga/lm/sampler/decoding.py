@@ -80,7 +80,7 @@ def decode(
     def extended(drawn: Drawn, logits: jax.Array, index: Any) -> Drawn:
         def draw_row(row: jax.Array, key: jax.Array) -> jax.Array:
             if settings.is_greedy:
-                return jnp.int32(row.argmax())
+                return row.argmax().astype(jnp.int32)
             return draw(row, jax.random.fold_in(key, index), temperature, settings.top_k, top_p)
 
         is_due = is_open(drawn)
@@ -109,7 +109,8 @@ def decode(
         return index + 1, extended(drawn, output_layer(hidden[:, 0]), index + 1), own, latest
 
     dtype = storage_dtype(settings.platform)
-    start = jnp.int32(0), first, *(empty_cache(model, rows, slots, dtype) for slots in (most, 1))
+    own, latest = (empty_cache(model, rows, slots, dtype) for slots in (most, 1))
+    start = jnp.int32(0), first, own, latest
     last: Drawn = jax.lax.while_loop(lambda state: is_open(state[1]).any(), step, start)[1]
     return last
 

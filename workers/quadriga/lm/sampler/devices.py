@@ -61,7 +61,7 @@ def program(devices: ModelDevices, settings: Decoding, deterministic: bool) -> C
     """Gives `decode` of the model, the prompts, the temperature and top_p, jitted."""
     mesh, whole, by_prompt = devices.mesh, PartitionSpec(), PartitionSpec(devices.mesh.axis_names)
 
-    def sharded(cache: jax.Array) -> jax.Array:
+    def sharded(cache: jax.Array) -> Any:
         """Divides it by heads, or else by rows, if either goes evenly."""
         for axis in (cache.ndim - 3, cache.ndim - 4):
             if cache.shape[axis] % mesh.size == 0:

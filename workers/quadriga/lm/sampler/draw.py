@@ -23,7 +23,8 @@ def _by_weight(weights: jax.Array, key: jax.Array) -> jax.Array:
     """Draws a block by its total, and then one of its tokens."""
     blocks, (first, second) = weights.reshape(-1, _BLOCK), jax.random.split(key)
     block = jax.random.categorical(first, jnp.log(blocks.sum(axis=1)))
-    return jnp.int32(block * _BLOCK + jax.random.categorical(second, jnp.log(blocks[block])))
+    within = jax.random.categorical(second, jnp.log(blocks[block]))
+    return (block * _BLOCK + within).astype(jnp.int32)
 
 
 def _from_nucleus(weights: jax.Array, key: jax.Array, top_p: Any) -> jax.Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from quadriga.lm.model.transformer import Transformer
@@ -146,10 +147,10 @@ def _keys(rng: Any, count: int, *, is_needed: bool) -> jax.Array:
     if rng is None and is_needed:
         raise InputError("generate needs an rng, such as jax.random.key(0), or temperature=0.")
     rng = jax.random.key(0) if rng is None else rng
-    is_typed = jax.dtypes.issubdtype(getattr(rng, "dtype", int), jax.dtypes.prng_key)
+    is_typed = jnp.issubdtype(getattr(rng, "dtype", int), jax.dtypes.prng_key)
     if not is_typed or rng.shape not in ((), (count,)):
         raise InputError(f"rng must be one key from jax.random.key, or {count}: one a prompt.")
-    rng = jax.random.wrap_key_data(np.asarray(jax.random.key_data(rng)), dtype=rng.dtype)
+    rng = jax.random.wrap_key_data(jax.device_get(jax.random.key_data(rng)), dtype=rng.dtype)
     return rng if rng.ndim else jax.vmap(jax.random.fold_in, (None, 0))(rng, np.arange(count))
 
 

@@ -78,7 +78,7 @@ class Conversation:
         encoder.prompt([*self.messages, {"role": "user", "content": ""}])
         self._drawn = queue.SimpleQueue[Any]()
         self._stops = {*stored.generation.stop_tokens, *encoder.stop_tokens}
-        self._generate = functools.partial(
+        self._generate: Callable[..., Any] = functools.partial(
             generate,
             stored.load(),
             max_new_tokens=self._tokens,

@@ -205,7 +205,7 @@ def _data_key(seed: int, stream: KeyStream, step: int, index: int) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _example_keys(seed: int, stream: KeyStream, step: int, places: Indices) -> jax.Array:
+def _example_keys(seed: int, stream: KeyStream, step: int, places: Indices) -> Any:
     return jax.vmap(functools.partial(_data_key, seed, stream, step))(places)
 
 

@@ -4,7 +4,7 @@ The data then needs no other host, so each may take as long as it likes.
 """
 
 from collections.abc import Mapping, Set
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -56,7 +56,7 @@ class HostModel:
     def _host_mesh(self) -> Mesh:
         mesh = self._mesh.jax_mesh
         if len(mesh.local_devices) % self._mesh.plan.dims.tensor == 0:
-            return mesh.local_mesh
+            return cast(Mesh, mesh.local_mesh)
         # The tensor axis spans hosts. With a size of 1 there, no split leaf counts as held.
         shape = -1, *[1] * (len(mesh.axis_names) - 1)
         return Mesh(np.reshape(mesh.local_devices, shape), mesh.axis_names)
