@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from quadriga.lm.dpo import build
+from quadriga.lm.model import cross_entropy
 from quadriga.lm.tools.export import export
 from quadriga.lm.tools.sample import sample
 from quadriga.train.data.shuffle import shuffled_indices
@@ -108,7 +109,12 @@ def test_five_steps_over_two_epochs_match_trl(write, base, tmp_path, records, lo
 
 
 @pytest.mark.slow
-def test_a_sharded_job_matches_a_plain_one_and_is_exported_and_sampled(write, base, tmp_path):
+def test_a_sharded_job_matches_a_plain_one_and_is_exported_and_sampled(
+    write, base, tmp_path, monkeypatch
+):
+    # Even this output layer then takes the branches of a large one.
+    monkeypatch.setitem(cross_entropy._WORTH_A_BRANCH, "cpu", 1)
+    monkeypatch.setattr(cross_entropy, "_MOST_LENGTHS", 2)
     task = at_one_length(build(write(CHATS), pretrained=base))
     keys = {"steps": 3, "batch_size": 4, "microbatch_size": 2}
     plain = train(task, **keys)
