@@ -8,7 +8,7 @@ args:
   eval_data: held-out.jsonl
   lora: {rank: 8, alpha: 16}
   beta: 0.1
-epochs: 2
+epochs: 3
 batch_size: 4
 optimizer:
   name: adamw

@@ -12,10 +12,12 @@ from quadriga.train.run import precomputing
 from quadriga.train.run.fit_result import Recorder
 from quadriga.train.step.evaluation import Evaluator
 from quadriga.train.tools.check import run_eagerly
+from quadriga.train.tools.explain import explain
 from quadriga.v1 import trainer_pb2
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import parse_spec
-from tests.support.training.small_tasks import column, offset_task, plan_for, train
+from quadriga.wire.storage import Folder
+from tests.support.training.small_tasks import column, job, offset_task, plan_for, train
 
 
 def data(count=40, scale=1):
@@ -106,6 +108,20 @@ def test_forks_keep_the_first_weights_through_other_seeds_and_data(tmp_path):
 @pytest.mark.parametrize("strategy", ["shard_map", "pmap", "fsdp"])
 def test_devices_with_unequal_shares_give_each_example_its_own_value(strategy):
     assert_began_at(train(task(), devices=3, strategy=strategy, microbatch_size=2, steps=7), 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [2, 4])
+def test_explain_replays_a_step_with_the_values(tmp_path, step):
+    def pulled(params, x, first):
+        return (params["w"] * first / x).mean(), {"first": Collect(params["w"] * x)}
+
+    keys = {"steps": 4, "checkpoint": {"every": 2, "keep": 2}}
+    result = train(task(loss=pulled), checkpoints=tmp_path, **keys)
+    spec = parse_spec({"task": "task.py:build"} | job(**keys))
+    report = explain(task(loss=pulled), spec, step, Folder.at(tmp_path), 8, jax.devices()[:1])
+    assert report["loss"] == pytest.approx(column(result, "loss")[step])
+    assert report["median_grad_norm"] == pytest.approx(3)
 
 
 def test_an_eager_check_computes_the_field():

@@ -79,7 +79,8 @@ class Pairs:
     def usual_sizes(self) -> np.ndarray:
         """The row length that a microbatch of four copies of each pair would need."""
         texts = self.lengths[:, 0] + self.lengths[:, 1:].max(axis=1)
-        return np.maximum(self.lengths.sum(axis=1) - 0.75 * self.common, texts / _ROWS_PER_TEXT)
+        sizes = self.lengths.sum(axis=1) - 0.75 * self.common
+        return np.asarray(np.maximum(sizes, texts / _ROWS_PER_TEXT))
 
     def only(self, which: np.ndarray) -> Self:
         columns = {n: getattr(self, n)[which] for n in ("starts", "lengths", "prompt_hashes")}

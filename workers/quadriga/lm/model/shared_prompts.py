@@ -90,7 +90,8 @@ class SharedPrompts:
             mixed = attention(*map(self._as_texts, qkv))
             return _moved(_by_token(mixed), self.places, self.slots).swapaxes(1, 2)
 
-        return attend(*qkv)
+        mixed: jax.Array = attend(*qkv)
+        return mixed
 
     def _as_texts(self, x: jax.Array) -> jax.Array:
         texts = _moved(_by_token(x), self.slots, self.places)

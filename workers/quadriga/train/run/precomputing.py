@@ -54,6 +54,7 @@ class Precomputing:
     programs: ProgramCache | None
     steps: range
     """Those that this attempt is to take."""
+    saves: bool = True
     _compile_seconds: float = field(default=0.0, init=False)
 
     def run(self, first: FirstModel, make_model: Callable[[], Leaves]) -> None:
@@ -78,7 +79,7 @@ class Precomputing:
             if isinstance(source := loader.source, PrecomputedSource):
                 table, file = self._open(loader, source, first)
                 is_whole = table.is_known.all()
-                parts = () if is_whole else self._of_set(name, source.field, table, model)
+                parts = iter(()) if is_whole else self._of_set(name, source.field, table, model)
                 self._fill(source, table, file, parts)
 
     def _open(
@@ -105,7 +106,7 @@ class Precomputing:
             count, seconds = int(table.is_known.sum()) - before, time.monotonic() - began
             if not (count and self.gang.is_leader):
                 return
-            if self.root:
+            if self.root and self.saves:
                 with contextlib.suppress(OSError):  # The next attempt would compute them again.
                     write_table(self.root, file, table)
             compiling = self._compile_seconds
@@ -170,7 +171,7 @@ class Precomputing:
         self, collected: Mapping[str, Any], name: str, table: Table, leading_axes: int
     ) -> np.ndarray:
         values, shape = collected.get(name), table.values.shape[1:]
-        if not hasattr(values, "shape") or np.shape(values)[leading_axes:] != shape:
+        if values is None or not hasattr(values, "shape") or values.shape[leading_axes:] != shape:
             raise TaskError(
                 f"{last_line_of(self.trainer.plan.task.loss)}: the field {name!r} is Precomputed, "
                 f"so aux needs a Collect of that name, with the shape {shape} for each example."
