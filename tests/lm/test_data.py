@@ -70,6 +70,14 @@ def test_shards_give_the_rows_and_fingerprint_of_their_files_wherever_they_lie(t
     assert moved.corpus.fingerprint == direct.corpus.fingerprint
 
 
+def test_rows_of_text_and_of_records_are_read_without_the_checks_that_users_code_needs(tmp_path):
+    (tmp_path / "a.txt").write_text(prose(50))
+    write_pairs(tmp_path / "b.jsonl", [(prose(2, n), prose(3, n)) for n in range(20)])
+    for name in ("a.txt", "b.jsonl"):
+        task = Task(lambda rng: 0, lambda batch: 0, open_data(name, 32).train)
+        assert not open_source(task, "train_data").runs_user_code
+
+
 def test_the_fingerprint_changes_with_a_token_an_edge_or_the_vocabulary(tmp_path):
     versions = [["abab", "ab"], ["abba", "ab"], ["ab", "abab"], ["acac", "ac"]]
     paths = (write_texts(tmp_path / "a.jsonl", texts * 9) for texts in versions)

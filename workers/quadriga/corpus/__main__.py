@@ -1,5 +1,6 @@
 """The child process that does the work of `quadriga tokenize`."""
 
+import sys
 from pathlib import Path
 
 from quadriga.corpus.readers.fields import FieldNames
@@ -9,6 +10,8 @@ from quadriga.wire.parent import Parent
 
 
 def main() -> None:
+    # `transformers` would import PyTorch, which takes seconds and which no tokenizer needs.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     parent = Parent()
     request = parent.request()
     parent.watch()  # Exiting at any moment is safe, and frees the folder.

@@ -30,8 +30,6 @@ class PackedRows(abc.ABC):
     Past `max_rows`, it keeps that many, evenly spaced.
     """
 
-    reads_are_pure = True  # The trainer then reads it with no lock and no seeding.
-
     def __init__(
         self,
         spans: Sequence[Span],
@@ -83,6 +81,8 @@ class PackedRows(abc.ABC):
 
 class ContiguousRows(PackedRows):
     """Rows that follow one another, so that every token of a span but the first is a target."""
+
+    reads_are_pure = True  # The trainer then reads it with no lock and no seeding.
 
     def _pack(self) -> list[int]:
         return [max(0, -(-(span.end - span.begin - 1) // self._context)) for span in self._spans]
@@ -140,6 +140,8 @@ class RecordRows(PackedRows):
 
     A record's last token is only ever a target, so it takes no place among the inputs.
     """
+
+    reads_are_pure = True  # The trainer takes this from no base class.
 
     shortened = 0
     """How many records lose the end of their answer."""
