@@ -9,6 +9,8 @@ import pytest
 
 from quadriga.lm import build
 from quadriga.lm.families import FULL, SLIDING
+from quadriga.lm.model.config import RopeScaling
+from quadriga.lm.model.shared_prompts import SharedPrompts
 from quadriga.lm.model.transformer import abstract_model
 from quadriga.wire.errors import InputError
 from tests.support.language_models import assert_trees_close, random_model, tiny_config
@@ -71,6 +73,22 @@ def test_decoding_rows_at_different_positions_gives_the_states_of_a_whole_pass(s
         _, caches = decode(model, np.tile(np.arange(6), (2, 1)), None)
         whole = model.hidden_states(TOKENS).reshape(2, 8, -1)
         return decode(model, last, caches)[0], whole[rows, last]
+
+    assert_trees_close(*both(model), 1e-4)
+
+
+@pytest.mark.slow
+def test_texts_that_share_a_prompt_keep_their_own_window_and_longrope_factors():
+    factors = {"short_factor": (1, 1), "long_factor": (3, 9), "original_max_position_embeddings": 4}
+    scaling = RopeScaling(rope_type="longrope", **factors)
+    model = random_model(tiny_config("phi3", layers=1, sliding_window=3, rope_scaling=scaling))
+    texts = [[0, 1, 2, 3], [0, 1, 4, 5, 6, 7]]
+
+    @jax.jit
+    def both(model):
+        shared = SharedPrompts.of(jnp.array([2]), jnp.array([[2, 4]]), slots=8, longest=8)
+        together = model.hidden_states(TOKENS[:1], shared=shared)
+        return together[2:], jnp.vstack([model.hidden_states(TOKENS[:1, t])[2:] for t in texts])
 
     assert_trees_close(*both(model), 1e-4)
 

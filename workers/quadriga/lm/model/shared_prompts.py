@@ -81,6 +81,11 @@ class SharedPrompts:
     def longest(self) -> int:
         return self.is_shared.shape[1]
 
+    @property
+    def is_text(self) -> jax.Array:
+        """Which positions of each text that attention sees are not padding, as [text, position]."""
+        return ((self.slots != _NOWHERE) | self.is_shared[:, None]).reshape(-1, self.longest)
+
     def attend(self, attention: Callable[..., jax.Array], *qkv: jax.Array) -> jax.Array:
         """Applies a causal `attention` to each text. Arrays are [row, head, slot, feature]."""
 

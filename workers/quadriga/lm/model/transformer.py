@@ -100,7 +100,7 @@ class Transformer(nnx.Module):
 
         def mix_for(kind: LayerKind) -> Mix:
             # Rotary scores depend only on distance, so these need not restart with each document.
-            rotation = rotations(config, kind, length, segments)
+            rotation = rotations(config, kind, length, shared.is_text if shared else segments)
 
             def mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
                 return attention(rotate(q, rotation), rotate(k, rotation), v, segments, kind.window)
