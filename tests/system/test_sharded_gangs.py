@@ -5,7 +5,9 @@ import numpy as np
 import optax
 import pytest
 
-from quadriga.train import fit, load_params
+from quadriga.lm import build
+from quadriga.train import fit, load_model, load_params
+from tests.support.lora_base import save_base
 from tests.support.service.cluster import Cluster
 from tests.support.training import ragged_task, reference, sampling_task
 from tests.support.training.small_tasks import examples, mlp_params, mlp_reference_loss
@@ -130,6 +132,17 @@ def test_ragged_streams_and_arrays_mix_and_fine_tune_as_on_one_device(run):
         expected = [line[name] for line in alone.history]
         assert [line[name] for line in history] == pytest.approx(expected, rel=1e-5)
     assert status.metrics["eval/loss"] == pytest.approx(alone.metrics["eval/loss"], rel=1e-5)
+
+
+def test_lora_on_a_sharded_base_trains_and_saves_as_on_one_device(run, tmp_path):
+    (text := tmp_path / "text.txt").write_text("one for the money, two for the show\n" * 40)
+    args = {"data": str(text), "pretrained": save_base(tmp_path / "base"), "lora": {"rank": 2}}
+    status, _ = run(task="lm", args=args, parallelism=STRATEGIES["fsdp and tensor"], optimizer=SGD)
+    task = build(**args)
+    alone = fit(task, steps=4, batch_size=10, optimizer=SGD, resources={"devices": 1})
+    for name in ("loss", "grad_norm", "eval/loss"):
+        assert status.metrics[name] == pytest.approx(alone.metrics[name], rel=1e-4)
+    reference.assert_params_match(load_model(status.checkpoint, task), alone.model, 1e-4)
 
 
 def test_hosts_make_their_parts_of_an_init_that_draws_from_its_key(run):
