@@ -225,7 +225,7 @@ def _step_metric_names(plan: Plan, state: TrainState) -> list[str]:
     batch = {name: rows[None] for name, rows in plan.data.sample.items()}
     # Every strategy reports the same names, and the replicated one is traced without devices.
     strategy = Replicated(plan.parallel, gradient_function(plan))
-    step = functools.partial(train_step, strategy, plan.update_rule)
+    step = functools.partial(train_step, strategy, plan.update_rule, stores_updates=True)
     trace = jax.make_jaxpr(step, axis_env=plan.parallel.axis_env, return_shape=True)
     _, (_, output) = trace(state, batch)
     lengths = [metric_names.PADDED_LENGTH] if plan.data.train.padding else []
