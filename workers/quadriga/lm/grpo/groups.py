@@ -27,7 +27,8 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
     known = rewards[~np.isnan(rewards)]
     if len(set(known)) < 2:
         return np.zeros_like(rewards)
-    return np.nan_to_num((rewards - known.mean()) / (known.std(ddof=1) + _EPSILON))
+    scaled: np.ndarray = (rewards - known.mean()) / (known.std(ddof=1) + _EPSILON)
+    return np.nan_to_num(scaled)
 
 
 @dataclass(frozen=True)

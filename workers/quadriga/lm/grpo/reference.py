@@ -30,7 +30,7 @@ class WithReference(Transformer):
         leaves = named_leaves(self, "")
         leaves |= {name: leaves[copy] for copy, name in copies(self.config).items()}
         model: Transformer = jax.tree.unflatten(jax.tree.structure(self), leaves.values())
-        model.eval()
+        model.dropout.deterministic = True
         return model
 
 

@@ -4,12 +4,12 @@ import asyncio
 import copy
 import functools
 import inspect
+import numbers
 import reprlib
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from numbers import Real
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Completion(NamedTuple):
 
 def load_rewards(given: object) -> dict[str, RewardFunction]:
     """Opens `args.reward`, and names each function as its metrics do."""
-    items = given if isinstance(given, list | tuple) else [given]
+    items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not items or not all(callable(item) or _is_name(item) for item in items):
         raise InputError(
             f"args.reward is {_BRIEF.repr(given)}. Name a function in a file beside the job file, "
@@ -96,7 +96,7 @@ class Rewards:
                 "Return a list with a number or None for each."
             )
         for value, completion in zip(values, completions, strict=True):
-            if value is not None and not (isinstance(value, Real) and abs(value) < _LARGEST):
+            if value is not None and not _is_usable(value):
                 raise TaskError(
                     f"{subject} gives {_BRIEF.repr(value)} to the completion "
                     f"{_BRIEF.repr(completion.text)} of {case}. Give a finite number between "
@@ -139,6 +139,10 @@ def _items_of(returned: Any) -> list[Any] | None:
     if isinstance(returned, str | bytes | Mapping | Set) or not isinstance(returned, Iterable):
         return None
     return [item.tolist() if hasattr(item, "tolist") else item for item in returned]
+
+
+def _is_usable(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and -_LARGEST < cast(float, value) < _LARGEST
 
 
 def _is_name(item: object) -> bool:

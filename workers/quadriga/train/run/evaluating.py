@@ -4,6 +4,7 @@ import json
 
 from quadriga.train.core.errors import TaskError, TrainingError, user_traceback
 from quadriga.train.core.gang import Gang
+from quadriga.train.core.media import Image, Text
 from quadriga.train.models.layout import Leaves
 from quadriga.train.reporting.history import job_event
 from quadriga.train.reporting.observer import Observer
@@ -78,7 +79,7 @@ class Evaluating:
         return measured(by_set)
 
     def _shown_by_data(self, step: int) -> tuple[job_pb2.Media, ...]:
-        plan, shown = self._trainer.plan, {}
+        plan, shown = self._trainer.plan, dict[str, Image | Text]()
         for name, loader in plan.data.eval_sets.items():
             own = loader.source.take_shown()
             shown |= under_set(name, {f"{EVAL}/{key}": item for key, item in own.items()})
