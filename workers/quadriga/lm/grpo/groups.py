@@ -28,7 +28,7 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
     if len(set(known)) < 2:
         return np.zeros_like(rewards)
     scaled: np.ndarray = (rewards - known.mean()) / (known.std(ddof=1) + _EPSILON)
-    return np.nan_to_num(scaled)
+    return np.where(np.isnan(rewards), 0, scaled)
 
 
 @dataclass(frozen=True)
