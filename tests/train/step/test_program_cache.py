@@ -15,6 +15,7 @@ from jax._src import compilation_cache, compiler
 from quadriga.train import Mean, Task
 from quadriga.train.core.arrays import LazyArray
 from quadriga.train.core.gang import Gang
+from quadriga.train.parallel import footprint
 from quadriga.train.run.compile_cache import AtomicCache, open_store
 from quadriga.train.step import program_cache
 from quadriga.train.step import trainer as trainer_module
@@ -147,6 +148,14 @@ def test_a_step_loaded_ahead_is_loaded_again_only_if_that_failed(attempt, monkey
     assert (run(), in_main_thread) == ((first, set()), [False])
     failures.append(RuntimeError("No FFI handler registered"))
     assert (run(), in_main_thread) == ((first, set()), [False, False, True])
+
+
+def test_a_loaded_step_is_refused_on_a_host_that_is_too_small(attempt, monkeypatch):
+    attempt(offset_task({"x": np.arange(8.0)}), devices=1)
+    monkeypatch.setattr(footprint, "limit_bytes", lambda devices: 1)
+    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", None)
+    with pytest.raises(footprint.StepTooLargeError):
+        attempt(offset_task({"x": np.arange(8.0)}), devices=1)
 
 
 @pytest.mark.filterwarnings("ignore:Error writing persistent")

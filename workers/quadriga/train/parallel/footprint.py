@@ -52,9 +52,8 @@ def accelerator_bytes() -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or None
 
 
-def require_fits_in_memory(compiled: Any, devices: Sequence[Any]) -> None:
-    """Raises for a step that is too large. On CPU the kernel would just kill the process."""
-    needed = footprint_of(compiled).total
+def require_fits_in_memory(needed: int, devices: Sequence[Any]) -> None:
+    """Raises for a step that needs too many bytes. On CPU the kernel would just kill it."""
     if needed > limit_bytes(devices):
         raise StepTooLargeError(f"a step needs {needed / 1e9:,.1f} GB on each device")
 

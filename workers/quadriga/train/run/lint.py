@@ -19,7 +19,7 @@ from quadriga.train.core.norms import is_inexact
 from quadriga.train.core.primitives import primitive_set
 from quadriga.train.core.tree_paths import is_under
 from quadriga.train.models.layout import Leaves
-from quadriga.train.parallel.footprint import require_fits_in_memory
+from quadriga.train.parallel.footprint import footprint_of, require_fits_in_memory
 from quadriga.train.planning.objective import Batch, examples_in
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.stream_batches import batches_warning
@@ -191,7 +191,7 @@ def _not_mean(plan: Plan, leaves: Leaves) -> str | None:
     try:
         traced = jax.jit(functools.partial(_probe, plan)).trace(leaves, batch)
         compiled = traced.lower().compile()
-        require_fits_in_memory(compiled, jax.local_devices())
+        require_fits_in_memory(footprint_of(compiled).total, jax.local_devices())
         whole, halves, repeated = jax.device_get(compiled(leaves, batch))
     except Exception:  # A loss that fits only its own batch size cannot be tested this way.
         return None

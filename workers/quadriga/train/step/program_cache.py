@@ -26,6 +26,7 @@ from jaxlib import xla_client
 
 from quadriga.train.analysis.fingerprint import fingerprint
 from quadriga.train.core.gang import Gang
+from quadriga.train.parallel.footprint import footprint_of
 
 # These name a place that is new in each attempt, and change no program.
 _ATTEMPTS_OWN_OPTIONS = ("jax_hlo_source_file_canonicalization_regex", "jax_mtls_")
@@ -43,6 +44,8 @@ class _Entry(NamedTuple):
     device_ids: list[int]
     call: bytes
     """The pickled rest of a `Compiled`: its arguments' and results' types and shardings."""
+    footprint_bytes: int | None
+    """Of a step on a CPU. Asking the executable would take a tenth of a restart."""
 
 
 class _Lookup(NamedTuple):
@@ -54,6 +57,7 @@ class _Lookup(NamedTuple):
 class _Loaded(NamedTuple):
     program: Any
     compilation: int
+    footprint_bytes: int | None
 
 
 class ProgramCache:
@@ -88,11 +92,12 @@ class ProgramCache:
         lower: Callable[[], Any],
         arguments: tuple[Any, Any],
         made_of: str | None,
-    ) -> Any:
+    ) -> tuple[Any, int | None]:
         """Loads a step: a program that takes the state first, and returns the new state first.
 
-        `made_of` has to cover all that its trace depends on. Returns None if the program has to
-        be called through jit. What `lower` gives is then kept for the next attempt if it can be.
+        `made_of` has to cover all that its trace depends on. The program is None if it has to be
+        called through jit, and is then kept for the next attempt if it can be. With it come the
+        bytes that it needs on each CPU device, if those are known.
         """
         state, name = arguments[0], _step_name(length)
         expected = self._expected(made_of, arguments)
@@ -100,13 +105,15 @@ class ProgramCache:
         self._ahead.clear()
         all_loaded, compilation = self._agree(loaded, expected, arguments)
         if loaded and all_loaded:
-            return loaded.program
-        if expected and compilation:
-            compiled, lookups = _compile(lower())
-            if _fits_its_own_result(compiled, state):
-                others = jax.tree.map(lambda _: 0, tuple(compiled.out_info[1:]))
-                self._keep(name, expected, compilation, compiled, lookups, others)
-        return None
+            return loaded.program, loaded.footprint_bytes
+        if not (expected and compilation):
+            return None, None
+        compiled, lookups = _compile(lower())
+        needed = footprint_of(compiled).total if self._backend.platform == "cpu" else None
+        if _fits_its_own_result(compiled, state):
+            others = jax.tree.map(lambda _: 0, tuple(compiled.out_info[1:]))
+            self._keep(name, expected, compilation, compiled, lookups, others, needed)
+        return None, needed
 
     def traced(self, name: str, jitted: Any, made_of: Any) -> Any:
         """Wraps a function whose programs are told by their own traces, and by `made_of`."""
@@ -184,7 +191,7 @@ class ProgramCache:
             args_info = jax.tree.unflatten(jax.tree.structure((arguments, {})), infos)
             out_tree = jax.tree.structure(results(others))
             program = jax.stages.Compiled(unloaded.load(), constants, args_info, out_tree)
-            return _Loaded(program, entry.compilation)
+            return _Loaded(program, entry.compilation, entry.footprint_bytes)
         return None
 
     def _entry(self, name: str) -> _Entry | None:
@@ -218,6 +225,7 @@ class ProgramCache:
         compiled: Any,
         lookups: list[_Lookup],
         others: Any,
+        footprint_bytes: int | None = None,
     ) -> None:
         assert self._store
         # A full disk, or a part that cannot be pickled, costs the next attempt only time.
@@ -238,7 +246,9 @@ class ProgramCache:
             call = io.BytesIO()
             _Pickler(call).dump((unloaded, jax.tree.leaves(compiled.args_info), constants, others))
             device_ids = [device.id for device in unloaded.device_list]
-            entry = _Entry(expected, compilation, executable, device_ids, call.getvalue())
+            entry = _Entry(
+                expected, compilation, executable, device_ids, call.getvalue(), footprint_bytes
+            )
             body = pickle.dumps(tuple(entry))
             self._store.put(self._key(name), hashlib.sha256(body).digest() + body)
 

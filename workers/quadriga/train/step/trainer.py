@@ -16,7 +16,11 @@ from quadriga.train.data.fields import HostBatch
 from quadriga.train.data.loader import DataLoader, ModelAt
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.collective_order import in_order
-from quadriga.train.parallel.footprint import require_fits_in_memory, return_freed_memory
+from quadriga.train.parallel.footprint import (
+    footprint_of,
+    require_fits_in_memory,
+    return_freed_memory,
+)
 from quadriga.train.parallel.host_model import HostModel
 from quadriga.train.parallel.local_copy import local_copy
 from quadriga.train.parallel.mesh import DeviceMesh, on_one_device
@@ -270,12 +274,13 @@ class Trainer:
             on_lowered()
             return lowered
 
+        needed = None
         if self._programs:
             made_of = step_fingerprint(self.plan, self.mesh, self.placement.shapes, length)
-            self._loaded[length] = self._programs.step(length, lower, arguments, made_of)
+            self._loaded[length], needed = self._programs.step(length, lower, arguments, made_of)
         if self._is_on_cpu:
-            compiled = self._loaded.get(length) or lower().compile()
-            require_fits_in_memory(compiled, self.mesh.devices)
+            needed = needed or footprint_of(lower().compile()).total
+            require_fits_in_memory(needed, self.mesh.devices)
 
     def _strategy(self) -> Strategy:
         plan, gradient = self.plan, gradient_function(self.plan)
