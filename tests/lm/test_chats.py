@@ -57,6 +57,14 @@ def test_long_chats_and_those_with_nothing_to_learn_are_counted(tmp_path, caplog
         rows_of(path, 5)
 
 
+def test_a_text_that_is_passed_over_for_a_chat_is_reported(chats, tmp_path, caplog):
+    rows_of(chats, 32)
+    assert "both a chat and a text" not in caplog.text
+    both = [{"instruction": "A", "output": "B", "text": "A B"}]
+    assert shown(rows_of(write_json_lines(tmp_path / "a.jsonl", both), 7))[0][0] == "u:A;a:B"
+    assert "both a chat and a text" in caplog.text
+
+
 def test_data_with_nothing_to_learn_is_refused(tmp_path):
     path = write_chats(tmp_path / "a.jsonl", [chat("A", ""), chat("A")])
     with pytest.raises(InputError, match=r"a\.jsonl: there is nothing to learn"):

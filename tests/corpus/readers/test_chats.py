@@ -71,6 +71,18 @@ def test_parquet_does_not_lend_one_call_the_arguments_of_another(tmp_path):
     assert read(write(tmp_path / "a.parquet", records)) == wanted
 
 
+@pytest.mark.skipif(not hasattr(pyarrow, "json_"), reason="this pyarrow has no JSON type")
+def test_parquet_may_hold_a_content_in_its_json_type_as_datasets_writes_it(tmp_path):
+    turns = chat([{"type": "text", "text": "A"}], 'Say "B"', "C", None)
+    roles = pyarrow.array([turn["role"] for turn in turns])
+    texts = [turn["content"] and json.dumps(turn["content"]) for turn in turns]
+    contents = pyarrow.array(texts, pyarrow.json_())
+    structs = pyarrow.StructArray.from_arrays([roles, contents], ["role", "content"])
+    table = pyarrow.table({"messages": pyarrow.ListArray.from_arrays([0, 4], structs)})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == read(write(tmp_path / "a.jsonl", [{"messages": turns}]))
+
+
 def test_calls_and_tools_may_be_json_text(tmp_path):
     call = {"type": "function", "function": {"name": "f", "arguments": '{"x": null}'}}
     spoken = share_gpt(("function_call", '{"name": "f", "arguments": {"x": null}}'))

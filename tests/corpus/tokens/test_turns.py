@@ -19,6 +19,7 @@ from tests.support.chats import (
     TOOL_CHAT,
     TOOLS,
     bracketed,
+    calling,
     chat,
     chat_tokenizer,
     library_tokenizer,
@@ -123,6 +124,14 @@ ODD = {
         LOOP % "{{ m.role }}:{{ m.content }};" + "{{ eos_token }}",
         "user:A;assistant:«B;»user:C;assistant:«D;</s>»",
     ),
+    "a generation prompt that opens the reply from inside the loop": (
+        LOOP
+        % (
+            "{{ m.role }}:{{ '<think>' if m.content == 'D' }}{{ m.content }}</s>"
+            "{{ 'assistant:<think>' if loop.last and add_generation_prompt }}"
+        ),
+        "user:A</s>assistant:«B</s>»user:C</s>assistant:<think>«D</s>»",
+    ),
     "a loop over numbers": (
         "{% for n in range(messages | length) %}{{ messages[n].values() | join(':') }}</s>"
         "{% endfor %}",
@@ -135,6 +144,30 @@ ODD = {
 def test_unusual_templates_teach_the_replies_and_their_end(name):
     template, wanted = ODD[name]
     assert marked(template, chat("A", "B", "C", "D")) == wanted
+
+
+@pytest.mark.parametrize("opening", ["<s>", "<|im_start|>system:Be kind<|im_end|>"])
+def test_a_chat_that_the_assistant_opens_does_not_teach_what_comes_before(opening):
+    turn = "{{ opening if loop.first }}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>"
+    found = marked(LOOP % turn, chat("A", "B")[1:], opening=opening)
+    assert found == opening + "<|im_start|>assistant:«B<|im_end|>»"
+
+
+def test_a_template_that_drops_the_system_turn_or_the_reasoning_is_warned_of_once(caplog):
+    turns = chat("A", "<think>Hm</think>B", "C", "<think>Ha</think>D", system="S")
+    marked(QWEN3, turns)
+    assert not caplog.text
+    said = "{{ m.content.split('</think>')[-1] ~ eos_token if m.role != 'system' }}"
+    encoder = encoder_for(LOOP % said)
+    assert marked(encoder, turns) == marked(encoder, turns)
+    assert caplog.text.count("leaves out the system turn") == 1
+    assert caplog.text.count("leaves out the reasoning") == 1
+
+
+def test_a_prompt_may_end_with_a_result_that_is_a_list():
+    encoder = encoder_for(LLAMA3)
+    turns = [*TOOL_CHAT[:3], {"role": "tool", "content": [21, 22]}]
+    assert "[21, 22]" in encoder.tokenizer.decode(encoder.prompt(read_messages(turns)))
 
 
 def test_bytes_are_marked_inside_characters_too():
@@ -216,11 +249,19 @@ def test_a_chat_with_tools_takes_the_template_for_tool_use():
         (GEMMA3, chat("A", "B")[::-1], "refuses this chat: The user and the model take turns"),
         (SMOLLM2, TOOL_CHAT, "leaves out the call of 'weather' in message 3"),
         (
-            QWEN3.replace(
-                "for turn in messages %", "for turn in messages if turn.role != 'tool' %"
-            ),
-            TOOL_CHAT,
-            "result in message 4 no turn",
+            SMOLLM2,
+            [*chat("A"), calling("search") | {"content": "I will search."}],
+            "leaves out the call of 'search' in message 2",
+        ),
+        (
+            LOOP % "{{ m.content ~ eos_token if m.role != 'tool' }}",
+            [*chat("A", "B"), {"role": "tool", "content": "B"}, *chat("C", "D")],
+            "leaves out the tool's result in message 3",
+        ),
+        (
+            LOOP % "{{ m.content ~ (messages[2:] if m.content == 'B') if m.role != 'tool' }}",
+            [*chat("A", "B"), {"role": "tool", "content": "R"}],
+            "result in message 3 no turn",
         ),
         ("{{ messages[0].content }}", chat("A", "B"), "message 2 cannot be found"),
         (SMOLLM2, chat("A", "\ud83d"), "half of a character"),
@@ -231,7 +272,7 @@ def test_a_chat_with_tools_takes_the_template_for_tool_use():
         ("{{ messages | random }}", chat("A", "B"), "No filter named 'random'"),
         ("\n{% for %}", chat("A", "B"), "not valid Jinja at line 2"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_what_cannot_be_written_out_faithfully_is_refused(template, messages, complaint):
     with pytest.raises(InputError, match=complaint):

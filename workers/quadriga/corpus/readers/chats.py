@@ -131,6 +131,8 @@ def _system_turn(fields: Mapping[str, Any]) -> list[Message]:
 
 def _message(item: object, name: str) -> Message:
     message = _object(item, name, f"an object like {_EXAMPLE}")
+    # Of a null content, Parquet leaves only the role.
+    is_null = len(message) == 1 or bool({"content", "value"} & {*message})
     message = {key: value for key, value in message.items() if value is not None}
     if "role" not in message and "from" in message:
         message["role"] = message.pop("from")
@@ -151,7 +153,7 @@ def _message(item: object, name: str) -> Message:
         message = {"thinking": found[0], **message, "reasoning_content": found[0]}
     if "content" in message:
         message["content"] = _content(message["content"], name, message["role"])
-    elif not (calls or found) and not (isinstance(item, dict) and {"content", "value"} & {*item}):
+    elif not (calls or found or is_null):
         raise InputError(f"{name} has no content: {reprlib.repr(item)}. Write it like {_EXAMPLE}.")
     elif not calls:
         message["content"] = ""

@@ -268,24 +268,32 @@ def _read_parquet(path: Path, file: BinaryIO, choose: Choose) -> Iterator[Record
         )
         chosen = _check_unique(choose, table.schema_arrow.names, str(path))
         batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=chosen, use_threads=False)
+        types = {field.name: field.type for field in table.schema_arrow}
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            fields = {name: _without_nulls(value) for name, value in row.items()}
+            fields = {name: _as_json(value, types[name]) for name, value in row.items()}
             yield Record(f"{path}, row {number}", fields)
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (arrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
         raise InputError(
             f"{path} is cut short, damaged, or not Parquet ({str(error).strip()}). Copy or "
             "download it again."
         ) from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every struct of a column the keys of all the others, filled with null."""
+def _as_json(value: Any, type_: Any) -> Any:
+    """Gives a value of an Arrow type as it was before it was stored in Parquet."""
+    if (extension := getattr(type_, "extension_name", None)) and value is not None:
+        # `datasets` stores a field whose type varies, such as a message's content, as JSON text.
+        is_json = extension == "arrow.json"
+        return json.loads(value) if is_json else _as_json(value, type_.storage_type)
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        # Every struct of a column has the keys of all the others, filled with null.
+        filled = ((key, item) for key, item in value.items() if item is not None)
+        return {key: _as_json(item, type_.field(key).type) for key, item in filled}
     if not isinstance(value, list):
         return value
-    is_map = bool(value) and isinstance(value[0], tuple)
-    return _without_nulls(dict(value)) if is_map else [_without_nulls(item) for item in value]
+    if hasattr(type_, "item_type"):  # A map.
+        return {key: _as_json(item, type_.item_type) for key, item in value if item is not None}
+    return [_as_json(item, type_.value_type) for item in value]
 
 
 def _lines(path: Path, text: TextIO, first: int = 1, opening: str = "") -> Iterator[str]:

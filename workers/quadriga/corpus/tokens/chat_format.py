@@ -6,6 +6,7 @@ template's own loop printed for the message, less the header and whatever follow
 """
 
 import functools
+import logging
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -19,12 +20,16 @@ from quadriga.wire.errors import InputError, one_of
 _PIECE = re.compile(r"<[^<>]*>|\w+|.", re.DOTALL)
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _REPLY = "Quite so"
+_SYSTEM = {"role": "system", "content": "Be brief"}
 _PROBE = [
     {"role": role, "content": content}
     for _ in range(2)
     for role, content in (("user", "Is it"), (ASSISTANT, _REPLY))
 ]
 _ADVICE = "Name another template (in a job, args.chat_template)"
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+
+_log = logging.getLogger(__name__)
 
 
 class _Habits(NamedTuple):
@@ -52,6 +57,7 @@ class ChatFormat:
         # A template for tool use may need some tools even to be probed.
         self._probe_variables: dict[str, Any] = {} if name == DEFAULT_TEMPLATE else {"tools": []}
         self._has_tags = bool(_GENERATION_TAG.search(self._template))
+        self._warned: set[str] = set()
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
@@ -63,8 +69,8 @@ class ChatFormat:
         if not messages:
             raise InputError("the prompt has no messages. Add one, or remove the record.")
         self._check_roles(messages)
-        begun = text_of(messages[-1].get("content")).strip()
-        if messages[-1]["role"] != ASSISTANT or not begun:
+        last = messages[-1]
+        if last["role"] != ASSISTANT or not (begun := text_of(last.get("content")).strip()):
             return self._render(messages, variables, asks=True).text
         text = self._render(messages, variables).text
         if begun not in text:
@@ -78,9 +84,13 @@ class ChatFormat:
         learned = chat.learned
         rendering = self._with_turns(messages, variables, learned)
         text, header, ranges = rendering.text, self._header(chat), []
+        self._check_tools_are_printed(chat)
+        self._warn_of_omissions(chat, text)
         for index in learned:
             begin, end = rendering.turns[index]
-            self._check_tools(messages, index, rendering)
+            self._check_result_is_apart(messages, index, rendering)
+            if index == 0:  # The loop's first round may also print a default system turn.
+                begin = max(begin, text.find(self._habits.header, begin, end))
             turn = text[begin:end]
             begin += _header_size(turn, header) or _header_size(turn, self._habits.header)
             closing, end = self._closing(text, begin, end)
@@ -141,12 +151,19 @@ class ChatFormat:
 
     def _header(self, chat: Chat) -> str:
         """Finds the generation prompt, which may depend on the system turn and the variables."""
-        first = next((n for n, each in enumerate(chat.messages) if each["role"] == ASSISTANT), 0)
+        replies = (n for n, each in enumerate(chat.messages) if n and each["role"] == ASSISTANT)
+        before = chat.messages[: next(replies, 0)]
         try:
-            text, turns, _ = self._render(chat.messages[:first], chat.variables, asks=True)
+            text, turns, _ = self._render(before, chat.variables, asks=True)
+            if len(before) - 1 not in turns:
+                return ""
+            if header := text[turns[len(before) - 1][1] :]:
+                return header
+            # Some templates print it in the last round of their loop.
+            plain = self._render(before, chat.variables).text
         except InputError:
             return ""
-        return text[turns[first - 1][1] :] if first - 1 in turns else ""
+        return text[len(plain) :] if text.startswith(plain) else ""
 
     def _closing(self, text: str, begin: int, end: int) -> Range:
         """Locates the end token of a turn. Without one, the range is empty, at the turn's end."""
@@ -161,14 +178,38 @@ class ChatFormat:
             end = begin + len(text[begin:end].rstrip())
         return end, end
 
-    def _check_tools(self, messages: Sequence[Message], index: int, rendering: Rendering) -> None:
-        turn = rendering.text[slice(*rendering.turns[index])]
-        for call in messages[index].get("tool_calls", ()):
-            if (name := call.get("function", call)["name"]) not in turn:
+    def _check_tools_are_printed(self, chat: Chat) -> None:
+        """Renders stand-ins for calls and results, whose own words may be anywhere in the chat."""
+        messages, parts = _with_stand_ins(chat.messages)
+        text = self._render(messages, chat.variables).text if parts else ""
+        for stand_in, part in parts.items():
+            if stand_in not in text:
                 raise InputError(
-                    f"the chat template leaves out the call of {name!r} in message {index + 1}. "
-                    f"{_ADVICE}, which knows tools, or write the call into the content."
+                    f"the chat template leaves out {part}. {_ADVICE}, which knows tools, or write "
+                    "calls into the assistant's content, and results into the user's."
                 )
+
+    def _warn_of_omissions(self, chat: Chat, text: str) -> None:
+        """Earlier turns are meant to lose their reasoning, so only the last message's counts."""
+        first, last = chat.messages[0], chat.messages[-1]
+        omitted = set()
+        if first["role"] == "system" and self._drops_system:
+            omitted.add("the system turn")
+        if last["role"] == ASSISTANT:
+            inline = _THOUGHT.match(text_of(last.get("content")))
+            thought = text_of(last.get("reasoning_content") or (inline and inline[1]))
+            if thought.strip() not in text:
+                omitted.add("the reasoning of the last reply")
+        for part in sorted(omitted - self._warned):
+            self._warned.add(part)
+            _log.warning(
+                f"The chat template leaves out {part}, so the model never sees it. {_ADVICE} to "
+                "keep it."
+            )
+
+    def _check_result_is_apart(
+        self, messages: Sequence[Message], index: int, rendering: Rendering
+    ) -> None:
         if self._has_tags or index + 1 == len(messages) or messages[index + 1]["role"] != "tool":
             return
         if rendering.turns.get(index + 1, (0, 0))[0] < rendering.turns[index][1]:
@@ -182,12 +223,20 @@ class ChatFormat:
         return [self._tokenizer.decode([id_]).strip() for id_ in self.end_tokens]
 
     @functools.cached_property
+    def _drops_system(self) -> bool:
+        try:
+            text = self._render([_SYSTEM, *_PROBE], self._probe_variables).text
+        except InputError:
+            return False
+        return _SYSTEM["content"] not in text
+
+    @functools.cached_property
     def _probe(self) -> list[Message]:
         """A chat with two replies. Some templates refuse a system turn, and others need one."""
         try:
             self._render(_PROBE, self._probe_variables)
         except InputError:
-            return [{"role": "system", "content": "Be brief"}, *_PROBE]
+            return [_SYSTEM, *_PROBE]
         return _PROBE
 
     @functools.cached_property
@@ -230,6 +279,28 @@ def _has_parts(message: Message) -> bool:
     return isinstance(content, list) and all(
         isinstance(part, dict) and part.keys() == {"type", "text"} for part in content
     )
+
+
+def _with_stand_ins(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
+    """Gives each tool call a unique name and each result a unique text, and says whose they are."""
+    parts: dict[str, str] = {}
+
+    def stand_in(part: str) -> str:
+        parts[word := f"standin{len(parts)}x"] = part
+        return word
+
+    def renamed(call: dict[str, Any], number: int) -> dict[str, Any]:
+        if "function" in call:
+            return call | {"function": renamed(call["function"], number)}
+        return call | {"name": stand_in(f"the call of {call['name']!r} in message {number}")}
+
+    copies = [dict(message) for message in messages]
+    for number, message in enumerate(copies, 1):
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [renamed(call, number) for call in calls]
+        if message["role"] == "tool":
+            message["content"] = stand_in(f"the tool's result in message {number}")
+    return copies, parts
 
 
 def _header_size(turn: str, header: str) -> int:

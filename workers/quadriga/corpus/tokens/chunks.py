@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,8 @@ CHUNK_CHARACTERS = 2**15
 MAX_CHUNK_CHARACTERS = 2**24
 
 _KINDS = {"documents": "plain texts", "answers": "prompts with completions", "chats": "chats"}
+
+_log = logging.getLogger(__name__)
 
 
 class TextChunk(NamedTuple):
@@ -49,9 +52,14 @@ class ChunkReader:
     """Yields the chunks of all files from a position on. They depend on the arguments alone."""
 
     def __init__(self, paths: Sequence[Path], fields: FieldNames, tokenizer: Tokenizer) -> None:
-        fields = dataclasses.replace(fields, prefers_chats=bool(tokenizer.chat_templates))
-        self.layout, self.tokenizer = layout_of(paths, fields), tokenizer
-        self._paths, self._fields = paths, fields
+        self._paths, self.tokenizer = paths, tokenizer
+        self._fields = dataclasses.replace(fields, prefers_chats=bool(tokenizer.chat_templates))
+        self.layout = layout_of(paths, self._fields)
+        if self.layout == "chats" and layout_of(paths, fields) != "chats":
+            _log.warning(
+                f"{paths[0]}: the records have both a chat and a text, and the chat is read. For "
+                "the text, set args.text_field, or --text-field, to text."
+            )
         self.position = ReadPosition()  # Just after the last chunk yielded. Set it to resume.
         self._offsets = [0, *itertools.accumulate(path.stat().st_size for path in paths)]
         self.total_bytes = self._offsets[-1]
