@@ -44,7 +44,7 @@ def rows_of(path, context):
 def test_chats_share_rows_and_every_reply_is_learned(tmp_path):
     rows = rows_of(write_chats(tmp_path / "a.jsonl", [chat("A", "B"), chat(*"CDEF")]), 24)
     assert shown(rows) == [("u:C;a:D;u:E;a:Fu:A;a:B__", ".....D;......F;.....B;..")]
-    assert rows[0]["segments"].tolist() == [0] * 15 + [1] * 9
+    assert rows[0]["segments"].tolist() == [0] * 15 + [1] * 7 + [2] * 2
 
 
 def test_long_chats_and_those_with_nothing_to_learn_are_counted(tmp_path, caplog):

@@ -68,7 +68,7 @@ def test_only_answers_are_learned_and_always_after_their_whole_prompt(tmp_path, 
     write_pairs(tmp_path / "a.jsonl", pairs)
     rows = open_eval_data("a.jsonl", 6, Bytes())
     assert shown(rows) == [("dED___", "EFE..."), ("ghIabb", ".IJ.CC"), ("klmnOP", "...OPQ")]
-    assert all_rows(rows)["segments"].tolist() == [[0, 0, 1, 2, 2, 2], [0, 0, 0, 1, 1, 2], [0] * 6]
+    assert all_rows(rows)["segments"].tolist() == [[0, 0, 1, 2, 3, 3], [0, 0, 0, 1, 1, 2], [0] * 6]
     with pytest.raises(InputError, match="token 109 at position 12 is outside"):
         open_eval_data("a.jsonl", 6, Bytes(), vocabulary_size=109)[2]
     assert "1 evaluation records lose the end of their answer, and 1 are left out" in caplog.text
@@ -97,7 +97,7 @@ def test_records_that_are_sorted_by_length_fill_their_rows_and_each_is_whole_in_
     batch, found = all_rows(rows), []
     assert (batch["tokens"] > 0).mean() > 0.98
     for row, segments in enumerate(batch["segments"]):
-        for document in range(segments[-1] + 1):
+        for document in np.unique(segments[batch["tokens"][row] > 0]):
             own = (segments == document) & (batch["tokens"][row] > 0)
             read, answer = (
                 batch["tokens"][row, own],

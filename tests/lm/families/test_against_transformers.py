@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from quadriga.corpus.tokenizers.base import Bytes
-from quadriga.lm import build, generate
+from quadriga.lm import build, dpo, generate
 from quadriga.lm.hf.base import identify
 from quadriga.lm.hf.generation import from_scratch
 from quadriga.lm.hf.settings import read_settings
@@ -22,6 +22,8 @@ from quadriga.lm.tools.evaluate import evaluate
 from quadriga.lm.tools.export import export
 from quadriga.lm.tools.stored import StoredModel, open_model
 from quadriga.train.core.tree_paths import named_leaves
+from quadriga.wire.errors import InputError
+from tests.support.corpora import write_json_lines
 from tests.support.hugging_face import (
     assert_five_steps_match_pytorch,
     libraries,
@@ -270,6 +272,19 @@ def test_longrope_follows_the_length_of_each_packed_document(tmp_path):
     segments = np.repeat([[0, 1]], [23, 24], axis=1)
     found = jax.jit(lambda model: model(np.hstack(documents), segments))(open_model(folder).load())
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_longrope_counts_no_padding_and_is_refused_where_a_prompt_is_shared(tmp_path):
+    folder = save_random("phi3", tmp_path / "model")
+    record = {"prompt": "Short", "completion": " text", "chosen": "A" * 30, "rejected": "B"}
+    path = write_json_lines(tmp_path / "a.jsonl", [record])
+    task = build(path, pretrained=folder, context=48, eval_data=path)
+    row, model = task.train_data[0], open_model(folder).load()
+    found = jax.jit(lambda model: model(row["tokens"][None], row["segments"][None]))(model)
+    expected = their_logits(their_model(folder), row["tokens"][None, :9])
+    np.testing.assert_allclose(found[:, :9], expected, atol=1e-4)
+    with pytest.raises(InputError, match=r"longrope.*Set args\.context to 24 or less"):
+        dpo.build(path, pretrained=folder, context=48)
 
 
 @pytest.mark.parametrize("family", ["untied gpt2", "sliding qwen2 with yarn", "olmo2"])

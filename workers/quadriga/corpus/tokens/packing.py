@@ -199,7 +199,9 @@ class RecordRows(PackedRows):
         if self._has_foreign_id(tokens) or self._has_foreign_id(targets):
             for ids, _, span, begin in records:
                 span.load().check_ids(begin, begin + len(ids), self._vocabulary_size)
-        segments = opens.cumsum(axis=1, dtype=np.int32)
+        # Padding is a segment of its own, since LongRoPE goes by the length of each.
+        is_padding = np.arange(self._context) >= np.array(filled)[:, None]
+        segments = opens.cumsum(axis=1, dtype=np.int32) + is_padding
         return {"tokens": tokens, "targets": targets, "mask": mask, "segments": segments}
 
     def _record(self, place: tuple[Span, int]) -> _Record:

@@ -70,9 +70,16 @@ def build(
         train, held_out = train.hold_out(min(len(train) // 2, args.eval_pairs))
     parts = [part for part in (train, held_out) if part]
     longest_pair = max(int(part.lengths.sum(axis=1).max()) for part in parts)
+    longest_text = max(part.longest_text for part in parts)
+    if longest_text > (limit := setup.config.max_cached_positions):
+        raise InputError(
+            f"{', '.join(args.data)}: a prompt with its answer has over {limit:,} tokens, where "
+            "this model's longrope changes every position, so that two answers cannot share their "
+            f"prompt. Set args.context to {limit} or less."
+        )
     stops = list(encoder.stop_tokens) if train.has_chats else setup.tokenizer.end_of_text
     return setup.stopping_at(stops).task(
-        loss=PreferenceLoss(args.loss, args.beta, max(part.longest_text for part in parts)),
+        loss=PreferenceLoss(args.loss, args.beta, longest_text),
         train_data=Precomputed(train, REFERENCE, train.fingerprint),
         eval_data=Precomputed(held_out, REFERENCE, held_out.fingerprint) if held_out else None,
         lengths=row_lengths(train.usual_sizes, longest_pair),
