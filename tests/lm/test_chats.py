@@ -65,6 +65,17 @@ def test_a_text_that_is_passed_over_for_a_chat_is_reported(chats, tmp_path, capl
     assert "both a chat and a text" in caplog.text
 
 
+@pytest.mark.parametrize("text", ["", "xyz"])
+def test_a_text_beside_a_chat_decides_neither_the_vocabulary_nor_whether_there_is_data(
+    tmp_path, text
+):
+    path = write_json_lines(tmp_path / "a.jsonl", [{"messages": chat("A", "é"), "text": text}] * 9)
+    for data in (path, {"chats": {"path": path, "weight": 1}}):
+        task = build(data, chat_template=PLAIN, **TINY | {"tokenizer": "char"})
+        assert bracketed(task.preview()) == "u:A;a:«é;»"
+    assert tokenize([path], tmp_path / "out", "char", chat_template=PLAIN)["layout"] == "chats"
+
+
 def test_data_with_nothing_to_learn_is_refused(tmp_path):
     path = write_chats(tmp_path / "a.jsonl", [chat("A", ""), chat("A")])
     with pytest.raises(InputError, match=r"a\.jsonl: there is nothing to learn"):

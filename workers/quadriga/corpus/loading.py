@@ -51,6 +51,7 @@ def open_corpus(
                 f"{name}: {len(passed_over):,} files are not data by their names, as "
                 f"{passed_over[0]}."
             )
+        fields = fields.preferring_chats(bool(chat_templates))
         texts = _small_texts(name, files, fields)
         if _find_tokenized(companion) is None:
             others = find_inputs(companion).files
@@ -124,6 +125,7 @@ def _tokenize_in_memory(
     name: str, paths: Sequence[Path], fields: FieldNames, tokenizer: Tokenizer
 ) -> Corpus:
     # Reading is far quicker than tokenizing, so a fault or too much text is found first.
+    fields = fields.preferring_chats(bool(tokenizer.chat_templates))
     if not sum(map(len, _small_texts(name, paths, fields))):
         raise InputError(f"{name} has 0 tokens, too few to use: there is no text in it.")
     dtype = token_type(tokenizer.vocabulary_size)

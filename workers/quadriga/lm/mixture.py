@@ -100,6 +100,7 @@ def _open_corpora(
 
     sets = [(source.path, fields_of(source)) for source in sources.values()]
     sets += [(args.eval_data, args.fields)] if args.eval_data else []
+    sets = [(paths, fields.preferring_chats(bool(chat_templates))) for paths, fields in sets]
     tokenizer, corpora = common_tokenizer(sets, wanted), []
     if chat_templates:
         tokenizer = tokenizer.with_templates(chat_templates)

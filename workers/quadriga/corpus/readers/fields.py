@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from quadriga.wire.errors import InputError
 
@@ -36,6 +36,9 @@ class FieldNames:
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.completion):
             raise InputError("Choose a text field, or prompt and completion fields, but not both.")
+
+    def preferring_chats(self, has_template: bool) -> Self:
+        return dataclasses.replace(self, prefers_chats=has_template)
 
     def choose(self, names: Sequence[str], place: str) -> Choice:
         """Picks from a file's field `names` those to read."""

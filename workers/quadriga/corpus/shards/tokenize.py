@@ -52,6 +52,7 @@ def tokenize(
     inputs = find_inputs(patterns)
     check_fields_are_used(inputs.files, fields)
     versions = tuple(map(FileVersion.of, inputs.files))
+    fields = fields.preferring_chats(chat_template is not None)
     loaded = load_tokenizer(tokenizer, texts_of(inputs.files, fields), "--tokenizer")
     loaded = with_chat_template(loaded, chat_template, "--chat-template")
     reader = ChunkReader(inputs.files, fields, loaded)

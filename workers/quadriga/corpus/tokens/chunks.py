@@ -1,6 +1,5 @@
 """Cuts documents into chunks of bounded size that give the same tokens as the whole."""
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -53,9 +52,9 @@ class ChunkReader:
 
     def __init__(self, paths: Sequence[Path], fields: FieldNames, tokenizer: Tokenizer) -> None:
         self._paths, self.tokenizer = paths, tokenizer
-        self._fields = dataclasses.replace(fields, prefers_chats=bool(tokenizer.chat_templates))
+        self._fields = fields.preferring_chats(bool(tokenizer.chat_templates))
         self.layout = layout_of(paths, self._fields)
-        if self.layout == "chats" and layout_of(paths, fields) != "chats":
+        if self.layout == "chats" and layout_of(paths, fields.preferring_chats(False)) != "chats":
             _log.warning(
                 f"{paths[0]}: the records have both a chat and a text, and the chat is read. For "
                 "the text, set args.text_field, or --text-field, to text."

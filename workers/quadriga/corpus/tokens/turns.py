@@ -13,7 +13,6 @@ from quadriga.corpus.readers.decoding import checked_text
 from quadriga.corpus.tokenizers.base import DEFAULT_TEMPLATE, Tokenizer, Tokens
 from quadriga.corpus.tokenizers.chat_template import Message, Range
 from quadriga.corpus.tokens.chat_format import ChatFormat
-from quadriga.corpus.tokens.corpus import digest_of
 from quadriga.wire.errors import InputError
 
 Variables = Mapping[str, Any] | None
@@ -49,10 +48,6 @@ class TurnEncoder:
         """The template's end-of-turn tokens and the tokenizer's end-of-text, where they exist."""
         ids = (*self.turn_ends, self.tokenizer.end_of_text)
         return tuple(dict.fromkeys(id_ for id_ in ids if id_ is not None))
-
-    @property
-    def fingerprint(self) -> str:
-        return digest_of([self.tokenizer.digest, self.tokenizer.template_digest])
 
     def prompt(self, prompt: str | Sequence[Message], variables: Variables = None) -> Tokens:
         """Gives the tokens from which a model goes on: of messages, with the generation prompt."""
