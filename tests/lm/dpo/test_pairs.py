@@ -1,5 +1,8 @@
 """From records to packed microbatches."""
 
+import csv
+import json
+
 import numpy as np
 import pytest
 
@@ -37,6 +40,41 @@ def test_the_forms_of_one_pair_give_the_same_tokens(write, base):
     renamed = dict(zip("abc", PAIR.values(), strict=True))
     fields = {"prompt_field": "a", "chosen_field": "b", "rejected_field": "c"}
     assert fingerprint(renamed, **fields) == fingerprint(PAIR)
+
+
+def test_a_prompt_that_both_texts_repeat_is_there_once(write):
+    def preview(record):
+        return "".join(text for text, _ in build(write([record]), tokenizer="byte").preview())
+
+    pair = PAIR | {"prompt": "Human: a play\n\nAssistant:"}
+    assert preview(implicit(pair) | {"prompt": pair["prompt"]}) == preview(pair)
+    assert "112" in preview({"prompt": "1", "chosen": "12", "rejected": "13"})
+
+
+def test_a_system_turn_counts_wherever_the_record_has_it(write, base):
+    def fingerprint(record):
+        return build(write([record]), pretrained=base).data_fingerprint
+
+    whole = CHAT | {"prompt": [{"role": "system", "content": "one"}, *CHAT["prompt"]]}
+    forms = [
+        CHAT | {"system": "one"},
+        CHAT | {"system": "one", "prompt": PAIR["prompt"]},
+        implicit(CHAT) | {"system": "one"},
+        implicit(whole) | {"prompt": CHAT["prompt"]},
+    ]
+    assert set(map(fingerprint, forms)) == {fingerprint(whole)} != {fingerprint(CHAT)}
+
+
+def test_messages_in_a_csv_file_are_never_taken_for_texts(write, base, tmp_path):
+    def from_csv(record, written):
+        with (tmp_path / "pairs.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([record, map(written, record.values())])
+        return build(tmp_path / "pairs.csv", pretrained=base).data_fingerprint
+
+    expected = build(write([CHAT]), pretrained=base).data_fingerprint
+    assert from_csv(CHAT, json.dumps) == from_csv(implicit(CHAT), json.dumps) == expected
+    with pytest.raises(InputError, match=r"line 2: chosen is .* Make it a JSON list"):
+        from_csv(CHAT, repr)
 
 
 def test_the_preview_marks_both_answers(write, base):

@@ -131,11 +131,9 @@ def encode_pairs(
             file.write(encoded.slots.data)
             digest.update(encoded.slots.data)
             lengths.extend(encoded.lengths)
-            hashes += hashlib.sha256(encoded.slots[: encoded.lengths[0] + 1, 0].tobytes()).digest()[
-                :8
-            ]
-            prompt = encoded.slots[: encoded.lengths[0], 0]
-            common = common[: common_start(common, prompt)] if first else prompt
+            prompt = encoded.slots[: encoded.lengths[0] + 1, 0]
+            hashes += hashlib.sha256(prompt.tobytes()).digest()[:8]
+            common = common[: common_start(common, prompt[:-1])] if first else prompt[:-1]
             shortened, first = shortened + encoded.is_shortened, first or pair
             has_chats = has_chats or any(isinstance(part, list) for part in pair[:3])
         counts = ", ".join(f"{count:,} {why.value}" for why, count in left_out.items())

@@ -1,16 +1,27 @@
 """Reads records of preferences: a prompt, the answer that was chosen and the one rejected."""
 
+import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from quadriga.corpus.readers.chats import ASSISTANT, read_text_or_messages, template_variables
+from quadriga.corpus.readers.chats import (
+    ASSISTANT,
+    messages_chat,
+    read_messages,
+    read_text_or_messages,
+    template_variables,
+)
 from quadriga.corpus.readers.inputs import find_inputs
 from quadriga.corpus.readers.records import blame, read_records
 from quadriga.corpus.tokenizers.chat_template import Message
 from quadriga.wire.errors import InputError
 
 Content = str | list[Message]
+
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SHORTEST_REPEATED_PROMPT = 16
+"""Both answers may begin with a prompt of fewer characters by chance."""
 
 
 class PairFields(NamedTuple):
@@ -57,32 +68,56 @@ def pair_of(fields: Mapping[str, Any], names: PairFields) -> Pair:
     chosen, rejected = content(names.chosen, "chosen"), content(names.rejected, "rejected")
     has_prompt = names.prompt or known.get("prompt") is not None
     prompt = content(names.prompt or "prompt", "prompt") if has_prompt else None
-    variables = template_variables(fields)
-    if not chosen or not rejected:
-        return Pair(prompt, chosen, rejected, variables)
+    # CSV holds lists of messages as JSON text.
+    if _is_written_out(chosen) and _is_written_out(rejected):
+        chosen = read_messages(chosen, names.chosen)
+        rejected = read_messages(rejected, names.rejected)
+    if _is_written_out(prompt):
+        prompt = read_messages(prompt, names.prompt or "prompt")
+    if chosen and rejected:
+        prompt, chosen, rejected = _split(prompt, chosen, rejected, names)
+    if prompt and any(isinstance(part, list) for part in (prompt, chosen)):
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        prompt = messages_chat(turns, "prompt", known).messages  # It adds any `system` field.
+    return Pair(prompt, chosen, rejected, template_variables(fields))
+
+
+def _is_written_out(content: Content | None) -> bool:
+    return isinstance(content, str) and bool(_WRITTEN_MESSAGES.match(content))
+
+
+def _split(
+    prompt: Content | None, chosen: Content, rejected: Content, names: PairFields
+) -> tuple[Content | None, Content, Content]:
+    """Takes the prompt out of answers that begin with it."""
     if isinstance(chosen, str) and isinstance(rejected, str):
         if prompt is None and chosen[0] != rejected[0]:
             raise _no_prompt(names)
-        return Pair(prompt, chosen, rejected, variables)
+        if isinstance(prompt, str) and (length := len(prompt)) >= _SHORTEST_REPEATED_PROMPT:
+            is_repeated = chosen.startswith(prompt) and rejected.startswith(prompt)
+            start = length if is_repeated else 0
+            return prompt, chosen[start:], rejected[start:]
+        return prompt, chosen, rejected
     if isinstance(chosen, str) or isinstance(rejected, str):
         raise InputError(
             f"one of {names.chosen} and {names.rejected} is a text, and the other a list of "
             "messages. Give both the same form."
         )
-    if prompt is None or _repeats(prompt, chosen):
-        pairs = enumerate(zip(chosen, rejected, strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), min(len(chosen), len(rejected)) - 1)
-        if not shared:
-            raise _no_prompt(names)
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    return Pair(prompt, chosen, rejected, variables)
+    if prompt is not None and not _repeats(prompt, chosen):
+        return prompt, chosen, rejected
+    pairs = enumerate(zip(chosen, rejected, strict=False))
+    shared = next((i for i, (a, b) in pairs if a != b), min(len(chosen), len(rejected)) - 1)
+    if not shared:
+        raise _no_prompt(names)
+    return chosen[:shared], chosen[shared:], rejected[shared:]
 
 
 def _repeats(prompt: Content, answer: list[Message]) -> bool:
     """Many data sets have the whole chat in each answer, and its prompt once more beside them."""
     if isinstance(prompt, str) or not prompt:
         return bool(answer[0]["role"] != ASSISTANT)
-    return answer[: len(prompt)] == prompt
+    lacks_system_turn = answer[0]["role"] == "system" != prompt[0]["role"]
+    return answer[lacks_system_turn:][: len(prompt)] == prompt
 
 
 def _no_prompt(names: PairFields) -> InputError:
