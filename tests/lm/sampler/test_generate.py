@@ -184,7 +184,13 @@ def test_a_sharded_model_is_never_gathered(model, sampled, monkeypatch):
         ({"rng": KEYS[:2]}, "or 3: one a prompt"),
         ({"top_p": 0}, "top_p is 0"),
         ({"temperature": float("nan")}, "temperature is nan"),
-        ({"completions": 0}, "completions is 0. Use 1 or more"),
+        ({"completions": 0}, "completions is 0. Use a whole number, 1 or more"),
+        ({"max_new_tokens": None}, "max_new_tokens is None"),
+        ({"max_prompt_tokens": 0}, "max_prompt_tokens is 0"),
+        ({"top_k": 0.9}, "top_k is 0.9. Use a whole number"),
+        ({"top_p": None}, "top_p is None"),
+        ({"stop_tokens": [None]}, r"stop_tokens is \[None\]. Give token ids"),
+        ({"stop_tokens": "12"}, "stop_tokens is '12'"),
     ],
 )
 def test_bad_arguments_are_named(model, changes, message):

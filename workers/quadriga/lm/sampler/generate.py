@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+import numbers
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from typing import Any
 
 import jax
@@ -44,7 +45,7 @@ def generate(
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
-    stop_tokens: Collection[int] = (),
+    stop_tokens: int | Collection[int] = (),
     vocabulary_size: int | None = None,
     max_prompt_tokens: int | None = None,
     batch_size: int | None = None,
@@ -64,7 +65,7 @@ def generate(
         temperature: Divides the logits. 0 takes the likeliest token, and needs no `rng`.
         top_k: Draws among this many of the likeliest tokens. 0 keeps all.
         top_p: Then draws among the fewest likeliest that hold this much probability.
-        stop_tokens: The ids that end a completion.
+        stop_tokens: The id, or the ids, that end a completion.
         vocabulary_size: The tokenizer's, if the model's is padded. No higher id is drawn.
         max_prompt_tokens: Pads all prompts to this length, so that it compiles only once.
             Default: the smallest of 128, 512, 2,048 and so on that fits.
@@ -79,11 +80,18 @@ def generate(
         raise InputError(f"generate takes a model of `task: lm`, not a {type(model).__name__}.")
     job, config, devices = job_arithmetic(), model.config, ModelDevices.of(model)
     deterministic = job.deterministic if deterministic is None else deterministic
-    _check_at_least(1, max_new_tokens=max_new_tokens, completions=completions)
-    _check_at_least(1, vocabulary_size=vocabulary_size, batch_size=batch_size)
-    _check_at_least(0, temperature=temperature, top_k=top_k)
-    if not 0 < top_p <= 1:
-        raise InputError(f"top_p is {top_p}. Use a number above 0, up to 1.")
+    _check_counts(1, max_new_tokens=max_new_tokens, completions=completions)
+    _check_counts(0, top_k=top_k)
+    optional = {
+        "vocabulary_size": vocabulary_size,
+        "max_prompt_tokens": max_prompt_tokens,
+        "batch_size": batch_size,
+    }
+    _check_counts(1, **{name: value for name, value in optional.items() if value is not None})
+    if not (_is_number(temperature) and 0 <= temperature < math.inf):
+        raise InputError(f"temperature is {temperature!r}. Use 0 or more.")
+    if not (_is_number(top_p) and 0 < top_p <= 1):
+        raise InputError(f"top_p is {top_p!r}. Use a number above 0, up to 1.")
     if precision not in (None, "float32", "bfloat16"):
         raise InputError(f"precision is {precision!r}. Use float32 or bfloat16.")
     limit = min(config.max_cached_positions, max_prompt_tokens or config.max_cached_positions)
@@ -94,7 +102,7 @@ def generate(
         completions,
         temperature == 0,
         top_k,
-        tuple(sorted(map(int, stop_tokens))),
+        _stop_ids(stop_tokens),
         vocabulary_size or config.vocabulary_size,
         devices.platform,
         on_tokens,
@@ -120,10 +128,21 @@ def generate(
     return Completions(*results)
 
 
-def _check_at_least(least: int, **values: float | None) -> None:
+def _check_counts(least: int, **values: Any) -> None:
     for name, value in values.items():
-        if value is not None and not least <= value < math.inf:
-            raise InputError(f"{name} is {value}. Use {least} or more.")
+        if not isinstance(value, numbers.Integral) or int(value) < least:
+            raise InputError(f"{name} is {value!r}. Use a whole number, {least} or more.")
+
+
+def _is_number(value: Any) -> bool:
+    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuf"
+
+
+def _stop_ids(given: Any) -> tuple[int, ...]:
+    ids = np.ravel(list(given) if isinstance(given, Set) else given)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise InputError(f"stop_tokens is {given!r}. Give token ids.")
+    return tuple(np.unique(ids).tolist())
 
 
 def _checked(prompt: Any, index: int, limit: int, vocabulary_size: int) -> np.ndarray:
