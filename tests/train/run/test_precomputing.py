@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from quadriga.train import Collect, Mixture, Precomputed, Task, TaskError
+from quadriga.train.checkpoints.continuity import same_training
 from quadriga.train.run import precomputing
 from quadriga.train.run.fit_result import Recorder
 from quadriga.train.step.evaluation import Evaluator
@@ -102,6 +103,20 @@ def test_forks_keep_the_first_weights_through_other_seeds_and_data(tmp_path):
     drawn = train(task(weights=None), steps=1, checkpoints=tmp_path / "drawn", seed=1)
     fork = train(task(weights=None), steps=3, fork_from=tmp_path / "drawn", seed=2)
     assert_began_at(fork, drawn.metrics["began_at"])
+
+
+@pytest.mark.slow
+def test_the_first_weights_are_found_after_all_jobs_have_moved(tmp_path, monkeypatch):
+    """As after a move of the coordinator's home, which also rewrites each `init_from`."""
+    old, new = tmp_path / "old", tmp_path / "new"
+    train(offset_task({"x": np.ones(8)}), steps=2, checkpoints=old / "tuned")
+    train(task(), steps=1, checkpoints=old / "job", init_from=str(old / "tuned"))
+    train(task(), steps=3, checkpoints=old / "fork", fork_from=old / "tuned")
+    old.rename(new)
+    monkeypatch.setattr(same_training, "check_settings", lambda *_: None)  # Only `fit` asks it.
+    moved = train(task(), steps=3, checkpoints=new / "job", init_from=str(new / "tuned"))
+    assert_began_at(moved, 0.8)
+    assert_began_at(train(task(), steps=5, checkpoints=new / "fork"), 0.8)
 
 
 @pytest.mark.slow

@@ -195,10 +195,9 @@ class Preparation:
         if restored:
             if precomputes(plan) and (recorded := restored.stored.manifest.first_model):
                 # Before the state is loaded, so that the devices never hold both models.
-                first = known = FirstModel(**recorded)
-                work.run(
-                    known, lambda: first_model.remade(known, plan, initial, trainer.mesh, gang)
-                )
+                first = FirstModel(**recorded)
+                made_of = first, plan, initial, trainer.mesh, gang, attempt.location
+                work.run(first, lambda: first_model.remade(*made_of))
             self._load(trainer, restored, takes_over)
             checkpoint, given = restored.stored.folder.url, set(trainer.state.model)
         else:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from quadriga.train.checkpoints.continuity.metadata import first_weights
+from quadriga.train.checkpoints.format import MANIFEST
 from quadriga.train.checkpoints.resuming import reading
 from quadriga.train.core.gang import Gang
 from quadriga.train.models.layout import Leaves
@@ -48,10 +49,20 @@ def describe(leaves: Leaves, given: Collection[str], checkpoint: str, spec: JobS
 
 
 def remade(
-    first: FirstModel, plan: Plan, initial: InitialModel, mesh: DeviceMesh, gang: Gang
+    first: FirstModel,
+    plan: Plan,
+    initial: InitialModel,
+    mesh: DeviceMesh,
+    gang: Gang,
+    root: Folder | None,
 ) -> Leaves:
-    """Puts those weights on the devices, or raises InputError if they are gone or have changed."""
+    """Puts those weights on the devices, or raises InputError if they are gone or have changed.
+
+    `root` is the job's own folder.
+    """
     task, url = plan.task, first.checkpoint
+    if url:
+        url = gang.first_text(_whereabouts(url, plan.spec.init_from, root))
     if first.seed != plan.spec.seed:
         initial = traced_model(task, first.seed) or computed_model(task, first.seed)
     with reading(Folder.at(url)) if url else contextlib.nullcontext():
@@ -63,6 +74,20 @@ def remade(
     if now.checksum != first.checksum or not is_close:
         raise InputError(f"{url or 'The task'} now gives other weights.")
     return leaves
+
+
+def _whereabouts(url: str, init_from: str | None, root: Folder | None) -> str:
+    """Follows a checkpoint that has moved with its job, or with `init_from`.
+
+    The checksum then tells whether it is the same one.
+    """
+    was, source = Folder.at(url), Folder.at(init_from) if init_from else None
+    within = [folder / was.name for folder in (source, root) if folder]
+    for folder in filter(None, (was, *within, source)):
+        with contextlib.suppress(OSError):
+            if MANIFEST in folder.names():
+                return folder.url
+    return url
 
 
 @jax.jit
