@@ -71,7 +71,7 @@ class Transformer(nnx.Module):
         return self.head.kernel[...].astype(compute_dtype())
 
     def embed_tokens(self, tokens: jax.Array, positions: Any) -> jax.Array:
-        x = jnp.float32(lookup(self.embed.embedding[...], tokens))
+        x: jax.Array = jnp.float32(lookup(self.embed.embedding[...], tokens))
         if self.config.features.scales_embedding:
             x *= math.sqrt(self.config.width)
         if not self.config.features.rotary_positions:
