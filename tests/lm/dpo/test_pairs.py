@@ -77,6 +77,13 @@ def test_messages_in_a_csv_file_are_never_taken_for_texts(write, base, tmp_path)
         from_csv(CHAT, repr)
 
 
+def test_a_stored_reference_serves_only_a_model_that_computes_the_same(write):
+    def fingerprint(**args):
+        return build(write([PAIR]), tokenizer="byte", **args).train_data.fingerprint
+
+    assert fingerprint(dropout=0.1, remat=True) == fingerprint() != fingerprint(rope_theta=100.0)
+
+
 def test_the_preview_marks_both_answers(write, base):
     parts = build(write([CHAT]), pretrained=base).preview()
     assert [text for text, counts in parts if counts] == ["for two<|end|>\n", "at one<|end|>\n"]

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated
 
 from quadriga.corpus.tokens.turns import TurnEncoder
@@ -11,6 +11,7 @@ from quadriga.lm.dpo.encoding import mark
 from quadriga.lm.dpo.loss import LossName, PreferenceLoss
 from quadriga.lm.dpo.pairs import REFERENCE, Pairs, encode_pairs, row_lengths
 from quadriga.lm.dpo.records import Pair, PairFields, read_pairs, texts_of
+from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.setup import ModelArgs, set_up, takes_model_args
 from quadriga.train import Precomputed, Task
 from quadriga.wire.errors import InputError
@@ -18,6 +19,8 @@ from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.schema import Bounds
 
 MOST_HELD_OUT = 512
+_TRAINING_SETTINGS = ("context", "dropout", "remat", "scan")
+"""These do not change what a model computes for a text in evaluation."""
 
 
 @dataclass(frozen=True)
@@ -80,13 +83,19 @@ def build(
     stops = list(encoder.stop_tokens) if train.has_chats else setup.tokenizer.end_of_text
     return setup.stopping_at(stops).task(
         loss=PreferenceLoss(args.loss, args.beta, longest_text),
-        train_data=Precomputed(train, REFERENCE, train.fingerprint),
-        eval_data=Precomputed(held_out, REFERENCE, held_out.fingerprint) if held_out else None,
+        train_data=_with_reference(train, setup.config),
+        eval_data=_with_reference(held_out, setup.config) if held_out else None,
         lengths=row_lengths(train.usual_sizes, longest_pair),
         read_threads=1,
         data_fingerprint=train.fingerprint,
         preview=functools.partial(_preview, train.first, encoder),
     )
+
+
+def _with_reference(pairs: Pairs, config: TransformerConfig) -> Precomputed:
+    """The same weights give other log-probabilities under another `rope_theta`, for example."""
+    settings = {n: value for n, value in asdict(config).items() if n not in _TRAINING_SETTINGS}
+    return Precomputed(pairs, REFERENCE, f"{pairs.fingerprint} {settings}")
 
 
 def _preview(pair: Pair, encoder: TurnEncoder) -> list[tuple[str, bool]]:
