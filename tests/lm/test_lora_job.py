@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from quadriga.corpus.tokenizers.choice import tokenizer_from_metadata
-from quadriga.lm import build
+from quadriga.lm import build, generate
 from quadriga.lm.hf.base import Base, identify
 from quadriga.lm.model.lora import is_adapter
 from quadriga.lm.tools.evaluate import evaluate
@@ -68,6 +68,20 @@ def test_a_checkpoint_holds_only_adapters_and_still_gives_the_model(trained, bas
         for own in (leaves, named_leaves(model, "")):
             types = {(is_adapter(name), leaf.dtype.name) for name, leaf in own.items()}
             assert types == {(True, "float32"), (False, "bfloat16")}
+
+
+@pytest.mark.slow
+def test_on_eval_gets_the_base_as_it_is_stored_and_samples_from_it(base, rhyme):
+    def on_eval(model):
+        leaves = named_leaves(model, "").items()
+        types = {(is_adapter(name), leaf.dtype.name) for name, leaf in leaves}
+        assert types == {(True, "float32"), (False, "bfloat16")}
+        token = generate(model, TOKENS[:1, :4], max_new_tokens=1, temperature=0).tokens.item()
+        return {"is_likeliest": token == our_logits(model, TOKENS)[0, 3].argmax()}
+
+    task = build(rhyme, pretrained=base, lora=LORA)
+    result = train(dataclasses.replace(task, eval_data=None, on_eval=on_eval), ema=0.5)
+    assert result.metrics["eval/is_likeliest"] == 1
 
 
 def test_the_merged_export_gives_the_logits_of_the_adapted_model(trained, base, tmp_path):

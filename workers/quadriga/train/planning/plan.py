@@ -65,6 +65,14 @@ class Plan:
         return sum(math.prod(self.parallel.partitions[name].shape) for name in self.model.trained)
 
     @property
+    def returned_layout(self) -> ModelLayout:
+        """That of the model which `on_eval` and `fit`'s caller get.
+
+        A built-in task's model casts its weights as it uses them, so none of them is widened.
+        """
+        return self.model.layout.with_frozen(()) if self.task.weights_dtype else self.model.layout
+
+    @property
     def examples(self) -> int:
         """How many examples the job has taken by its last step."""
         return self.data.train.origin.examples_by(self.spec.steps, self.spec.batch_size)

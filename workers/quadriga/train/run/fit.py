@@ -96,8 +96,7 @@ def _resulting_model(trainer: Trainer, best_checkpoint: str | None) -> Any:
             check_task(trainer.plan.task, manifest)
         saved = open_weights(best_checkpoint, ema=manifest.job["ema"] is not None)
         best = whole_model(trainer.plan, manifest, saved, trainer.placement.shapes.model)
-    layout = trainer.plan.model.layout
-    layout = layout.with_frozen(()) if trainer.plan.task.weights_dtype else layout  # Not widened.
+    layout = trainer.plan.returned_layout
     return layout.assemble(trainer.model(best), init_key(spec.seed), train=False)
 
 

@@ -38,7 +38,7 @@ def call_on_eval(plan: Plan, leaves: Leaves, step: int, found: Measured) -> Eval
     # The key leaves out the step, so that samples from different steps can be compared.
     rng, model_rng = jax.random.split(stream_key(plan.spec.seed, KeyStream.ON_EVAL))
     arguments = {
-        "model": plan.model.layout.assemble(leaves, model_rng, train=False) if leaves else None,
+        "model": plan.returned_layout.assemble(leaves, model_rng, train=False) if leaves else None,
         "step": step,
         "rng": rng,
         "metrics": _Metrics(found.values),

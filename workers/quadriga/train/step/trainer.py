@@ -148,9 +148,13 @@ class Trainer:
         )
 
     def copy_of_eval_model(self, *, keep: bool = True) -> Leaves:
-        """The weights that are evaluated, whole and in `init`'s types. Every host must call it."""
-        dtypes = self.plan.model.layout.dtypes
-        return local_copy(self.state.eval_model, self.mesh, dtypes, keep=keep)
+        """The weights that are evaluated, whole and in `init`'s types. Every host must call it.
+
+        A built-in task's frozen weights keep the type that they are stored in.
+        """
+        plan, leaves = self.plan, self.state.eval_model
+        kept = {name: leaves[name].dtype for name in plan.model.frozen if plan.task.weights_dtype}
+        return local_copy(leaves, self.mesh, plan.model.layout.dtypes | kept, keep=keep)
 
     def lower_ahead(self) -> Any:
         """Lowers the step from shapes alone, before there is a state."""
