@@ -113,7 +113,8 @@ def test_pairs_that_teach_nothing_or_lose_their_end_are_counted(write, caplog):
     ("record", "message"),
     [
         ({"prompt": "a", "chosen": "b"}, "with no 'rejected'. .* args.rejected_field"),
-        ({"question": "a", "chosen": "b", "rejected": "c"}, "do not begin with the same prompt"),
+        ({"task": "a", "chosen": " b", "rejected": " c"}, "do not begin with the same prompt"),
+        ({"Question": "2+2", "chosen": "is 4", "rejected": "is 5"}, "prompt_field to question"),
         ({"chosen": CHAT["chosen"], "rejected": CHAT["rejected"]}, "do not begin with the same"),
         (PAIR | {"chosen": 1}, "chosen is 1. Make it a text"),
         (PAIR | {"chosen": CHAT["chosen"]}, "Give both the same form"),

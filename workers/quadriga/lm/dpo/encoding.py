@@ -7,7 +7,7 @@ import numpy as np
 
 from quadriga.corpus.readers.chats import ASSISTANT
 from quadriga.corpus.tokens.turns import Marked, TurnEncoder
-from quadriga.lm.dpo.records import Content, Pair
+from quadriga.lm.dpo.records import Content, Pair, is_blank
 
 NO_TARGET = -1
 
@@ -29,7 +29,7 @@ class Encoded(NamedTuple):
 
 
 def encode(pair: Pair, encoder: TurnEncoder, context: int) -> Encoded | LeftOut:
-    if not all(x.strip() if isinstance(x, str) else x for x in (pair.chosen, pair.rejected)):
+    if is_blank(pair.chosen) or is_blank(pair.rejected):
         return LeftOut.BLANK
     whole = mark(pair, encoder)
     if np.array_equal(whole[0].ids, whole[1].ids):

@@ -20,6 +20,7 @@ from quadriga.wire.errors import InputError
 Content = str | list[Message]
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_LIKELY_PROMPTS = ("question", "instruction", "input", "query")
 _SHORTEST_REPEATED_PROMPT = 16
 """Both answers may begin with a prompt of fewer characters by chance."""
 
@@ -74,12 +75,28 @@ def pair_of(fields: Mapping[str, Any], names: PairFields) -> Pair:
         rejected = read_messages(rejected, names.rejected)
     if _is_written_out(prompt):
         prompt = read_messages(prompt, names.prompt or "prompt")
-    if chosen and rejected:
+    if prompt is None and isinstance(chosen, str) and not is_blank(chosen):
+        _check_no_prompt_is_missed(known, chosen)
+    if not (is_blank(chosen) or is_blank(rejected)):
         prompt, chosen, rejected = _split(prompt, chosen, rejected, names)
     if prompt and any(isinstance(part, list) for part in (prompt, chosen)):
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         prompt = messages_chat(turns, "prompt", known).messages  # It adds any `system` field.
     return Pair(prompt, chosen, rejected, template_variables(fields))
+
+
+def is_blank(answer: Content) -> bool:
+    return not (answer.strip() if isinstance(answer, str) else answer)
+
+
+def _check_no_prompt_is_missed(fields: Mapping[str, Any], answer: str) -> None:
+    """Answers may begin alike, as with "The answer is", and yet not hold their prompt."""
+    for name in _LIKELY_PROMPTS:
+        if isinstance(text := fields.get(name), str) and text.strip() not in answer:
+            raise InputError(
+                f"it has no prompt, and its answers do not hold its {name}. If that is the "
+                f"prompt, set args.prompt_field to {name}. If not, remove the field."
+            )
 
 
 def _is_written_out(content: Content | None) -> bool:
@@ -91,7 +108,7 @@ def _split(
 ) -> tuple[Content | None, Content, Content]:
     """Takes the prompt out of answers that begin with it."""
     if isinstance(chosen, str) and isinstance(rejected, str):
-        if prompt is None and chosen[0] != rejected[0]:
+        if prompt is None and chosen.lstrip()[:1] != rejected.lstrip()[:1]:
             raise _no_prompt(names)
         if isinstance(prompt, str) and (length := len(prompt)) >= _SHORTEST_REPEATED_PROMPT:
             is_repeated = chosen.startswith(prompt) and rejected.startswith(prompt)
