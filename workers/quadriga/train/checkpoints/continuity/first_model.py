@@ -54,7 +54,7 @@ def remade(
     initial: InitialModel,
     mesh: DeviceMesh,
     gang: Gang,
-    root: Folder | None,
+    root: Folder | None = None,
 ) -> Leaves:
     """Puts those weights on the devices, or raises InputError if they are gone or have changed.
 
