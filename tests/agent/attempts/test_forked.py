@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -70,7 +72,7 @@ def test_forked_trainers_log_and_end_as_others_do_and_none_outlives_the_agent(
 def test_a_trainer_survives_the_server_and_an_upgrade_reaches_the_next_job(
     coordinator, used_agent, tmp_path
 ):
-    used_agent()
+    agent = used_agent()
     survivor = coordinator.assign(f"{TELLS}wait_for('{tmp_path}/go'); os._exit(3)", devices=[1])
     assert is_forked(survivor)
     os.kill(survivor.told("imported_by"), signal.SIGKILL)
@@ -81,6 +83,7 @@ def test_a_trainer_survives_the_server_and_an_upgrade_reaches_the_next_job(
         return trainer
 
     wait_until(lambda: is_forked(next_job()), "another server")
+    wait_until(lambda: "fork server was killed by SIGKILL" in agent.stderr, "the agent to say so")
     (tmp_path / "site/library.py").write_text(LIBRARY + "VERSION = 2")
     assert next_job().told("version") == 2
     (tmp_path / "go").touch()
@@ -100,3 +103,40 @@ def test_each_fork_draws_its_own_random_numbers(coordinator, used_agent):
     first, second = coordinator.assign(draws), coordinator.assign(draws, devices=[1])
     assert is_forked(first) and is_forked(second)
     assert first.told("drawn") != second.told("drawn")
+
+
+def test_a_trainer_saves_when_every_process_gets_sigterm(coordinator, used_agent):
+    """As Slurm sends it, and systemd by default."""
+    agent = used_agent()
+    saves_late = """
+def save(*_):
+    tell(is_saving=True); wait_for(go); save_and_leave()
+signal.signal(signal.SIGTERM, save)
+go = os.path.abspath('go'); tell(go=go); hang()
+"""
+    trainer = coordinator.assign(TELLS + saves_late)
+    go = Path(trainer.told("go"))
+    assert is_forked(trainer)
+    root = psutil.Process(agent.process.pid)
+    for process in [*root.children(recursive=True), root]:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    wait_until(lambda: coordinator.requests[-1].draining, "the agent to drain")
+    with suppress(FileNotFoundError):
+        go.touch()
+    assert trainer.outcome() == "STOPPED" and trainer.of_kind("saved")
+
+
+def test_a_stop_does_not_wait_for_a_server_that_hangs(coordinator, used_agent, tmp_path):
+    hangs, asked = tmp_path / "hangs", tmp_path / "asked"
+    used_agent(f"""
+import signal, sys, time
+if '--fork-server' in sys.argv:
+    signal.signal(signal.SIGCONT, lambda *_: open('{asked}', 'w'))
+    open('{hangs}', 'w'); time.sleep(600)
+""")
+    wait_until(hangs.exists, "the server to hang")
+    trainer = coordinator.assign("")
+    wait_until(asked.exists, "the agent to ask for a trainer")
+    coordinator.withdraw(trainer)
+    assert trainer.detail() == "Stopped before it started."

@@ -4,11 +4,11 @@ import asyncio
 import errno
 import logging
 import tempfile
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from quadriga.agent.attempts.actions import AttemptKey, AttemptState, Stage
 from quadriga.agent.attempts.bundles import BundleCache
@@ -22,6 +22,7 @@ from quadriga.agent.host.devices import Devices
 from quadriga.agent.host.disk import mentions_no_room
 from quadriga.agent.host.eviction import trim_compile_cache
 from quadriga.agent.host.health import HostHealth
+from quadriga.agent.processes.spawner import TrainerProcess
 from quadriga.agent.settings import Settings
 from quadriga.v1 import trainer_pb2 as pb
 from quadriga.v1.job_pb2 import (
@@ -229,17 +230,12 @@ class Attempt:
         return self._folder.name
 
     async def _launch(self, launch: pb.Launch) -> Supervisor:
-        import_env = launch.env if launch.assignment.spec.env else {}
         try:
-            process = await self._worker.spare.take(import_env, self._job_started)
+            process = await self._take_trainer(launch.env if launch.assignment.spec.env else {})
         except OSError as error:
             if error.errno == errno.E2BIG:
                 raise InputError("env is too large for a process. Move it to a file.") from None
             raise
-        if self._stopped.is_set():  # While it waited for the fork server's imports.
-            process.kill()
-            await process.dismiss()
-            raise _StoppedEarlyError
         if launch.assignment.HasField("checkpoint") and launch.assignment.gang_size <= 1:
             # A restart compiles nothing, so it leaves cores idle for the next spare's imports.
             # A gang waits longer, since one host that is short of cores holds up all the others.
@@ -248,8 +244,19 @@ class Attempt:
         log.info("Started %s on devices %s as process %d", self.key, devices, process.pid)
         return Supervisor(process, launch, self.recorder, self._job_started)
 
-    async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
-        working = asyncio.create_task(work)
+    async def _take_trainer(self, import_env: Mapping[str, str]) -> TrainerProcess:
+        """A stop does not wait for the fork server, whose imports may be slow or hang."""
+        taking = asyncio.create_task(self._worker.spare.take(import_env, self._job_started))
+        try:
+            return await self._unless_stopped(taking)
+        except _StoppedEarlyError:
+            if taking.done():
+                taking.result().kill()
+                await taking.result().dismiss()
+            raise
+
+    async def _unless_stopped(self, work: Awaitable[T]) -> T:
+        working = asyncio.ensure_future(work)
         stopped = asyncio.create_task(self._stopped.wait())
         await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
         stopped.cancel()

@@ -49,11 +49,14 @@ def serve(descriptor: int, imports_began_ns: int) -> int:
 def _start_trainer(mark: bytes, job: int, output: int, report: int) -> int:
     """Each trainer has a parent of its own to wait for it, so it survives the server."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # If a SIGTERM to every process ended this parent, the agent would kill a trainer that saves.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     if pid := os.fork():
         os.close(job)
         os.close(output)
         _report_end(pid, report)
     os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _replace_mark(mark)
     os.dup2(output, sys.stdout.fileno())
     os.dup2(output, sys.stderr.fileno())

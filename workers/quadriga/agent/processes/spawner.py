@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
@@ -158,11 +158,11 @@ class Spawner:
         if not (server := self._fork_server):
             return None
         mark, (link, theirs) = self._new_mark(), socket.socketpair()
-        with theirs:
-            child = await server.fork(mark, theirs)
-        if not child:
-            link.close()
-            return None
+        with theirs, ExitStack() as unless_forked:
+            unless_forked.enter_context(link)
+            if not (child := await server.fork(mark, theirs)):
+                return None
+            unless_forked.pop_all()
         return self._guarded(TrainerProcess(child, link, mark, self._started_after, server.printed))
 
     async def serve_forks(self) -> None:
@@ -173,9 +173,11 @@ class Spawner:
             server = ForkServer(self._command, {**self._env, MARK_VARIABLE: self._new_mark()})
 
             def note_end(ended: asyncio.Future[int]) -> None:
-                if ended.result() == CANNOT_FORK:
+                if (status := ended.result()) == CANNOT_FORK:
                     log.info("A library starts a thread when imported, so no trainer is forked")
                     self._can_fork = False
+                elif status:
+                    log.warning("The fork server %s", describe_exit(status))
                 server.retire()
 
             _in_own_thread(server.process.wait).add_done_callback(note_end)
