@@ -1,6 +1,6 @@
 """A library that raises as it is imported, in the place of the real one."""
 
-import os
+from tests.support.python_path import importing_from
 
 ERROR = "AttributeError: no attribute 'Box' here"
 
@@ -9,4 +9,4 @@ def shadow(folder, library, source="raise AttributeError(\"no attribute 'Box'\\n
     """The environment in which `import LIBRARY` runs `source`."""
     folder.mkdir(exist_ok=True)
     (folder / f"{library}.py").write_text(source)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+    return importing_from(folder)

@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from quadriga.client import StateError
 from quadriga.train import load_model
+from tests.support.python_path import importing_from
 from tests.support.service.cluster import Cluster
 from tests.support.training.small_tasks import examples, mlp_errors, mlp_task
 from tests.support.waiting import wait_until
@@ -74,7 +75,7 @@ KEYS = {
 def pair(tmp_path_factory, compile_cache, pytestconfig):
     with Cluster(tmp_path_factory.mktemp("pair")) as cluster:
         for host in "ab":
-            env = {"PYTHONPATH": str(pytestconfig.rootpath)}
+            env = importing_from(pytestconfig.rootpath)
             cluster.start_worker(host, "--compile-cache", compile_cache, env=env)
         wait_until(lambda: len(cluster.client.workers()) == 2, "both workers")
         yield cluster

@@ -8,6 +8,7 @@ import pytest
 from quadriga.lm import build
 from quadriga.train import fit, load_model, load_params
 from tests.support.lora_base import save_base
+from tests.support.python_path import importing_from
 from tests.support.service.cluster import Cluster
 from tests.support.training import ragged_task, reference, sampling_task
 from tests.support.training.small_tasks import examples, mlp_params, mlp_reference_loss
@@ -19,6 +20,7 @@ TASK_FILE = """
 import jax.numpy as jnp
 import os
 import jax
+import numpy as np
 from quadriga.train.core import gang
 from tests.support.training import ragged_task
 from tests.support.training.small_tasks import examples, mlp_params, mlp_task
@@ -48,6 +50,16 @@ def ragged():
 def mixed():
     return ragged_task.build_mixed()
 
+def precomputed():
+    from quadriga.train import Collect, Precomputed, Task
+
+    def loss(w, batch):
+        y = batch["x"] @ w
+        return ((y - batch["first"] - 1) ** 2).mean(), {"first": Collect(y)}
+
+    data = Precomputed({"x": np.eye(10, dtype="f"), "first": np.zeros(10, "f")}, "first", "")
+    return Task(init=lambda rng: jnp.arange(10.0), loss=loss, train_data=data)
+
 def wide():
     return mlp_task(
         init=lambda rng: jnp.zeros((2048, 2048)),
@@ -74,7 +86,7 @@ def run(tmp_path_factory, compile_cache, pytestconfig):
     (folder / "task.py").write_text(TASK_FILE)
     with Cluster(tmp_path_factory.mktemp("pair")) as cluster:
         for host in "ab":
-            env = {"PYTHONPATH": str(pytestconfig.rootpath)}
+            env = importing_from(pytestconfig.rootpath)
             cluster.start_worker(host, "--compile-cache", compile_cache, env=env)
         wait_until(lambda: len(cluster.client.workers()) == 2, "both workers")
 
@@ -132,6 +144,13 @@ def test_ragged_streams_and_arrays_mix_and_fine_tune_as_on_one_device(run):
         expected = [line[name] for line in alone.history]
         assert [line[name] for line in history] == pytest.approx(expected, rel=1e-5)
     assert status.metrics["eval/loss"] == pytest.approx(alone.metrics["eval/loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["pmap", "fsdp"])
+def test_hosts_precompute_alike_when_their_programs_are_in_the_cache(run, strategy):
+    for _ in range(2):
+        _, history = run(task="task.py:precomputed", parallelism=STRATEGIES[strategy], steps=1)
+        assert history[0]["loss"] == pytest.approx(1)
 
 
 def test_lora_on_a_sharded_base_trains_and_saves_as_on_one_device(run, tmp_path):

@@ -190,7 +190,7 @@ class Preparation:
         Returns the checkpoint that `init_from` has led to, and the model that such data is from.
         """
         plan, gang, attempt = trainer.plan, self.gang, self.attempt
-        work = Precomputing(trainer, gang, self.caller, attempt.location, attempt.programs, steps)
+        work = Precomputing(trainer, gang, self.caller, attempt.location, trainer.programs, steps)
         source, first = "", None
         if restored:
             if precomputes(plan) and (recorded := restored.stored.manifest.first_model):

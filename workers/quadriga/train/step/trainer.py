@@ -76,7 +76,7 @@ class Trainer:
         is_tiny = is_tiny_step(plan, devices[0].platform, most_steps)
         self.mesh = mesh = DeviceMesh(plan.parallel, devices, has_remat=has_remat, is_tiny=is_tiny)
         # Across hosts, pmap joins their arrays around its program, which a loaded one would not.
-        self._programs = programs if mesh.jax_mesh.size == len(devices) else None
+        self.programs = programs if mesh.jax_mesh.size == len(devices) else None
         self.placement = Placement(plan.update_rule, mesh, initial.leaves)
         self._initial: InitialModel | None = initial
         constant = set(plan.model.frozen) - plan.model.trace.result.changed.keys()
@@ -104,7 +104,7 @@ class Trainer:
                 plan.model.has_collectives,
                 name,
                 collects=collects,
-                programs=self._programs,
+                programs=self.programs,
             )
             for name, data in plan.data.eval_sets.items()
         }
@@ -234,7 +234,7 @@ class Trainer:
         lack the caller's JAX settings, and on a GPU the transfers would disturb autotuning.
         """
         has_known_inputs = self.most_steps == 1 and not self.plan.data.train.padding
-        return bool(self._programs) and self._is_on_cpu and has_known_inputs
+        return bool(self.programs) and self._is_on_cpu and has_known_inputs
 
     def _compile_ahead(self) -> None:
         """Returns once the step is lowered, since that needs the GIL and compiling does not."""
@@ -279,9 +279,9 @@ class Trainer:
             return lowered
 
         needed = None
-        if self._programs:
+        if self.programs:
             made_of = step_fingerprint(self.plan, self.mesh, self.placement.shapes, length)
-            self._loaded[length], needed = self._programs.step(length, lower, arguments, made_of)
+            self._loaded[length], needed = self.programs.step(length, lower, arguments, made_of)
         if self._is_on_cpu:
             needed = needed or footprint_of(lower().compile()).total
             require_fits_in_memory(needed, self.mesh.devices)
