@@ -102,7 +102,7 @@ def explain(
     precomputing = Precomputing(trainer, gang, Observer(), location, None, steps, saves=False)
     if recorded := nearest[0].first_model if nearest else {}:
         first = FirstModel(**recorded)
-        precomputing.run(first, lambda: remade(first, plan, initial, trainer.mesh, gang))
+        precomputing.run(first, lambda: remade(first, plan, initial, trainer.mesh, gang, location))
     if nearest:
         manifest, saved = nearest
         given = metadata.whole_model(plan, manifest, saved["model"], initial.leaves)
