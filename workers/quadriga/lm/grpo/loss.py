@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from quadriga.lm.grpo.deviation import Deviation
 from quadriga.lm.grpo.reference import WithReference
 from quadriga.lm.model.cross_entropy import cross_entropy, token_log_probs
 from quadriga.lm.model.shared_prompts import SharedPrompts
@@ -14,18 +14,6 @@ from quadriga.lm.model.transformer import Transformer
 from quadriga.train import Mean, Metric
 
 Batch = Mapping[str, jax.Array]
-
-
-class Deviation(Metric):
-    """The sample standard deviation of the values that are counted."""
-
-    def __init__(self, values: jax.Array, is_counted: jax.Array) -> None:
-        self.parts = tuple(jnp.sum(values**power, where=is_counted) for power in range(3))
-
-    def compute(self) -> Any:
-        count, total, squares = self.parts
-        scatter = squares - total**2 / (count + (count == 0))
-        return (abs(scatter) * (scatter > 0) / (count - 1 + 2 * (count < 2))) ** 0.5
 
 
 @dataclass(frozen=True)
