@@ -126,13 +126,15 @@ def test_devices_with_unequal_shares_give_each_example_its_own_value(strategy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", [2, 4])
-def test_explain_replays_a_step_with_the_values(tmp_path, step):
+@pytest.mark.parametrize(("step", "is_lost"), [(2, False), (4, False), (4, True)])
+def test_explain_replays_a_step_with_the_values(tmp_path, step, is_lost):
     def pulled(params, x, first):
         return (params["w"] * first / x).mean(), {"first": Collect(params["w"] * x)}
 
     keys = {"steps": 4, "checkpoint": {"every": 2, "keep": 2}}
     result = train(task(loss=pulled), checkpoints=tmp_path, **keys)
+    if is_lost:
+        shutil.rmtree(tmp_path / "precomputed")
     spec = parse_spec({"task": "task.py:build"} | job(**keys))
     report = explain(task(loss=pulled), spec, step, Folder.at(tmp_path), 8, jax.devices()[:1])
     assert report["loss"] == pytest.approx(column(result, "loss")[step])
