@@ -1,8 +1,10 @@
 import math
 
+import jax
 import numpy as np
 import pytest
 
+from quadriga.lm.grpo.deviation import Deviation
 from quadriga.lm.grpo.groups import advantages, total_rewards
 from quadriga.lm.grpo.prompts import Prompt
 from quadriga.lm.grpo.rewards import Completion, Rewards, load_rewards
@@ -96,6 +98,29 @@ def test_a_completion_without_any_reward_has_no_part_in_its_group():
     np.testing.assert_allclose(advantages(rewards), np.array([-1, 0, 1]) / (2**0.5 + 1e-4))
     for flat in ([0.1, 0.1, 0.1], [np.nan, 5], [np.nan, np.nan]):
         assert not advantages(np.array(flat)).any()
+
+
+@pytest.mark.parametrize(
+    "rewards",
+    [
+        np.arange(48) % 7 + np.arange(48) // 8,
+        1000.1 + 0.01 * (np.arange(48) % 2),
+        np.full(48, 0.7),
+    ],
+)
+def test_the_deviation_of_rewards_is_not_lost_to_their_size(rewards):
+    rewards, is_counted = np.float32(rewards).reshape(6, 8), np.ones((6, 8), bool)
+    is_counted[0], is_counted[1, :2] = False, False
+    halves = map(jax.jit(Deviation), np.split(rewards, 2), np.split(is_counted, 2))
+    wanted = np.float64(rewards[is_counted]).std(ddof=1)
+    assert Deviation.merge(*halves).compute() == pytest.approx(wanted, rel=1e-5, abs=1e-12)
+
+
+def test_a_field_that_the_samples_would_hide_is_pointed_out(caplog):
+    Rewards({}, ["completion", "answer"])
+    assert not caplog.text
+    Rewards({}, ["completions"])
+    assert "a field 'completions'" in caplog.text
 
 
 def test_samples_show_each_reward_and_fit_in_a_text_however_long_they_are():

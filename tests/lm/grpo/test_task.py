@@ -1,5 +1,8 @@
 """A GRPO job from its prompts to its history."""
 
+import csv
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -41,7 +44,7 @@ def pretrained(tmp_path_factory):
     ("records", "args", "message"),
     [
         ([{"question": "1+1="}], {}, r"line 1: the fields are 'question'.*args\.prompt_field"),
-        ([*SUMS[:1], {"prompt": 7}], {}, "line 2: .*prompt"),
+        ([*SUMS[:1], {"prompt": 7}], {}, "line 2: prompt is 7. Make it a text, or a list"),
         ([*SUMS[:1], {"prompt": ""}], {}, "line 2: the prompt is empty"),
         ([], {}, "has no records"),
         (SUMS, {"max_new_tokens": 13}, "line 1: this prompt of 4 tokens .* neither does any other"),
@@ -60,6 +63,47 @@ def test_a_mistake_is_named(task_on, records, args, message):
 def test_prompts_that_leave_too_little_room_are_counted(task_on, caplog):
     assert task_on(SUMS, max_new_tokens=12, eval_prompts=0).train_data.size == 10
     assert "line 11: this prompt of 5 tokens" in caplog.text and "30 of 40" in caplog.text
+
+
+def test_messages_in_a_csv_cell_are_a_chat_and_take_the_system_field(tmp_path):
+    chat = [{"role": "user", "content": "1+1="}]
+
+    def read(cell):
+        with (tmp_path / "prompts.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([["prompt", "system"], [cell, "Be brief."]])
+        return prompts.read_prompts([file.name], "prompt")[0].content
+
+    assert read(json.dumps(chat)) == [{"role": "system", "content": "Be brief."}, *chat]
+    assert read("[1, 2] + [3] =") == "[1, 2] + [3] ="
+    with pytest.raises(InputError, match=r"line 2: prompt is .* Make it a JSON list"):
+        read(repr(chat))
+
+
+def test_a_spreadsheets_spaces_and_unnamed_columns_do_not_reach_the_rewards(tmp_path):
+    (path := tmp_path / "prompts.csv").write_text("Prompt ,answer ,\n1+1=,2,\n")
+    assert prompts.read_prompts([str(path)], "prompt")[0][1:] == ("1+1=", {"answer": "2"})
+
+
+def test_an_empty_prompt_is_refused_even_if_the_tokenizer_adds_a_first_token(pretrained, tmp_path):
+    data = grpo_job.save_records(tmp_path / "blank.jsonl", [{"prompt": "", "number": 1}])
+    with pytest.raises(InputError, match="line 1: the prompt is empty"):
+        pretrained(eval_data=data)
+
+
+def test_a_reward_may_ask_for_the_prompt_by_its_own_fields_name(task_on):
+    def reward(question, prompts):
+        return [len(own + text) for own, text in zip(question, prompts, strict=True)]
+
+    task = task_on([{"question": "1+1="}], reward, prompt_field="question")
+    assert task.preview()[-1][0] == "\nreward 8"
+
+
+def test_prompts_that_may_end_with_their_answer_are_pointed_out(tmp_path, caplog):
+    chat = [{"role": "user", "content": "1+1="}, {"role": "assistant", "content": "2"}]
+    records = [{"messages": turns} for turns in (chat[:1], chat, chat + chat[:1])]
+    prompts.read_prompts([grpo_job.save_records(tmp_path / "chats.jsonl", records)], "messages")
+    assert "line 2: this prompt ends with a turn of the assistant" in caplog.text
+    assert "1 of 3" in caplog.text
 
 
 def test_no_copy_of_a_held_out_prompt_is_trained_on():

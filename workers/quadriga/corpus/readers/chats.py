@@ -1,6 +1,7 @@
 """Turns chats as data sets store them into the messages that chat templates take."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
     "human": "user",
 }
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _EXAMPLE = '{"role": "user", "content": "..."}'
 
 
@@ -83,6 +85,11 @@ def alpaca_chat(instruction: object, output: object, fields: Mapping[str, Any]) 
 
 def read_text_or_messages(value: object, name: str) -> str | list[Message]:
     return value if isinstance(value, str) else read_messages(value, name)
+
+
+def is_written_out(value: object) -> bool:
+    """Whether this text spells a list of messages, as a CSV cell does."""
+    return isinstance(value, str) and bool(_WRITTEN_MESSAGES.match(value))
 
 
 def read_messages(value: object, name: str = "messages") -> list[Message]:

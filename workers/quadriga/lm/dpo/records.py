@@ -1,12 +1,12 @@
 """Reads records of preferences: a prompt, the answer that was chosen and the one rejected."""
 
-import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from quadriga.corpus.readers.chats import (
     ASSISTANT,
+    is_written_out,
     messages_chat,
     read_messages,
     read_text_or_messages,
@@ -19,7 +19,6 @@ from quadriga.wire.errors import InputError
 
 Content = str | list[Message]
 
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _LIKELY_PROMPTS = ("question", "instruction", "input", "query")
 _SHORTEST_REPEATED_PROMPT = 16
 """Both answers may begin with a prompt of fewer characters by chance."""
@@ -69,11 +68,10 @@ def pair_of(fields: Mapping[str, Any], names: PairFields) -> Pair:
     chosen, rejected = content(names.chosen, "chosen"), content(names.rejected, "rejected")
     has_prompt = names.prompt or known.get("prompt") is not None
     prompt = content(names.prompt or "prompt", "prompt") if has_prompt else None
-    # CSV holds lists of messages as JSON text.
-    if _is_written_out(chosen) and _is_written_out(rejected):
+    if is_written_out(chosen) and is_written_out(rejected):
         chosen = read_messages(chosen, names.chosen)
         rejected = read_messages(rejected, names.rejected)
-    if _is_written_out(prompt):
+    if is_written_out(prompt):
         prompt = read_messages(prompt, names.prompt or "prompt")
     if prompt is None and isinstance(chosen, str) and not is_blank(chosen):
         _check_no_prompt_is_missed(known, chosen)
@@ -97,10 +95,6 @@ def _check_no_prompt_is_missed(fields: Mapping[str, Any], answer: str) -> None:
                 f"it has no prompt, and its answers do not hold its {name}. If that is the "
                 f"prompt, set args.prompt_field to {name}. If not, remove the field."
             )
-
-
-def _is_written_out(content: Content | None) -> bool:
-    return isinstance(content, str) and bool(_WRITTEN_MESSAGES.match(content))
 
 
 def _split(

@@ -3,16 +3,26 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from quadriga.corpus.readers.chats import Message, read_text_or_messages, template_variables
+from quadriga.corpus.readers.chats import (
+    ASSISTANT,
+    Message,
+    is_written_out,
+    messages_chat,
+    template_variables,
+    text_of,
+)
 from quadriga.corpus.readers.inputs import find_inputs
-from quadriga.corpus.readers.records import read_records
+from quadriga.corpus.readers.records import blame, read_records
 from quadriga.corpus.tokenizers.base import Tokens
 from quadriga.corpus.tokens.corpus import EVAL_SHARE
 from quadriga.corpus.tokens.turns import TurnEncoder
 from quadriga.wire.errors import InputError, listed
+
+DEFAULT_FIELD = "prompt"
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +38,12 @@ class Prompt(NamedTuple):
     def texts(self) -> list[str]:
         if isinstance(self.content, str):
             return [self.content]
-        return [str(message.get("content") or "") for message in self.content]
+        return [text_of(message.get("content")) for message in self.content]
+
+    @property
+    def begins_reply(self) -> bool:
+        turns = [] if isinstance(self.content, str) else self.content
+        return any(last["role"] == ASSISTANT for last in turns[-1:])
 
 
 class Encoded(NamedTuple):
@@ -41,12 +56,31 @@ def read_prompts(paths: Sequence[str], field: str) -> list[Prompt]:
     for record in read_records(find_inputs(paths).files):
         with record.blame():
             name = _name_among(list(record.fields), field)
-            content = read_text_or_messages(record.fields[name], name)
-        others = {key: value for key, value in record.fields.items() if key != name}
+            content = _content(record.fields, name)
+        others = {
+            key.strip(): value for key, value in record.fields.items() if key not in (name, "")
+        }
+        if field != DEFAULT_FIELD:  # A reward may ask for it by the name that the job gives.
+            others[field] = record.fields[name]
         prompts.append(Prompt(record.place, content, others))
     if not prompts:
         raise InputError(f"{listed(paths)} has no records.")
+    if begun := [prompt for prompt in prompts if prompt.begins_reply]:
+        _log.warning(
+            f"{begun[0].place}: this prompt ends with a turn of the assistant, which its "
+            f"completions will continue. Such prompts are {len(begun):,} of {len(prompts):,}. If "
+            "that turn is the answer, move it to a field of its own."
+        )
     return prompts
+
+
+def _content(fields: Mapping[str, Any], name: str) -> str | list[Message]:
+    value = fields[name]
+    if isinstance(value, str) and not is_written_out(value):
+        return value
+    if not isinstance(value, str | list | dict):
+        raise InputError(f"{name} is {reprlib.repr(value)}. Make it a text, or a list of messages.")
+    return messages_chat(value, name, fields).messages
 
 
 def _name_among(names: Sequence[str], wanted: str) -> str:
@@ -62,19 +96,17 @@ def _name_among(names: Sequence[str], wanted: str) -> str:
 def encode(prompts: Iterable[Prompt], encoder: TurnEncoder, vocabulary_size: int) -> list[Encoded]:
     encoded = []
     for prompt in prompts:
-        try:
+        with blame(prompt.place):
             is_text = isinstance(prompt.content, str)
             variables = {} if is_text else template_variables(prompt.fields)
             tokens = encoder.prompt(prompt.content, variables)
-            if not len(tokens):
+            if not (prompt.content and len(tokens)):
                 raise InputError("the prompt is empty. Write one, or remove the record.")
             if tokens.max() >= vocabulary_size:
                 raise InputError(
                     f"the prompt has the token {tokens.max()}, which is outside the model's "
                     f"vocabulary of {vocabulary_size:,}. Use the model's own tokenizer."
                 )
-        except InputError as error:
-            raise InputError(f"{prompt.place}: {error}") from None
         encoded.append(Encoded(prompt, tokens))
     return encoded
 

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 import inspect
+import logging
 import numbers
 import reprlib
 import threading
@@ -21,12 +22,14 @@ from quadriga.wire.errors import InputError, suggest
 
 RewardFunction = Callable[..., Any]
 
-_GIVEN = ("prompts", "completions", "completion_ids")
+_SAMPLED = ("completions", "completion_ids")
 _STATE = "trainer_state"
 _LARGEST = 1e15
 """The step's metrics add up the rewards' squares in float32."""
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
+
+_log = logging.getLogger(__name__)
 
 
 class Completion(NamedTuple):
@@ -41,7 +44,8 @@ def load_rewards(given: object) -> dict[str, RewardFunction]:
     if not items or not all(callable(item) or _is_name(item) for item in items):
         raise InputError(
             f"args.reward is {_BRIEF.repr(given)}. Name a function in a file beside the job file, "
-            "as in rewards.py:is_correct, or give a list of such names."
+            "as in rewards.py:is_correct, or give a list of such names. To use a reward model, "
+            "call it from such a function."
         )
     functions: dict[str, RewardFunction] = {}
     loaded = load_functions([item for item in items if not callable(item)], "reward")
@@ -56,7 +60,12 @@ class Rewards:
     def __init__(self, functions: Mapping[str, RewardFunction], fields: Collection[str]) -> None:
         """`fields` are those of all records. A record that lacks one gives None."""
         self.names, self._functions, self._fields = tuple(functions), functions, fields
-        offered = [*_GIVEN, *fields]
+        for hidden in (name for name in _SAMPLED if name in fields):
+            _log.warning(
+                f"The records have a field {hidden!r}, but a reward gets what the model has "
+                "sampled under that name. Rename the field if a reward needs it."
+            )
+        offered = ["prompts", *_SAMPLED, *fields]
         for name, function in functions.items():
             for parameter in unfilled(function, [*offered, _STATE]):
                 raise TaskError(

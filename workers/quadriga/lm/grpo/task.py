@@ -37,7 +37,7 @@ class GrpoArgs:
     beta: Annotated[float, Bounds(at_least=0)] = 0.0
     stop: tuple[str, ...] = ()
     reward_weights: tuple[float, ...] = ()
-    prompt_field: str = "prompt"
+    prompt_field: str = prompts.DEFAULT_FIELD
     eval_data: tuple[str, ...] = ()
     eval_prompts: Annotated[int, Bounds(at_least=0)] | None = None
 
