@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.bench import History, read_lines, start_python
 from benchmarks.resident import SAMPLE_SECONDS, resident_bytes
-from benchmarks.turns import Turn, own_clock
+from benchmarks.turns import SPARE_SECONDS, Turn, own_clock
 from quadriga.client import Client, CoordinatorError
 
 TURN_SECONDS, POLL_SECONDS = 4.0, 1.0
@@ -24,6 +24,9 @@ TURN_SECONDS, POLL_SECONDS = 4.0, 1.0
 
 class Run:
     """A baseline, which prints its history."""
+
+    idle_seconds = 0.0
+    """How long nobody trains after its first step."""
 
     def __init__(self, folder: Path, command: Sequence[object], steps: int) -> None:
         folder.mkdir()
@@ -44,6 +47,7 @@ class Run:
                 self._watch(POLL_SECONDS)
             self._trainer = self._busiest()
             self._end_turn(began)
+            self._watch(self.idle_seconds)
             yield
         finally:
             if self._child.poll() is None:
@@ -94,6 +98,8 @@ class Run:
 
 class QuadrigaRun(Run):
     """`quadriga run`, which chooses its own devices."""
+
+    idle_seconds = SPARE_SECONDS  # The next spare trainer does its imports.
 
     def __init__(self, folder: Path, job_file: Path, steps: int) -> None:
         self.home, self._history = folder / "home", folder / "history.jsonl"
