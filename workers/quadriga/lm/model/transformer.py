@@ -28,7 +28,7 @@ CachedAttend = Callable[[Any, jax.Array, jax.Array, jax.Array, int | None], tupl
 Recomputed = Literal["nothing", "mlp", "block"]
 """What the backward pass computes again. Of the MLP it is only the work between the products."""
 
-_CPU_ACTIVATION_BYTES: tuple[tuple[Recomputed, int], ...] = (("block", 2**31), ("mlp", 2**30))
+_CPU_ACTIVATION_BYTES: tuple[tuple[Recomputed, int], ...] = (("block", 2**31), ("mlp", 2**29))
 
 
 class Head(nnx.Module):
