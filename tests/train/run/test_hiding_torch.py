@@ -25,7 +25,8 @@ def test_a_reward_may_import_torch(code, is_seen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     with mock.patch.dict(sys.modules):
-        sys.modules.pop("torch", None)
+        for name in ("torch", "transformers"):
+            sys.modules.pop(name, None)
         with hiding_torch(parse_spec({"task": "grpo", "steps": 1, "batch_size": 1})):
             load_functions(["rewards.py:score"], "reward")
             assert bool(importlib.util.find_spec("torch")) == is_seen
