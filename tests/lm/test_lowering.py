@@ -40,7 +40,7 @@ def records(tmp_path_factory):
 def skipping_prompts(monkeypatch):
     """The output layer gets the branches that it has in a large model, only fewer."""
     monkeypatch.setattr(cross_entropy, "_WORTH_A_BRANCH", {"gpu": 1, "tpu": 1})
-    monkeypatch.setattr(cross_entropy, "_MOST_LENGTHS", 2)
+    monkeypatch.setattr(cross_entropy, "_MOST_LENGTHS", {"gpu": 2, "tpu": 2})
 
 
 def lowered_step(records, platform, strategy, device=None, **model):

@@ -19,7 +19,7 @@ from tests.support.training.small_tasks import train
 def few_lengths(monkeypatch):
     """Even the smallest chunk is computed not at all, by half, or whole."""
     monkeypatch.setitem(module._WORTH_A_BRANCH, "cpu", 1)
-    monkeypatch.setattr(module, "_MOST_LENGTHS", 2)
+    monkeypatch.setitem(module._MOST_LENGTHS, "cpu", 2)
 
 
 def plain_total(x, kernel, targets, weights):

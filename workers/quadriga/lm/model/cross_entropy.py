@@ -21,8 +21,8 @@ _LOGITS_AT_ONCE = {"cpu": 2**25, "gpu": 2**29, "tpu": 2**28}
 """Each chunk reads and writes the kernel's whole gradient, so accelerators want few chunks."""
 _DEVICE_BYTES_PER_LOGIT = 256
 """A logit and its gradient take up to 16 bytes, so a chunk gets a sixteenth of a small device."""
-_MOST_LENGTHS = 8
-"""Each is compiled. With eight, a sixteenth of one chunk is computed in vain, on average."""
+_MOST_LENGTHS = {"cpu": 4, "gpu": 8, "tpu": 8}
+"""Each is compiled. With four, an eighth of one chunk is computed in vain, on average."""
 _WORTH_A_BRANCH = {"cpu": 2**28, "gpu": 2**35, "tpu": 2**34}
 """The fewest multiplications of the forward pass by which two lengths differ."""
 
@@ -98,7 +98,7 @@ def _lengths(slots: int, kernel_size: int) -> tuple[int, ...]:
     affordable = slots * kernel_size // _WORTH_A_BRANCH[jax.default_backend()]
     if affordable < 2:
         return (slots,)
-    count = min(2 ** int(math.log2(affordable)), _MOST_LENGTHS)
+    count = min(2 ** int(math.log2(affordable)), _MOST_LENGTHS[jax.default_backend()])
     return (*range(0, slots, math.ceil(slots / count)), slots)
 
 
