@@ -114,7 +114,7 @@ def test_a_sharded_job_matches_a_plain_one_and_is_exported_and_sampled(
 ):
     # Even this output layer then takes the branches of a large one.
     monkeypatch.setitem(cross_entropy._WORTH_A_BRANCH, "cpu", 1)
-    monkeypatch.setattr(cross_entropy, "_MOST_LENGTHS", 2)
+    monkeypatch.setitem(cross_entropy._MOST_LENGTHS, "cpu", 2)
     task = at_one_length(build(write(CHATS), pretrained=base))
     keys = {"steps": 3, "batch_size": 4, "microbatch_size": 2}
     plain = train(task, **keys)
