@@ -64,6 +64,8 @@ class _Describer:
             return f"{kind}:{value!r}"
         if type(value).__module__ == "jax._src.flattree" and all(x is None for x in value):
             return repr(value)  # How JAX 0.12 divides a scan's operands and results.
+        if type(value).__module__ == "jax._src.numpy.hijax":  # Such as JAX 0.12's searchsorted.
+            return kind + self.text((value.params, value.in_avals, value.out_aval))
         if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
             return self._program(value)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
