@@ -1,4 +1,4 @@
-# SmolLM2 learns to prefer a bare answer to a whole sentence, by DPO with LoRA. First run
+# SmolLM2 learns to end its answers with an exclamation mark, by DPO with LoRA. First run
 # `python make_pairs.py` here.
 name: preference
 task: dpo
@@ -7,12 +7,12 @@ args:
   data: pairs.jsonl
   eval_data: held-out.jsonl
   lora: {rank: 8, alpha: 16}
-  beta: 0.1
-epochs: 3
+  beta: 0.3
+epochs: 2
 batch_size: 4
 optimizer:
   name: adamw
-  learning_rate: 3e-4
+  learning_rate: 8e-5
   schedule: linear
   warmup_steps: 3
   clip_norm: 1.0
