@@ -27,7 +27,7 @@ from quadriga.v1 import job_pb2 as quadriga_dot_v1_dot_job__pb2
 from quadriga.v1 import spec_pb2 as quadriga_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19quadriga/v1/trainer.proto\x12\x0bquadriga.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15quadriga/v1/job.proto\x1a\x16quadriga/v1/spec.proto\"\xf1\x02\n\nAssignment\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\"\n\x04spec\x18\x03 \x01(\x0b\x32\x14.quadriga.v1.JobSpec\x12\x15\n\rbundle_digest\x18\x04 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x05 \x03(\x05\x12\x0c\n\x04rank\x18\x06 \x01(\x05\x12\x11\n\tgang_size\x18\x07 \x01(\x05\x12\x1a\n\x12rendezvous_address\x18\x08 \x01(\t\x12\x1b\n\x13\x63heckpoint_location\x18\t \x01(\t\x12+\n\ncheckpoint\x18\n \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\x12\x14\n\x0chistory_step\x18\x0b \x01(\x03\x12\x0c\n\x04stop\x18\x0c \x01(\x08\x12,\n\x07profile\x18\r \x01(\x0b\x32\x1b.quadriga.v1.ProfileRequest\x12\x1d\n\x03leg\x18\x14 \x01(\x0b\x32\x10.quadriga.v1.Leg\"\xd4\x01\n\x03Leg\x12\x12\n\nafter_step\x18\x01 \x01(\x03\x12\x14\n\x0creplay_until\x18\x02 \x01(\x03\x12\x30\n\x08recorded\x18\x03 \x03(\x0b\x32\x1e.quadriga.v1.Leg.RecordedEntry\x12-\n\x0binheritance\x18\x04 \x01(\x0b\x32\x18.quadriga.v1.Inheritance\x12\x11\n\tparent_id\x18\x05 \x01(\t\x1a/\n\rRecordedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"V\n\x0bInheritance\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x14\n\x0clast_attempt\x18\x03 \x01(\x05\x12\x11\n\tbest_step\x18\x04 \x01(\x03\"=\n\x0eProfileRequest\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05steps\x18\x02 \x01(\x05\x12\x0c\n\x04path\x18\x03 \x01(\t\"\x99\x02\n\x06Launch\x12+\n\nassignment\x18\x01 \x01(\x0b\x32\x17.quadriga.v1.Assignment\x12\x10\n\x08platform\x18\x02 \x01(\t\x12\x19\n\x11working_directory\x18\x03 \x01(\t\x12)\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1c.quadriga.v1.Launch.EnvEntry\x12\x15\n\rcompile_cache\x18\x05 \x01(\t\x12\x1f\n\x17rendezvous_bind_address\x18\x06 \x01(\t\x12&\n\x08gang_tls\x18\x07 \x01(\x0b\x32\x14.quadriga.v1.GangTls\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"_\n\x07GangTls\x12\x18\n\x10\x63\x65rtificate_file\x18\x01 \x01(\t\x12\x10\n\x08key_file\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61_file\x18\x03 \x01(\t\x12\x17\n\x0fpeer_uri_prefix\x18\x04 \x01(\t\"\x87\x04\n\x0cTrainerEvent\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\nrendezvous\x18\x02 \x01(\x0b\x32\x17.quadriga.v1.RendezvousH\x00\x12\'\n\x07started\x18\x03 \x01(\x0b\x32\x14.quadriga.v1.StartedH\x00\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x15.quadriga.v1.ProgressH\x00\x12#\n\x05saved\x18\x05 \x01(\x0b\x32\x12.quadriga.v1.SavedH\x00\x12*\n\tjob_event\x18\x06 \x01(\x0b\x32\x15.quadriga.v1.JobEventH\x00\x12#\n\x03log\x18\x07 \x01(\x0b\x32\x14.quadriga.v1.LogLineH\x00\x12\'\n\x07stalled\x18\x08 \x01(\x0b\x32\x14.quadriga.v1.StalledH\x00\x12%\n\x06\x65xited\x18\t \x01(\x0b\x32\x13.quadriga.v1.ExitedH\x00\x12)\n\x08profiled\x18\n \x01(\x0b\x32\x15.quadriga.v1.ProfiledH\x00\x12,\n\nfiles_read\x18\x0b \x01(\x0b\x32\x16.quadriga.v1.FilesReadH\x00\x12#\n\x05media\x18\x0c \x01(\x0b\x32\x12.quadriga.v1.MediaH\x00\x42\x06\n\x04kind\"\x1a\n\tFilesRead\x12\r\n\x05paths\x18\x01 \x03(\t\"\x1d\n\nRendezvous\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\xaa\x01\n\x07Started\x12\x15\n\rrestored_step\x18\x01 \x01(\x03\x12)\n\x05setup\x18\x02 \x01(\x0b\x32\x1a.quadriga.v1.TrainingSetup\x12+\n\ncheckpoint\x18\x03 \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\x12\x30\n\x0f\x62\x65st_checkpoint\x18\x04 \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\"\x91\x03\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12!\n\x05phase\x18\x02 \x01(\x0e\x32\x12.quadriga.v1.Phase\x12&\n\x06\x62locks\x18\x08 \x03(\x0b\x32\x16.quadriga.v1.StepBlock\x12\'\n\x05steps\x18\x03 \x03(\x0b\x32\x18.quadriga.v1.StepMetrics\x12>\n\rseconds_spent\x18\x04 \x03(\x0b\x32\'.quadriga.v1.Progress.SecondsSpentEntry\x12\x1a\n\rprobe_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\rdevice_memory\x18\x06 \x03(\x0b\x32\x19.quadriga.v1.DeviceMemory\x12\x1b\n\x0e\x66lops_per_step\x18\x07 \x01(\x01H\x01\x88\x01\x01\x1a\x33\n\x11SecondsSpentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x10\n\x0e_probe_secondsB\x11\n\x0f_flops_per_step\"\x8c\x01\n\x0c\x44\x65viceMemory\x12\x19\n\x0cin_use_bytes\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\npeak_bytes\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0blimit_bytes\x18\x03 \x01(\x03H\x02\x88\x01\x01\x42\x0f\n\r_in_use_bytesB\r\n\x0b_peak_bytesB\x0e\n\x0c_limit_bytes\"\x80\x01\n\x05Saved\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\x12\x30\n\x0f\x62\x65st_checkpoint\x18\x02 \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\x12\x18\n\x10\x64uration_seconds\x18\x03 \x01(\x01\")\n\x08Profiled\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"1\n\x07Stalled\x12\x16\n\x0esilent_seconds\x18\x01 \x01(\x01\x12\x0e\n\x06\x61\x64vice\x18\x02 \x01(\t\"?\n\x06\x45xited\x12%\n\x07outcome\x18\x01 \x01(\x0e\x32\x14.quadriga.v1.Outcome\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t*l\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPHASE_PREPARING\x10\x01\x12\x12\n\x0ePHASE_TRAINING\x10\x02\x12\x10\n\x0cPHASE_SAVING\x10\x03\x12\x11\n\rPHASE_READING\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19quadriga/v1/trainer.proto\x12\x0bquadriga.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15quadriga/v1/job.proto\x1a\x16quadriga/v1/spec.proto\"\xc4\x03\n\nAssignment\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\"\n\x04spec\x18\x03 \x01(\x0b\x32\x14.quadriga.v1.JobSpec\x12\x15\n\rbundle_digest\x18\x04 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x05 \x03(\x05\x12\x0c\n\x04rank\x18\x06 \x01(\x05\x12\x11\n\tgang_size\x18\x07 \x01(\x05\x12\x1a\n\x12rendezvous_address\x18\x08 \x01(\t\x12\x1b\n\x13\x63heckpoint_location\x18\t \x01(\t\x12+\n\ncheckpoint\x18\n \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\x12\x14\n\x0chistory_step\x18\x0b \x01(\x03\x12\x0c\n\x04stop\x18\x0c \x01(\x08\x12,\n\x07profile\x18\r \x01(\x0b\x32\x1b.quadriga.v1.ProfileRequest\x12\x1d\n\x03leg\x18\x14 \x01(\x0b\x32\x10.quadriga.v1.Leg\x12\x0c\n\x04user\x18\x1e \x01(\t\x12\x17\n\x0fhas_others_code\x18\x1f \x01(\x08\x12\x15\n\rprivate_paths\x18  \x03(\t\x12\x13\n\x0bgang_secret\x18! \x01(\x0c\"\xd4\x01\n\x03Leg\x12\x12\n\nafter_step\x18\x01 \x01(\x03\x12\x14\n\x0creplay_until\x18\x02 \x01(\x03\x12\x30\n\x08recorded\x18\x03 \x03(\x0b\x32\x1e.quadriga.v1.Leg.RecordedEntry\x12-\n\x0binheritance\x18\x04 \x01(\x0b\x32\x18.quadriga.v1.Inheritance\x12\x11\n\tparent_id\x18\x05 \x01(\t\x1a/\n\rRecordedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"V\n\x0bInheritance\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x14\n\x0clast_attempt\x18\x03 \x01(\x05\x12\x11\n\tbest_step\x18\x04 \x01(\x03\"=\n\x0eProfileRequest\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05steps\x18\x02 \x01(\x05\x12\x0c\n\x04path\x18\x03 \x01(\t\"\x99\x02\n\x06Launch\x12+\n\nassignment\x18\x01 \x01(\x0b\x32\x17.quadriga.v1.Assignment\x12\x10\n\x08platform\x18\x02 \x01(\t\x12\x19\n\x11working_directory\x18\x03 \x01(\t\x12)\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1c.quadriga.v1.Launch.EnvEntry\x12\x15\n\rcompile_cache\x18\x05 \x01(\t\x12\x1f\n\x17rendezvous_bind_address\x18\x06 \x01(\t\x12&\n\x08gang_tls\x18\x07 \x01(\x0b\x32\x14.quadriga.v1.GangTls\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"_\n\x07GangTls\x12\x18\n\x10\x63\x65rtificate_file\x18\x01 \x01(\t\x12\x10\n\x08key_file\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61_file\x18\x03 \x01(\t\x12\x17\n\x0fpeer_uri_prefix\x18\x04 \x01(\t\"\x87\x04\n\x0cTrainerEvent\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\nrendezvous\x18\x02 \x01(\x0b\x32\x17.quadriga.v1.RendezvousH\x00\x12\'\n\x07started\x18\x03 \x01(\x0b\x32\x14.quadriga.v1.StartedH\x00\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x15.quadriga.v1.ProgressH\x00\x12#\n\x05saved\x18\x05 \x01(\x0b\x32\x12.quadriga.v1.SavedH\x00\x12*\n\tjob_event\x18\x06 \x01(\x0b\x32\x15.quadriga.v1.JobEventH\x00\x12#\n\x03log\x18\x07 \x01(\x0b\x32\x14.quadriga.v1.LogLineH\x00\x12\'\n\x07stalled\x18\x08 \x01(\x0b\x32\x14.quadriga.v1.StalledH\x00\x12%\n\x06\x65xited\x18\t \x01(\x0b\x32\x13.quadriga.v1.ExitedH\x00\x12)\n\x08profiled\x18\n \x01(\x0b\x32\x15.quadriga.v1.ProfiledH\x00\x12,\n\nfiles_read\x18\x0b \x01(\x0b\x32\x16.quadriga.v1.FilesReadH\x00\x12#\n\x05media\x18\x0c \x01(\x0b\x32\x12.quadriga.v1.MediaH\x00\x42\x06\n\x04kind\"\x1a\n\tFilesRead\x12\r\n\x05paths\x18\x01 \x03(\t\"\x1d\n\nRendezvous\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\xaa\x01\n\x07Started\x12\x15\n\rrestored_step\x18\x01 \x01(\x03\x12)\n\x05setup\x18\x02 \x01(\x0b\x32\x1a.quadriga.v1.TrainingSetup\x12+\n\ncheckpoint\x18\x03 \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\x12\x30\n\x0f\x62\x65st_checkpoint\x18\x04 \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\"\x91\x03\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12!\n\x05phase\x18\x02 \x01(\x0e\x32\x12.quadriga.v1.Phase\x12&\n\x06\x62locks\x18\x08 \x03(\x0b\x32\x16.quadriga.v1.StepBlock\x12\'\n\x05steps\x18\x03 \x03(\x0b\x32\x18.quadriga.v1.StepMetrics\x12>\n\rseconds_spent\x18\x04 \x03(\x0b\x32\'.quadriga.v1.Progress.SecondsSpentEntry\x12\x1a\n\rprobe_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x30\n\rdevice_memory\x18\x06 \x03(\x0b\x32\x19.quadriga.v1.DeviceMemory\x12\x1b\n\x0e\x66lops_per_step\x18\x07 \x01(\x01H\x01\x88\x01\x01\x1a\x33\n\x11SecondsSpentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x10\n\x0e_probe_secondsB\x11\n\x0f_flops_per_step\"\x8c\x01\n\x0c\x44\x65viceMemory\x12\x19\n\x0cin_use_bytes\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\npeak_bytes\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0blimit_bytes\x18\x03 \x01(\x03H\x02\x88\x01\x01\x42\x0f\n\r_in_use_bytesB\r\n\x0b_peak_bytesB\x0e\n\x0c_limit_bytes\"\x80\x01\n\x05Saved\x12+\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\x12\x30\n\x0f\x62\x65st_checkpoint\x18\x02 \x01(\x0b\x32\x17.quadriga.v1.Checkpoint\x12\x18\n\x10\x64uration_seconds\x18\x03 \x01(\x01\")\n\x08Profiled\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"1\n\x07Stalled\x12\x16\n\x0esilent_seconds\x18\x01 \x01(\x01\x12\x0e\n\x06\x61\x64vice\x18\x02 \x01(\t\"?\n\x06\x45xited\x12%\n\x07outcome\x18\x01 \x01(\x0e\x32\x14.quadriga.v1.Outcome\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t*l\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPHASE_PREPARING\x10\x01\x12\x12\n\x0ePHASE_TRAINING\x10\x02\x12\x10\n\x0cPHASE_SAVING\x10\x03\x12\x11\n\rPHASE_READING\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,44 +40,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LAUNCH_ENVENTRY']._serialized_options = b'8\001'
   _globals['_PROGRESS_SECONDSSPENTENTRY']._loaded_options = None
   _globals['_PROGRESS_SECONDSSPENTENTRY']._serialized_options = b'8\001'
-  _globals['_PHASE']._serialized_start=2832
-  _globals['_PHASE']._serialized_end=2940
+  _globals['_PHASE']._serialized_start=2915
+  _globals['_PHASE']._serialized_end=3023
   _globals['_ASSIGNMENT']._serialized_start=123
-  _globals['_ASSIGNMENT']._serialized_end=492
-  _globals['_LEG']._serialized_start=495
-  _globals['_LEG']._serialized_end=707
-  _globals['_LEG_RECORDEDENTRY']._serialized_start=660
-  _globals['_LEG_RECORDEDENTRY']._serialized_end=707
-  _globals['_INHERITANCE']._serialized_start=709
-  _globals['_INHERITANCE']._serialized_end=795
-  _globals['_PROFILEREQUEST']._serialized_start=797
-  _globals['_PROFILEREQUEST']._serialized_end=858
-  _globals['_LAUNCH']._serialized_start=861
-  _globals['_LAUNCH']._serialized_end=1142
-  _globals['_LAUNCH_ENVENTRY']._serialized_start=1100
-  _globals['_LAUNCH_ENVENTRY']._serialized_end=1142
-  _globals['_GANGTLS']._serialized_start=1144
-  _globals['_GANGTLS']._serialized_end=1239
-  _globals['_TRAINEREVENT']._serialized_start=1242
-  _globals['_TRAINEREVENT']._serialized_end=1761
-  _globals['_FILESREAD']._serialized_start=1763
-  _globals['_FILESREAD']._serialized_end=1789
-  _globals['_RENDEZVOUS']._serialized_start=1791
-  _globals['_RENDEZVOUS']._serialized_end=1820
-  _globals['_STARTED']._serialized_start=1823
-  _globals['_STARTED']._serialized_end=1993
-  _globals['_PROGRESS']._serialized_start=1996
-  _globals['_PROGRESS']._serialized_end=2397
-  _globals['_PROGRESS_SECONDSSPENTENTRY']._serialized_start=2309
-  _globals['_PROGRESS_SECONDSSPENTENTRY']._serialized_end=2360
-  _globals['_DEVICEMEMORY']._serialized_start=2400
-  _globals['_DEVICEMEMORY']._serialized_end=2540
-  _globals['_SAVED']._serialized_start=2543
-  _globals['_SAVED']._serialized_end=2671
-  _globals['_PROFILED']._serialized_start=2673
-  _globals['_PROFILED']._serialized_end=2714
-  _globals['_STALLED']._serialized_start=2716
-  _globals['_STALLED']._serialized_end=2765
-  _globals['_EXITED']._serialized_start=2767
-  _globals['_EXITED']._serialized_end=2830
+  _globals['_ASSIGNMENT']._serialized_end=575
+  _globals['_LEG']._serialized_start=578
+  _globals['_LEG']._serialized_end=790
+  _globals['_LEG_RECORDEDENTRY']._serialized_start=743
+  _globals['_LEG_RECORDEDENTRY']._serialized_end=790
+  _globals['_INHERITANCE']._serialized_start=792
+  _globals['_INHERITANCE']._serialized_end=878
+  _globals['_PROFILEREQUEST']._serialized_start=880
+  _globals['_PROFILEREQUEST']._serialized_end=941
+  _globals['_LAUNCH']._serialized_start=944
+  _globals['_LAUNCH']._serialized_end=1225
+  _globals['_LAUNCH_ENVENTRY']._serialized_start=1183
+  _globals['_LAUNCH_ENVENTRY']._serialized_end=1225
+  _globals['_GANGTLS']._serialized_start=1227
+  _globals['_GANGTLS']._serialized_end=1322
+  _globals['_TRAINEREVENT']._serialized_start=1325
+  _globals['_TRAINEREVENT']._serialized_end=1844
+  _globals['_FILESREAD']._serialized_start=1846
+  _globals['_FILESREAD']._serialized_end=1872
+  _globals['_RENDEZVOUS']._serialized_start=1874
+  _globals['_RENDEZVOUS']._serialized_end=1903
+  _globals['_STARTED']._serialized_start=1906
+  _globals['_STARTED']._serialized_end=2076
+  _globals['_PROGRESS']._serialized_start=2079
+  _globals['_PROGRESS']._serialized_end=2480
+  _globals['_PROGRESS_SECONDSSPENTENTRY']._serialized_start=2392
+  _globals['_PROGRESS_SECONDSSPENTENTRY']._serialized_end=2443
+  _globals['_DEVICEMEMORY']._serialized_start=2483
+  _globals['_DEVICEMEMORY']._serialized_end=2623
+  _globals['_SAVED']._serialized_start=2626
+  _globals['_SAVED']._serialized_end=2754
+  _globals['_PROFILED']._serialized_start=2756
+  _globals['_PROFILED']._serialized_end=2797
+  _globals['_STALLED']._serialized_start=2799
+  _globals['_STALLED']._serialized_end=2848
+  _globals['_EXITED']._serialized_start=2850
+  _globals['_EXITED']._serialized_end=2913
 # @@protoc_insertion_point(module_scope)

@@ -78,6 +78,10 @@ class Assignment(google.protobuf.message.Message):
     STOP_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
     LEG_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    HAS_OTHERS_CODE_FIELD_NUMBER: builtins.int
+    PRIVATE_PATHS_FIELD_NUMBER: builtins.int
+    GANG_SECRET_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     """The job."""
     attempt: builtins.int
@@ -100,6 +104,12 @@ class Assignment(google.protobuf.message.Message):
     """
     stop: builtins.bool
     """Save a checkpoint and leave."""
+    user: builtins.str
+    """Whose job it is. Empty on a cluster without tokens."""
+    has_others_code: builtins.bool
+    """It is a fork of another user's job, whose code it may run."""
+    gang_secret: builtins.bytes
+    """From a secured coordinator: the same for all ranks of this attempt, and known to no other."""
     @property
     def spec(self) -> quadriga.v1.spec_pb2.JobSpec:
         """What to train."""
@@ -122,6 +132,10 @@ class Assignment(google.protobuf.message.Message):
     def leg(self) -> global___Leg:
         """Set for a fork."""
 
+    @property
+    def private_paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where a secured coordinator keeps its home, database and credentials. No trainer may read them."""
+
     def __init__(
         self,
         *,
@@ -139,9 +153,13 @@ class Assignment(google.protobuf.message.Message):
         stop: builtins.bool = ...,
         profile: global___ProfileRequest | None = ...,
         leg: global___Leg | None = ...,
+        user: builtins.str = ...,
+        has_others_code: builtins.bool = ...,
+        private_paths: collections.abc.Iterable[builtins.str] | None = ...,
+        gang_secret: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "leg", b"leg", "profile", b"profile", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "bundle_digest", b"bundle_digest", "checkpoint", b"checkpoint", "checkpoint_location", b"checkpoint_location", "devices", b"devices", "gang_size", b"gang_size", "history_step", b"history_step", "job_id", b"job_id", "leg", b"leg", "profile", b"profile", "rank", b"rank", "rendezvous_address", b"rendezvous_address", "spec", b"spec", "stop", b"stop"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "bundle_digest", b"bundle_digest", "checkpoint", b"checkpoint", "checkpoint_location", b"checkpoint_location", "devices", b"devices", "gang_secret", b"gang_secret", "gang_size", b"gang_size", "has_others_code", b"has_others_code", "history_step", b"history_step", "job_id", b"job_id", "leg", b"leg", "private_paths", b"private_paths", "profile", b"profile", "rank", b"rank", "rendezvous_address", b"rendezvous_address", "spec", b"spec", "stop", b"stop", "user", b"user"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -336,7 +354,7 @@ class GangTls(google.protobuf.message.Message):
     CA_FILE_FIELD_NUMBER: builtins.int
     PEER_URI_PREFIX_FIELD_NUMBER: builtins.int
     certificate_file: builtins.str
-    """The worker's certificate."""
+    """A certificate for this attempt alone."""
     key_file: builtins.str
     """Its key."""
     ca_file: builtins.str

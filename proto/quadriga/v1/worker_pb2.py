@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18quadriga/v1/worker.proto\x12\x0bquadriga.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc2\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x03\x12\x10\n\x08hostname\x18\x03 \x01(\t\x12\x10\n\x08platform\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65vice_kind\x18\x05 \x01(\t\x12\x14\n\x0c\x64\x65vice_count\x18\x06 \x01(\x05\x12\x13\n\x0bjax_version\x18\x07 \x01(\t\x12\x33\n\x06labels\x18\x08 \x03(\x0b\x32#.quadriga.v1.WorkerInfo.LabelsEntry\x12\x0f\n\x07secrets\x18\t \x03(\t\x12$\n\x05slice\x18\n \x01(\x0b\x32\x15.quadriga.v1.TpuSlice\x12\x14\n\x0chttp_address\x18\x0b \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\">\n\x08TpuSlice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nhost_count\x18\x02 \x01(\x05\x12\x12\n\nhost_index\x18\x03 \x01(\x05\"\x89\x02\n\x06Worker\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.quadriga.v1.WorkerInfo\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.quadriga.v1.WorkerState\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x38\n\x0b\x64\x65vice_jobs\x18\x04 \x03(\x0b\x32#.quadriga.v1.Worker.DeviceJobsEntry\x12\x32\n\x0elast_seen_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a\x31\n\x0f\x44\x65viceJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xaf\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x1c\n\x18WORKER_STATE_QUARANTINED\x10\x03\x12\x15\n\x11WORKER_STATE_LOST\x10\x04\x12\x1a\n\x16WORKER_STATE_UNHEALTHY\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18quadriga/v1/worker.proto\x12\x0bquadriga.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x03\x12\x10\n\x08hostname\x18\x03 \x01(\t\x12\x10\n\x08platform\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65vice_kind\x18\x05 \x01(\t\x12\x14\n\x0c\x64\x65vice_count\x18\x06 \x01(\x05\x12\x13\n\x0bjax_version\x18\x07 \x01(\t\x12\x33\n\x06labels\x18\x08 \x03(\x0b\x32#.quadriga.v1.WorkerInfo.LabelsEntry\x12\x0f\n\x07secrets\x18\t \x03(\t\x12$\n\x05slice\x18\n \x01(\x0b\x32\x15.quadriga.v1.TpuSlice\x12\x14\n\x0chttp_address\x18\x0b \x01(\t\x12\x10\n\x08\x63onfines\x18\x0c \x01(\x08\x12\x17\n\x0f\x63onfinement_gap\x18\r \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\">\n\x08TpuSlice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nhost_count\x18\x02 \x01(\x05\x12\x12\n\nhost_index\x18\x03 \x01(\x05\"\x89\x02\n\x06Worker\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.quadriga.v1.WorkerInfo\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.quadriga.v1.WorkerState\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x38\n\x0b\x64\x65vice_jobs\x18\x04 \x03(\x0b\x32#.quadriga.v1.Worker.DeviceJobsEntry\x12\x32\n\x0elast_seen_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a\x31\n\x0f\x44\x65viceJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xaf\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x1c\n\x18WORKER_STATE_QUARANTINED\x10\x03\x12\x15\n\x11WORKER_STATE_LOST\x10\x04\x12\x1a\n\x16WORKER_STATE_UNHEALTHY\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,16 +36,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERINFO_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_WORKER_DEVICEJOBSENTRY']._loaded_options = None
   _globals['_WORKER_DEVICEJOBSENTRY']._serialized_options = b'8\001'
-  _globals['_WORKERSTATE']._serialized_start=732
-  _globals['_WORKERSTATE']._serialized_end=907
+  _globals['_WORKERSTATE']._serialized_start=775
+  _globals['_WORKERSTATE']._serialized_end=950
   _globals['_WORKERINFO']._serialized_start=75
-  _globals['_WORKERINFO']._serialized_end=397
-  _globals['_WORKERINFO_LABELSENTRY']._serialized_start=352
-  _globals['_WORKERINFO_LABELSENTRY']._serialized_end=397
-  _globals['_TPUSLICE']._serialized_start=399
-  _globals['_TPUSLICE']._serialized_end=461
-  _globals['_WORKER']._serialized_start=464
-  _globals['_WORKER']._serialized_end=729
-  _globals['_WORKER_DEVICEJOBSENTRY']._serialized_start=680
-  _globals['_WORKER_DEVICEJOBSENTRY']._serialized_end=729
+  _globals['_WORKERINFO']._serialized_end=440
+  _globals['_WORKERINFO_LABELSENTRY']._serialized_start=395
+  _globals['_WORKERINFO_LABELSENTRY']._serialized_end=440
+  _globals['_TPUSLICE']._serialized_start=442
+  _globals['_TPUSLICE']._serialized_end=504
+  _globals['_WORKER']._serialized_start=507
+  _globals['_WORKER']._serialized_end=772
+  _globals['_WORKER_DEVICEJOBSENTRY']._serialized_start=723
+  _globals['_WORKER_DEVICEJOBSENTRY']._serialized_end=772
 # @@protoc_insertion_point(module_scope)

@@ -89,6 +89,8 @@ class WorkerInfo(google.protobuf.message.Message):
     SECRETS_FIELD_NUMBER: builtins.int
     SLICE_FIELD_NUMBER: builtins.int
     HTTP_ADDRESS_FIELD_NUMBER: builtins.int
+    CONFINES_FIELD_NUMBER: builtins.int
+    CONFINEMENT_GAP_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Stays the same when the agent restarts."""
     incarnation: builtins.int
@@ -107,6 +109,12 @@ class WorkerInfo(google.protobuf.message.Message):
     """A gang runs one version."""
     http_address: builtins.str
     """HOST:PORT of the agent's /metrics. Empty if it serves none."""
+    confines: builtins.bool
+    """It confines each trainer with Landlock. Only a secured worker does."""
+    confinement_gap: builtins.str
+    """What a secured worker's jobs can still do to each other on this host, beyond the trust model,
+    as sentences. Empty if there is nothing.
+    """
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Matched against a job's `resources.labels`."""
@@ -133,9 +141,11 @@ class WorkerInfo(google.protobuf.message.Message):
         secrets: collections.abc.Iterable[builtins.str] | None = ...,
         slice: global___TpuSlice | None = ...,
         http_address: builtins.str = ...,
+        confines: builtins.bool = ...,
+        confinement_gap: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["slice", b"slice"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device_count", b"device_count", "device_kind", b"device_kind", "hostname", b"hostname", "http_address", b"http_address", "id", b"id", "incarnation", b"incarnation", "jax_version", b"jax_version", "labels", b"labels", "platform", b"platform", "secrets", b"secrets", "slice", b"slice"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["confinement_gap", b"confinement_gap", "confines", b"confines", "device_count", b"device_count", "device_kind", b"device_kind", "hostname", b"hostname", "http_address", b"http_address", "id", b"id", "incarnation", b"incarnation", "jax_version", b"jax_version", "labels", b"labels", "platform", b"platform", "secrets", b"secrets", "slice", b"slice"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
