@@ -21,6 +21,50 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _TrialState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _TrialStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_TrialState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TRIAL_STATE_UNSPECIFIED: _TrialState.ValueType  # 0
+    """Not set."""
+    TRIAL_STATE_QUEUED: _TrialState.ValueType  # 1
+    """Its job is queued."""
+    TRIAL_STATE_RUNNING: _TrialState.ValueType  # 2
+    """Its job is running."""
+    TRIAL_STATE_COMPLETED: _TrialState.ValueType  # 3
+    """Its job has succeeded, with a finite value."""
+    TRIAL_STATE_STOPPED: _TrialState.ValueType  # 4
+    """The sweep stopped it early. Its job is CANCELLED, and can be resumed."""
+    TRIAL_STATE_DIVERGED: _TrialState.ValueType  # 5
+    """Its loss or the sweep's metric was not finite."""
+    TRIAL_STATE_FAILED: _TrialState.ValueType  # 6
+    """Its job has failed otherwise, or never reported the metric."""
+    TRIAL_STATE_CANCELLED: _TrialState.ValueType  # 7
+    """A person cancelled it, or its sweep."""
+
+class TrialState(_TrialState, metaclass=_TrialStateEnumTypeWrapper):
+    """Where a trial stands."""
+
+TRIAL_STATE_UNSPECIFIED: TrialState.ValueType  # 0
+"""Not set."""
+TRIAL_STATE_QUEUED: TrialState.ValueType  # 1
+"""Its job is queued."""
+TRIAL_STATE_RUNNING: TrialState.ValueType  # 2
+"""Its job is running."""
+TRIAL_STATE_COMPLETED: TrialState.ValueType  # 3
+"""Its job has succeeded, with a finite value."""
+TRIAL_STATE_STOPPED: TrialState.ValueType  # 4
+"""The sweep stopped it early. Its job is CANCELLED, and can be resumed."""
+TRIAL_STATE_DIVERGED: TrialState.ValueType  # 5
+"""Its loss or the sweep's metric was not finite."""
+TRIAL_STATE_FAILED: TrialState.ValueType  # 6
+"""Its job has failed otherwise, or never reported the metric."""
+TRIAL_STATE_CANCELLED: TrialState.ValueType  # 7
+"""A person cancelled it, or its sweep."""
+global___TrialState = TrialState
+
 class _JobState:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -247,6 +291,7 @@ class Job(google.protobuf.message.Message):
     SUBMITTED_SPEC_FIELD_NUMBER: builtins.int
     STOPPED_EARLY_FIELD_NUMBER: builtins.int
     FORKED_FROM_FIELD_NUMBER: builtins.int
+    TRIAL_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Assigned by the coordinator."""
     request_id: builtins.str
@@ -334,6 +379,10 @@ class Job(google.protobuf.message.Message):
     def forked_from(self) -> global___ForkOrigin:
         """Set for a fork."""
 
+    @property
+    def trial(self) -> global___Trial:
+        """Set for a trial of a sweep."""
+
     def __init__(
         self,
         *,
@@ -365,12 +414,65 @@ class Job(google.protobuf.message.Message):
         submitted_spec: quadriga.v1.spec_pb2.JobSpec | None = ...,
         stopped_early: builtins.str = ...,
         forked_from: global___ForkOrigin | None = ...,
+        trial: global___Trial | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "best_checkpoint", b"best_checkpoint", "checkpoint", b"checkpoint", "create_time", b"create_time", "end_time", b"end_time", "forked_from", b"forked_from", "goodput", b"goodput", "lost_steps", b"lost_steps", "setup", b"setup", "spec", b"spec", "submitted_spec", b"submitted_spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "attempts", b"attempts", "best_checkpoint", b"best_checkpoint", "bundle_digest", b"bundle_digest", "checkpoint", b"checkpoint", "checkpoint_location", b"checkpoint_location", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "events", b"events", "files_read", b"files_read", "forked_from", b"forked_from", "goodput", b"goodput", "id", b"id", "lost_steps", b"lost_steps", "metrics", b"metrics", "queue_position", b"queue_position", "request_id", b"request_id", "seconds_spent", b"seconds_spent", "setup", b"setup", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "steps_per_second", b"steps_per_second", "stopped_early", b"stopped_early", "submitted_spec", b"submitted_spec", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "best_checkpoint", b"best_checkpoint", "checkpoint", b"checkpoint", "create_time", b"create_time", "end_time", b"end_time", "forked_from", b"forked_from", "goodput", b"goodput", "lost_steps", b"lost_steps", "setup", b"setup", "spec", b"spec", "submitted_spec", b"submitted_spec", "trial", b"trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "attempts", b"attempts", "best_checkpoint", b"best_checkpoint", "bundle_digest", b"bundle_digest", "checkpoint", b"checkpoint", "checkpoint_location", b"checkpoint_location", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "events", b"events", "files_read", b"files_read", "forked_from", b"forked_from", "goodput", b"goodput", "id", b"id", "lost_steps", b"lost_steps", "metrics", b"metrics", "queue_position", b"queue_position", "request_id", b"request_id", "seconds_spent", b"seconds_spent", "setup", b"setup", "skipped_steps", b"skipped_steps", "spec", b"spec", "state", b"state", "step", b"step", "steps_per_second", b"steps_per_second", "stopped_early", b"stopped_early", "submitted_spec", b"submitted_spec", "trial", b"trial", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_goodput", b"_goodput"]) -> typing.Literal["goodput"] | None: ...
 
 global___Job = Job
+
+@typing.final
+class Trial(google.protobuf.message.Message):
+    """A job as its sweep sees it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SWEEP_ID_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    PARAMETERS_JSON_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    sweep_id: builtins.str
+    """The sweep."""
+    job_id: builtins.str
+    """The job."""
+    number: builtins.int
+    """From 1, in the order in which the sweep made them."""
+    parameters_json: builtins.str
+    """A JSON object: its value of each key in the sweep's parameters."""
+    state: global___TrialState.ValueType
+    """Where it stands."""
+    value: builtins.float
+    """The job's newest value of the sweep's metric. Unset until there is one."""
+    step: builtins.int
+    """The job's newest step."""
+    steps: builtins.int
+    """Its last step. 0 while that is not known."""
+    reason: builtins.str
+    """Why it stopped, diverged or failed, in a line."""
+    def __init__(
+        self,
+        *,
+        sweep_id: builtins.str = ...,
+        job_id: builtins.str = ...,
+        number: builtins.int = ...,
+        parameters_json: builtins.str = ...,
+        state: global___TrialState.ValueType = ...,
+        value: builtins.float | None = ...,
+        step: builtins.int = ...,
+        steps: builtins.int = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_value", b"_value", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_value", b"_value", "job_id", b"job_id", "number", b"number", "parameters_json", b"parameters_json", "reason", b"reason", "state", b"state", "step", b"step", "steps", b"steps", "sweep_id", b"sweep_id", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_value", b"_value"]) -> typing.Literal["value"] | None: ...
+
+global___Trial = Trial
 
 @typing.final
 class ForkOrigin(google.protobuf.message.Message):

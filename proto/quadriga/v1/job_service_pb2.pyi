@@ -191,10 +191,13 @@ class ListJobsRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     STATES_FIELD_NUMBER: builtins.int
+    SWEEP_ID_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """Default 50; at most 1,000."""
     page_token: builtins.str
     """From the previous response."""
+    sweep_id: builtins.str
+    """Only the trials of this sweep."""
     @property
     def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[quadriga.v1.job_pb2.JobState.ValueType]:
         """Only jobs in these states. Default: all."""
@@ -205,8 +208,9 @@ class ListJobsRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         states: collections.abc.Iterable[quadriga.v1.job_pb2.JobState.ValueType] | None = ...,
+        sweep_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "states", b"states"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "states", b"states", "sweep_id", b"sweep_id"]) -> None: ...
 
 global___ListJobsRequest = ListJobsRequest
 

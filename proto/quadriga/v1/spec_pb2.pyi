@@ -68,6 +68,7 @@ class JobSpec(google.protobuf.message.Message):
     SAVE_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     INIT_FROM_FIELD_NUMBER: builtins.int
     EARLY_STOPPING_FIELD_NUMBER: builtins.int
+    SWEEP_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A label for people. It need not be unique."""
     task: builtins.str
@@ -162,6 +163,10 @@ class JobSpec(google.protobuf.message.Message):
     def early_stopping(self) -> global___EarlyStoppingSpec:
         """Ends the job once an evaluation metric has ceased to improve."""
 
+    @property
+    def sweep(self) -> global___SweepSpec:
+        """Only for SubmitSweep: the keys to vary, and how."""
+
     def __init__(
         self,
         *,
@@ -197,9 +202,10 @@ class JobSpec(google.protobuf.message.Message):
         save_timeout_seconds: builtins.float | None = ...,
         init_from: builtins.str | None = ...,
         early_stopping: global___EarlyStoppingSpec | None = ...,
+        sweep: global___SweepSpec | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_args_json", b"_args_json", "_batch_size", b"_batch_size", "_deterministic", b"_deterministic", "_diagnostics_every", b"_diagnostics_every", "_ema", b"_ema", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_hang_timeout_seconds", b"_hang_timeout_seconds", "_init_from", b"_init_from", "_microbatch_size", b"_microbatch_size", "_name", b"_name", "_precision", b"_precision", "_priority", b"_priority", "_save_timeout_seconds", b"_save_timeout_seconds", "_seed", b"_seed", "_start_timeout_seconds", b"_start_timeout_seconds", "_steps", b"_steps", "_task", b"_task", "_tensorboard", b"_tensorboard", "_true_float32", b"_true_float32", "args_json", b"args_json", "bad_steps", b"bad_steps", "batch_size", b"batch_size", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "diagnostics_every", b"diagnostics_every", "early_stopping", b"early_stopping", "ema", b"ema", "epochs", b"epochs", "eval_every", b"eval_every", "hang_timeout_seconds", b"hang_timeout_seconds", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "name", b"name", "optimizer", b"optimizer", "parallelism", b"parallelism", "precision", b"precision", "priority", b"priority", "resources", b"resources", "retries", b"retries", "save_timeout_seconds", b"save_timeout_seconds", "seed", b"seed", "start_timeout_seconds", b"start_timeout_seconds", "steps", b"steps", "task", b"task", "tensorboard", b"tensorboard", "true_float32", b"true_float32"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_args_json", b"_args_json", "_batch_size", b"_batch_size", "_deterministic", b"_deterministic", "_diagnostics_every", b"_diagnostics_every", "_ema", b"_ema", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_hang_timeout_seconds", b"_hang_timeout_seconds", "_init_from", b"_init_from", "_microbatch_size", b"_microbatch_size", "_name", b"_name", "_precision", b"_precision", "_priority", b"_priority", "_save_timeout_seconds", b"_save_timeout_seconds", "_seed", b"_seed", "_start_timeout_seconds", b"_start_timeout_seconds", "_steps", b"_steps", "_task", b"_task", "_tensorboard", b"_tensorboard", "_true_float32", b"_true_float32", "args_json", b"args_json", "bad_steps", b"bad_steps", "batch_size", b"batch_size", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "diagnostics_every", b"diagnostics_every", "early_stopping", b"early_stopping", "ema", b"ema", "env", b"env", "epochs", b"epochs", "eval_every", b"eval_every", "files", b"files", "freeze", b"freeze", "hang_timeout_seconds", b"hang_timeout_seconds", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "name", b"name", "optimizer", b"optimizer", "parallelism", b"parallelism", "precision", b"precision", "priority", b"priority", "resources", b"resources", "retries", b"retries", "save_timeout_seconds", b"save_timeout_seconds", "secrets", b"secrets", "seed", b"seed", "start_timeout_seconds", b"start_timeout_seconds", "steps", b"steps", "task", b"task", "tensorboard", b"tensorboard", "track", b"track", "true_float32", b"true_float32"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_args_json", b"_args_json", "_batch_size", b"_batch_size", "_deterministic", b"_deterministic", "_diagnostics_every", b"_diagnostics_every", "_ema", b"_ema", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_hang_timeout_seconds", b"_hang_timeout_seconds", "_init_from", b"_init_from", "_microbatch_size", b"_microbatch_size", "_name", b"_name", "_precision", b"_precision", "_priority", b"_priority", "_save_timeout_seconds", b"_save_timeout_seconds", "_seed", b"_seed", "_start_timeout_seconds", b"_start_timeout_seconds", "_steps", b"_steps", "_task", b"_task", "_tensorboard", b"_tensorboard", "_true_float32", b"_true_float32", "args_json", b"args_json", "bad_steps", b"bad_steps", "batch_size", b"batch_size", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "diagnostics_every", b"diagnostics_every", "early_stopping", b"early_stopping", "ema", b"ema", "epochs", b"epochs", "eval_every", b"eval_every", "hang_timeout_seconds", b"hang_timeout_seconds", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "name", b"name", "optimizer", b"optimizer", "parallelism", b"parallelism", "precision", b"precision", "priority", b"priority", "resources", b"resources", "retries", b"retries", "save_timeout_seconds", b"save_timeout_seconds", "seed", b"seed", "start_timeout_seconds", b"start_timeout_seconds", "steps", b"steps", "sweep", b"sweep", "task", b"task", "tensorboard", b"tensorboard", "true_float32", b"true_float32"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_args_json", b"_args_json", "_batch_size", b"_batch_size", "_deterministic", b"_deterministic", "_diagnostics_every", b"_diagnostics_every", "_ema", b"_ema", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_hang_timeout_seconds", b"_hang_timeout_seconds", "_init_from", b"_init_from", "_microbatch_size", b"_microbatch_size", "_name", b"_name", "_precision", b"_precision", "_priority", b"_priority", "_save_timeout_seconds", b"_save_timeout_seconds", "_seed", b"_seed", "_start_timeout_seconds", b"_start_timeout_seconds", "_steps", b"_steps", "_task", b"_task", "_tensorboard", b"_tensorboard", "_true_float32", b"_true_float32", "args_json", b"args_json", "bad_steps", b"bad_steps", "batch_size", b"batch_size", "checkpoint", b"checkpoint", "deterministic", b"deterministic", "diagnostics_every", b"diagnostics_every", "early_stopping", b"early_stopping", "ema", b"ema", "env", b"env", "epochs", b"epochs", "eval_every", b"eval_every", "files", b"files", "freeze", b"freeze", "hang_timeout_seconds", b"hang_timeout_seconds", "init_from", b"init_from", "microbatch_size", b"microbatch_size", "name", b"name", "optimizer", b"optimizer", "parallelism", b"parallelism", "precision", b"precision", "priority", b"priority", "resources", b"resources", "retries", b"retries", "save_timeout_seconds", b"save_timeout_seconds", "secrets", b"secrets", "seed", b"seed", "start_timeout_seconds", b"start_timeout_seconds", "steps", b"steps", "sweep", b"sweep", "task", b"task", "tensorboard", b"tensorboard", "track", b"track", "true_float32", b"true_float32"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_args_json", b"_args_json"]) -> typing.Literal["args_json"] | None: ...
     @typing.overload
@@ -242,6 +248,71 @@ class JobSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_true_float32", b"_true_float32"]) -> typing.Literal["true_float32"] | None: ...
 
 global___JobSpec = JobSpec
+
+@typing.final
+class SweepSpec(google.protobuf.message.Message):
+    """A search over a job's settings."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARAMETERS_JSON_FIELD_NUMBER: builtins.int
+    METRIC_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    TRIALS_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    STOP_EARLY_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    MAX_RUNNING_FIELD_NUMBER: builtins.int
+    parameters_json: builtins.str
+    """A JSON object. Under a key such as "optimizer.learning_rate" it has a list of choices, or an
+    object with "min", "max", and perhaps "log" or "step".
+    """
+    metric: builtins.str
+    """The metric that ranks the trials."""
+    mode: builtins.str
+    """"min" or "max". Default: by the metric's name."""
+    trials: builtins.int
+    """The most trials to run. A grid needs none."""
+    method: builtins.str
+    """"bayes", "random" or "grid". Default: bayes with `trials`, and else grid."""
+    stop_early: builtins.bool
+    """Stops the trials that fall behind, by successive halving at the evaluations."""
+    seed: builtins.int
+    """Decides which settings are tried."""
+    max_running: builtins.int
+    """The most trials under way at once. Default: as many as there are devices for."""
+    def __init__(
+        self,
+        *,
+        parameters_json: builtins.str | None = ...,
+        metric: builtins.str | None = ...,
+        mode: builtins.str | None = ...,
+        trials: builtins.int | None = ...,
+        method: builtins.str | None = ...,
+        stop_early: builtins.bool | None = ...,
+        seed: builtins.int | None = ...,
+        max_running: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_running", b"_max_running", "_method", b"_method", "_metric", b"_metric", "_mode", b"_mode", "_parameters_json", b"_parameters_json", "_seed", b"_seed", "_stop_early", b"_stop_early", "_trials", b"_trials", "max_running", b"max_running", "method", b"method", "metric", b"metric", "mode", b"mode", "parameters_json", b"parameters_json", "seed", b"seed", "stop_early", b"stop_early", "trials", b"trials"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_running", b"_max_running", "_method", b"_method", "_metric", b"_metric", "_mode", b"_mode", "_parameters_json", b"_parameters_json", "_seed", b"_seed", "_stop_early", b"_stop_early", "_trials", b"_trials", "max_running", b"max_running", "method", b"method", "metric", b"metric", "mode", b"mode", "parameters_json", b"parameters_json", "seed", b"seed", "stop_early", b"stop_early", "trials", b"trials"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_running", b"_max_running"]) -> typing.Literal["max_running"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_method", b"_method"]) -> typing.Literal["method"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_metric", b"_metric"]) -> typing.Literal["metric"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_mode", b"_mode"]) -> typing.Literal["mode"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_parameters_json", b"_parameters_json"]) -> typing.Literal["parameters_json"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stop_early", b"_stop_early"]) -> typing.Literal["stop_early"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_trials", b"_trials"]) -> typing.Literal["trials"] | None: ...
+
+global___SweepSpec = SweepSpec
 
 @typing.final
 class EarlyStoppingSpec(google.protobuf.message.Message):

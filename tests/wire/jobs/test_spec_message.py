@@ -7,6 +7,7 @@ from quadriga.v1 import spec_pb2
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import EarlyStoppingSpec, JobSpec, parse_spec
 from quadriga.wire.jobs.spec_message import spec_from_message, spec_to_message
+from quadriga.wire.jobs.sweep_spec import SweepSpec
 
 REQUIRED = {"task": "lm", "steps": 10, "batch_size": 4}
 
@@ -44,7 +45,7 @@ def test_the_message_has_exactly_the_keys_of_a_job_file():
         }
 
     assert fields(spec_pb2.JobSpec.DESCRIPTOR) == {"true_float32": None} | keys(
-        JobSpec(**REQUIRED, early_stopping=EarlyStoppingSpec())
+        JobSpec(**REQUIRED, early_stopping=EarlyStoppingSpec(), sweep=SweepSpec(parameters={}))
     )
 
 

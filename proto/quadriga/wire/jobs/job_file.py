@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from quadriga.wire.errors import InputError, one_of
-from quadriga.wire.jobs.schema import leaf_type, read
-from quadriga.wire.jobs.spec import JobSpec, StepSettings, parse_spec
+from quadriga.wire.jobs.schema import leaf_type, read, with_value
+from quadriga.wire.jobs.spec import LENGTH_KEYS, JobSpec, StepSettings, parse_spec
 from quadriga.wire.jobs.spec_message import spec_to_message
+from quadriga.wire.jobs.sweep_spec import RANGE_KEYS
+from quadriga.wire.jobs.trial_specs import check_trials
 from quadriga.wire.jobs.yaml_reader import KeyPath, core_scalar, read_yaml
 
 MAX_JOB_FILE_BYTES = 256 * 2**10
@@ -18,8 +20,7 @@ MAX_JOB_FILE_BYTES = 256 * 2**10
 # "optimizer.learning_rate=3e-4" as typed, or {"optimizer.learning_rate": 3e-4}.
 Overrides = Iterable[str] | Mapping[str, object]
 
-# An override of either takes the place of the other too.
-_LENGTH_KEYS = ("steps", "epochs")
+_PARAMETERS = ("sweep", "parameters")
 _BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -38,11 +39,13 @@ def load_job(path: Path | str, overrides: Overrides = ()) -> JobSpec:
 def job_from_keys(keys: object, overrides: Overrides = ()) -> JobSpec:
     """Checks a job that is given as a dict of a job file's keys. The dict is left unchanged."""
     changes = _changes(overrides)
-    if isinstance(keys, Mapping) and any(".".join(path) in _LENGTH_KEYS for path, _ in changes):
-        keys = {key: value for key, value in keys.items() if key not in _LENGTH_KEYS}
+    # An override of steps or of epochs takes the place of the other too.
+    if isinstance(keys, Mapping) and any(".".join(path) in LENGTH_KEYS for path, _ in changes):
+        keys = {key: value for key, value in keys.items() if key not in LENGTH_KEYS}
     for path, value in changes:
-        keys = _with_value(keys, path, value)
+        keys = with_value(_unswept(keys, path), path, value)
     spec = parse_spec(keys)
+    check_trials(spec)
     spec_to_message(spec)  # Refuses args that cannot be sent, before anything is started.
     return spec
 
@@ -51,7 +54,7 @@ def names_schedule_length(job: Path | str | Mapping[str, object], overrides: Ove
     """Whether a job, which must be valid, sets the schedule_steps that otherwise follow `steps`."""
     keys: Any = job if isinstance(job, Mapping) else _read_keys(Path(job))
     for path, value in _changes(overrides):
-        keys = _with_value(keys, path, value)
+        keys = with_value(keys, path, value)
     return bool((keys.get("optimizer") or {}).get("schedule_steps"))
 
 
@@ -65,14 +68,34 @@ def step_settings(job: Mapping[str, object], overrides: Overrides) -> StepSettin
                 f"A resume cannot change {path[0]!r}, only {one_of(names)}. To go on with other "
                 "settings, use `quadriga fork`."
             )
-        keys = _with_value(keys, path, value)
+        keys = with_value(keys, path, value)
     return read(StepSettings, keys)
 
 
 def _changes(overrides: Overrides) -> list[tuple[KeyPath, object]]:
     if isinstance(overrides, Mapping):
-        return [(tuple(key.split(".")), value) for key, value in overrides.items()]
+        return [(_key_path(key), value) for key, value in overrides.items()]
     return [_read_override(text) for text in overrides]
+
+
+def _key_path(key: str) -> KeyPath:
+    """Splits at the dots, except for those within the name of a sweep's parameter."""
+    path = tuple(key.split("."))
+    if path[:2] != _PARAMETERS or len(path) == 2:
+        return path
+    if len(path) > 3 and path[-1] in RANGE_KEYS and path[2:-1] != ("args",):
+        return (*_PARAMETERS, ".".join(path[2:-1]), path[-1])
+    return (*_PARAMETERS, ".".join(path[2:]))
+
+
+def _unswept(keys: Any, path: KeyPath) -> object:
+    """Takes a key that an override fixes out of the sweep. With no key left, there is no sweep."""
+    sweep = keys.get("sweep") if isinstance(keys, Mapping) else None
+    parameters = sweep.get("parameters") if isinstance(sweep, Mapping) else None
+    if not isinstance(parameters, Mapping) or (fixed := ".".join(path)) not in parameters:
+        return keys
+    rest = {key: values for key, values in parameters.items() if key != fixed}
+    return with_value(keys, _PARAMETERS, rest) if rest else {**keys, "sweep": None}
 
 
 def _read_keys(path: Path) -> object:
@@ -114,6 +137,11 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 def _read_scalar(text: str, path: KeyPath) -> object:
     """Reads unquoted text by its key's type: `name: 1.10` stays text, and a flag takes `yes`."""
+    if path[:2] == _PARAMETERS and len(path) > 2:
+        if path[-1] in RANGE_KEYS and len(path) == 4:
+            is_flag = path[-1] == "log" and text.lower() in _BOOLEAN_WORDS
+            return _BOOLEAN_WORDS[text.lower()] if is_flag else core_scalar(text)
+        path = (*path[2].split("."), *path[3:])
     wanted, value = leaf_type(JobSpec, path), core_scalar(text)
     if wanted is str and (value is not None or path[0] == "env"):
         return text
@@ -122,7 +150,7 @@ def _read_scalar(text: str, path: KeyPath) -> object:
 
 def _read_override(text: str) -> tuple[KeyPath, object]:
     key, equals, value = text.partition("=")
-    path = tuple(key.strip().split("."))
+    path = _key_path(key.strip())
     if not equals or not all(path):
         raise InputError(f"--set {text!r} is not KEY=VALUE, as in optimizer.learning_rate=3e-4.")
     try:
@@ -131,16 +159,6 @@ def _read_override(text: str) -> tuple[KeyPath, object]:
         return path, read_yaml(value, _read_scalar, path)
     except ValueError as error:
         raise InputError(f"--set {key}: {str(error).removeprefix('line 1: ')}") from None
-
-
-def _with_value(keys: object, path: KeyPath, value: object, depth: int = 0) -> object:
-    if depth == len(path):
-        return value
-    keys = {} if keys is None else keys
-    if not isinstance(keys, Mapping):
-        holder = ".".join(path[:depth]) or "the job"
-        raise InputError(f"Cannot set {'.'.join(path)}, since {holder} is not a mapping.")
-    return {**keys, path[depth]: _with_value(keys.get(path[depth]), path, value, depth + 1)}
 
 
 def _default_name(path: Path) -> str:

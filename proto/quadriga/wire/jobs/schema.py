@@ -67,10 +67,41 @@ def leaf_type(cls: type, path: Iterable[str]) -> object:
     for key in path:
         if typing.get_origin(hint) is dict:
             hint = typing.get_args(hint)[1]
-        elif dataclasses.is_dataclass(hint):
+        elif dataclasses.is_dataclass(hint := _unwrapped(hint)):
             hint = _hints(typing.cast(type, hint)).get(key, Any)
         else:
             return Any
+    return _unwrapped(hint)
+
+
+def check_path(cls: type, path: Iterable[str]) -> None:
+    """Raises InputError unless these keys lead to a value."""
+    hint: Any = cls
+    prefix = ""
+    for key in path:
+        if typing.get_origin(hint) is dict:
+            hint = typing.get_args(hint)[1]
+        elif dataclasses.is_dataclass(hint := _unwrapped(hint)):
+            if key not in (hints := _hints(typing.cast(type, hint))):
+                raise InputError(f"Unknown key {prefix + key!r}. {_advice(key, hints)}")
+            hint = hints[key]
+        elif hint is not Any:
+            raise InputError(f"{prefix.removesuffix('.')} has no keys, and so no {key!r}.")
+        prefix += f"{key}."
+
+
+def with_value(keys: object, path: tuple[str, ...], value: object, depth: int = 0) -> object:
+    """Returns a copy of nested mappings that has `value` under the keys `path`."""
+    if depth == len(path):
+        return value
+    keys = {} if keys is None else keys
+    if not isinstance(keys, Mapping):
+        holder = ".".join(path[:depth]) or "the job"
+        raise InputError(f"Cannot set {'.'.join(path)}, since {holder} is not a mapping.")
+    return {**keys, path[depth]: with_value(keys.get(path[depth]), path, value, depth + 1)}
+
+
+def _unwrapped(hint: Any) -> Any:
     while typing.get_origin(hint) in (types.UnionType, typing.Union, Annotated, tuple):
         hint = typing.get_args(hint)[0]
     return hint

@@ -11,6 +11,7 @@ from quadriga.wire import metric_names
 from quadriga.wire.errors import InputError, one_of
 from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.schema import Bounds
+from quadriga.wire.jobs.sweep_spec import SweepSpec, completed_sweep
 
 BUILT_IN_TASKS = {
     "lm": "quadriga.lm:build",
@@ -18,6 +19,10 @@ BUILT_IN_TASKS = {
     "grpo": "quadriga.lm.grpo.task:build",
 }
 MAX_NAME_LENGTH = 200
+LENGTH_KEYS = ("steps", "epochs")
+# The trials of a sweep have these in common.
+_UNSWEPT_KEYS = ("name", "priority", "secrets", "files", "init_from", "checkpoint", "sweep")
+_MAX_PARAMETER_DEPTH = 8
 JOB_ID = re.compile(r"[0-9a-f]{12}")
 
 # Narrower than str.isprintable, which refuses joined emoji and the spaces of other scripts.
@@ -159,6 +164,7 @@ class JobSpec:
     start_timeout_seconds: Positive | None = None
     save_timeout_seconds: Positive | None = None
     init_from: str | None = None
+    sweep: SweepSpec | None = None
 
     @property
     def watched_metrics(self) -> dict[str, str]:
@@ -189,7 +195,10 @@ class StepSettings:
 
 def parse_spec(raw: object) -> JobSpec:
     """Checks a job's keys and fills in the defaults. Raises InputError."""
-    spec = schema.read(JobSpec, raw)
+    sweep = _read_sweep(raw)
+    if sweep:
+        raw = _with_swept_keys(cast(Any, raw), sweep)
+    spec = dataclasses.replace(schema.read(JobSpec, raw), sweep=sweep)
     _check_length(spec)
     _check_names(spec)
     _check_resources(spec.resources)
@@ -200,6 +209,8 @@ def parse_spec(raw: object) -> JobSpec:
     if not (cast(Any, raw).get("checkpoint") or {}).get("best_mode"):
         spec = dataclasses.replace(spec, checkpoint=_with_usual_mode(spec))
     _check_modes(spec)
+    if sweep and "steps" in sweep.parameters:
+        return spec  # Each trial's schedule follows its own steps.
     # Fix the schedule's length, so that extending the job later does not raise the rate again.
     schedule_steps = spec.optimizer.schedule_steps or spec.steps or None
     optimizer = dataclasses.replace(spec.optimizer, schedule_steps=schedule_steps)
@@ -208,7 +219,10 @@ def parse_spec(raw: object) -> JobSpec:
 
 def spec_to_dict(spec: JobSpec) -> dict[str, Any]:
     """Returns the keys from which `parse_spec` would build the same job."""
-    return dataclasses.asdict(spec) | {"steps": spec.steps or None}
+    keys = dataclasses.asdict(spec) | {"steps": spec.steps or None}
+    if not spec.sweep:
+        del keys["sweep"]
+    return keys
 
 
 def most_devices_that_divide(spec: JobSpec, available: int) -> int:
@@ -234,6 +248,35 @@ def accumulation_rounds(microbatches: int, devices: int, deterministic: bool) ->
         return fewest
     # Deterministic sums follow a fixed binary tree, and each device must take a whole subtree.
     return 1 << (fewest - 1).bit_length()
+
+
+def _read_sweep(raw: object) -> SweepSpec | None:
+    if not isinstance(raw, Mapping) or raw.get("sweep") is None:
+        return None
+    sweep = schema.read(SweepSpec, raw["sweep"], "sweep.")
+    return completed_sweep(sweep, {key: _swept_type(key) for key in sweep.parameters})
+
+
+def _swept_type(key: str) -> object:
+    path = key.split(".")
+    try:
+        if not all(path) or len(path) > _MAX_PARAMETER_DEPTH or _CONTROL.search(key):
+            raise InputError("Name a key of the job, as in optimizer.learning_rate.")
+        schema.check_path(JobSpec, path)
+        if path[0] in _UNSWEPT_KEYS:
+            raise InputError(f"All trials have the same {path[0]}.")
+    except InputError as error:
+        raise InputError(f"sweep.parameters has {key!r}. {error}") from None
+    return schema.leaf_type(JobSpec, path)
+
+
+def _with_swept_keys(raw: Mapping[str, Any], sweep: SweepSpec) -> dict[str, Any]:
+    """Lets a job leave out the keys that it must have, if its sweep gives them."""
+    keys, space = dict(raw), sweep.space
+    for key in ("task", "batch_size", "eval_every", *LENGTH_KEYS):
+        if key in space and keys.get(key) is None:
+            keys[key] = space[key].samples[0]
+    return keys
 
 
 def _check_length(spec: JobSpec) -> None:

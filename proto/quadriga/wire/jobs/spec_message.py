@@ -18,17 +18,18 @@ def spec_to_message(spec: JobSpec) -> spec_pb2.JobSpec:
     _check_travels(spec.args, "args")
     fields = with_stored_precision(spec_to_dict(spec))
     args = fields.pop("args")
+    if sweep := fields.get("sweep"):
+        _check_travels(sweep["parameters"], "sweep.parameters")
+        sweep["parameters_json"] = json.dumps(sweep.pop("parameters"))
     return spec_pb2.JobSpec(args_json=json.dumps(args), **fields)
 
 
 def spec_from_message(message: spec_pb2.JobSpec) -> JobSpec:
     """Applies the same rules and defaults as a job file gets. Raises InputError."""
     fields = with_own_precision(set_fields(message))
-    try:
-        fields["args"] = json.loads(fields.pop("args_json", None) or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"args_json is not JSON: {error}.") from None
-    _check_travels(fields["args"], "args")
+    _read_json(fields, "args")
+    if "sweep" in fields:
+        _read_json(fields["sweep"], "parameters")
     return parse_spec(fields)
 
 
@@ -36,12 +37,22 @@ def spec_keys(message: spec_pb2.JobSpec) -> dict[str, Any]:
     """Converts a spec without checking it, since a newer coordinator may allow more."""
     keys = with_own_precision(set_fields(message))
     keys["args"] = json.loads(keys.pop("args_json", "{}"))
+    if sweep := keys.get("sweep"):
+        sweep["parameters"] = json.loads(sweep.pop("parameters_json", "{}"))
     return keys
 
 
 def set_fields(message: Message) -> dict[str, Any]:
     """Returns the fields that are set, as plain values. MessageToDict would make int64 text."""
     return {field.name: _plain(value) for field, value in message.ListFields()}
+
+
+def _read_json(fields: dict[str, Any], key: str) -> None:
+    try:
+        fields[key] = json.loads(fields.pop(f"{key}_json", None) or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{key}_json is not JSON: {error}.") from None
+    _check_travels(fields[key], key)
 
 
 def _plain(value: Any) -> Any:
