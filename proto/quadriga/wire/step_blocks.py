@@ -187,7 +187,7 @@ def from_rows(rows: Iterable[StepLike]) -> list[StepBlock]:
 
 def records_in(message: job_pb2.StepBlock, wanted: Sequence[int]) -> Iterator[StepRecord]:
     """Picks the ascending steps `wanted` out of a sound message, and leaves the rest unread."""
-    first, times, names = message.first_step, message.times, list(message.names)
+    first, times, names = message.first_step, message.times, message.names[:]
     bits, width = int.from_bytes(message.present, "little"), len(names)
     packed, code = (message.floats, "f") if message.HasField("floats") else (message.doubles, "d")
     last = first + len(times) // 8 - 1

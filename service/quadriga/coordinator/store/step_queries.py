@@ -40,7 +40,7 @@ def steps_at(
 ) -> Iterator[StepMetrics]:
     """Yields those of the ascending steps `wanted` that are stored."""
     for start in range(0, len(wanted), _ROWS_PER_FETCH):
-        some = wanted[start : start + _ROWS_PER_FETCH]
+        some = list(wanted[start : start + _ROWS_PER_FETCH])  # A range is slow to bisect.
         # Fetch them all now: a cursor that the caller abandons would keep SQLite's snapshot open.
         yield from step_rows.steps_of(list(rows_at(connection, job_number, some)), some)
 
