@@ -59,7 +59,7 @@ def main() -> None:
     def seconds_for(steps: int) -> float:
         began = time.perf_counter()
         for _ in range(steps):
-            inputs = trainer.mesh.shard(StepInput(next(batches).result()))
+            inputs = StepInput(trainer.mesh.shard(next(batches).result()), trainer.hyperparameters)
             trainer.state, *_ = step(trainer.state, inputs)
         jax.block_until_ready(trainer.state)
         return time.perf_counter() - began

@@ -12,7 +12,7 @@ from quadriga.lm.task import build
 from quadriga.train.analysis.fingerprint import fingerprint
 from quadriga.train.core.jaxpr import all_equations, inner_jaxprs
 from quadriga.train.planning.plan import make_plan
-from quadriga.train.step.trainer import StepInput, Trainer
+from quadriga.train.step.trainer import Trainer
 from quadriga.wire.jobs.spec import parse_spec
 from tests.support.training.accelerators import TPU, gpu, pretending
 
@@ -50,15 +50,8 @@ def lowered_step(records, platform, strategy, device=None, **model):
     with pretending(device or PLATFORMS[platform]), warnings.catch_warnings(action="error"):
         plan, initial = make_plan(build(records, **sizes | model), spec, devices)
         trainer = Trainer(plan, initial, jax.devices()[:devices])
-        batching = plan.parallel.microbatching
-
-        def abstract(rows):
-            shape = (batching.devices, batching.per_device, *rows.shape)
-            return jax.ShapeDtypeStruct(shape, rows.dtype, sharding=trainer.mesh.batch_sharding)
-
         assert "segments" in plan.data.sample
-        inputs = StepInput(jax.tree.map(abstract, plan.data.sample))
-        traced = trainer.compiled_step.trace(trainer.placement.abstract_state(), inputs)
+        traced = trainer.compiled_step.trace(*trainer.abstract_arguments())
         return traced, traced.lower(lowering_platforms=(platform,)).as_text()
 
 

@@ -6,9 +6,10 @@ from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
 from quadriga.train import Task
+from quadriga.train.planning.hyperparameters import hyperparameters_of
 from quadriga.train.planning.optimizer import rate_factor
 from quadriga.wire.errors import InputError
-from quadriga.wire.jobs.spec import OptimizerSpec
+from quadriga.wire.jobs.spec import JobSpec, OptimizerSpec
 from tests.support.training import reference
 from tests.support.training.small_tasks import (
     SGD,
@@ -110,7 +111,8 @@ def test_the_tasks_own_optimizer_sees_the_tree_that_its_mask_was_written_for():
 )
 def test_schedules_match_optax_also_past_their_end(keys, schedule):
     steps = np.arange(1, 31)
-    found = rate_factor(OptimizerSpec(schedule_steps=20, **keys), steps)
+    job = JobSpec(task="lm", batch_size=1, optimizer=OptimizerSpec(schedule_steps=20, **keys))
+    found = rate_factor(job.optimizer.schedule, hyperparameters_of(job), steps)
     np.testing.assert_allclose(found, schedule(steps - 1), atol=1e-6)
 
 

@@ -3,17 +3,17 @@ import math
 import jax
 
 from quadriga.train.run.job_digest import job_digest, source_digest
-from quadriga.v1 import trainer_pb2
+from quadriga.wire.jobs.spec import parse_spec
 
 
 def test_the_software_code_settings_and_devices_each_change_the_digest():
-    def digest(software="1.0", devices=1, **fields):
-        job = trainer_pb2.Launch(assignment=fields).assignment
-        return job_digest(software, job, jax.devices()[:devices])
+    def digest(software="1.0", bundle="a", devices=1, **keys):
+        spec = parse_spec({"task": "lm", "steps": 5, "batch_size": 2} | keys)
+        return job_digest(software, bundle, spec, jax.devices()[:devices])
 
-    assert digest(attempt=1) == digest(attempt=2)
-    changes = [{}, {"software": "1.1"}, {"bundle_digest": "b"}, {"spec": {"batch_size": 3}}]
-    changes += [{"devices": 2}]
+    assert digest() == digest(name="trial", steps=9, seed=1, optimizer={"learning_rate": 0.5})
+    changes = [{}, {"software": "1.1"}, {"bundle": "b"}, {"batch_size": 3}, {"args": {"width": 8}}]
+    changes += [{"devices": 2}, {"optimizer": {"name": "sgd"}}]
     assert len({digest(**change) for change in changes}) == len(changes)
 
 

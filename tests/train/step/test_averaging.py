@@ -6,7 +6,9 @@ import pytest
 from flax import nnx
 
 from quadriga.train import Task, load_params
+from quadriga.train.planning.hyperparameters import hyperparameters_of, pack, unpack
 from quadriga.train.step.update import newest_share
+from quadriga.wire.jobs.spec import JobSpec
 from tests.support.training import reference
 from tests.support.training.small_tasks import (
     StatefulNet,
@@ -31,7 +33,8 @@ def optax_average(values, decay):
 def test_the_newest_value_has_its_exponential_weight_among_the_values_so_far(decay):
     counts = np.array([1, 2, 3, 500, 100_000])
     expected = [1 / np.sum(decay ** np.arange(count, dtype=float)) for count in counts]
-    np.testing.assert_allclose(newest_share(decay, counts) + 0 * counts, expected, rtol=1e-6)
+    hyper = unpack(pack(hyperparameters_of(JobSpec(task="lm", batch_size=1, ema=decay))))
+    np.testing.assert_allclose(newest_share(hyper, counts), expected, rtol=1e-6)
 
 
 def test_a_slow_average_over_few_steps_has_nothing_of_the_initial_weights(tmp_path):

@@ -88,6 +88,40 @@ def test_a_later_attempt_neither_traces_nor_lowers_and_gets_the_same_bits(attemp
     assert attempt(task(), **keys) == (first, set())
 
 
+def trial(n, name):
+    """A job whose every number depends on `n`, which is 1 or 2."""
+    optimizer = {"name": name, "learning_rate": 0.1 / n, "weight_decay": 0.1 * n}
+    optimizer |= {"clip_norm": n / 9, "b1": 0.9 / n, "b2": 0.99 / n}
+    optimizer |= {"schedule": "wsd", "warmup_steps": n - 1, "schedule_steps": n + 1}
+    optimizer |= {"decay_fraction": 0.9 / n, "final_fraction": 0.1 * n}
+    optimizer |= {} if name == "adamw" else {"momentum": 0.9 / n}
+    optimizer |= {"adam_learning_rate": 0.01 * n} if name == "muon" else {}
+    return {"optimizer": optimizer, "ema": 0.9 / n, "seed": 2**32 - n, "steps": 5 * n}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("adamw", {"devices": 1, "most_steps": 8}),
+        pytest.param("sgd", {"strategy": "pmap"}, marks=pytest.mark.slow),
+        pytest.param("muon", {"strategy": "fsdp"}, marks=pytest.mark.slow),
+        pytest.param("sgd", {"deterministic": True, "microbatch_size": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_job_with_other_numbers_loads_the_programs_and_gets_its_own_bits(attempt, name, keys):
+    def loss(params, x, rng):
+        return ((x @ params["w"] + params["b"] - jax.random.normal(rng)) ** 2).mean()
+
+    def task():
+        rows, first = {"x": np.arange(16.0).reshape(8, 2)}, {"w": np.eye(2), "b": np.ones(2)}
+        return Task(lambda key: first, loss, rows, eval_data=rows)
+
+    first, _ = attempt(task(), **keys, **trial(1, name))
+    second, done = attempt(task(), **keys, **trial(2, name))
+    assert second != first and not done
+    assert attempt(task(), job="alone", **keys, **trial(2, name)) == (second, {"trace", "lower"})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"parallelism": {"tensor": 2}}])
 def test_each_length_of_a_model_with_keys_and_mutable_state_is_loaded(attempt, keys):
@@ -264,8 +298,9 @@ def variant(table=0, slope=1.0, rate=0.1, cap=9.0, unit=1.0, calls_back=False, *
 
 
 def test_whatever_reaches_the_step_changes_its_fingerprint():
-    assert variant() == variant()
+    assert variant() == variant(seed=1, steps=99, optimizer={"name": "sgd", "learning_rate": 0.5})
     changes = [{}, {"table": 1}, {"slope": 2.0}, {"rate": 0.2}, {"cap": 8.0}, {"unit": 2.0}]
-    changes += [{"seed": 1}, {"ema": 0.9}, {"devices": 2}, {"batch_size": 4}, {"strategy": "pmap"}]
+    changes += [{"ema": 0.9}, {"devices": 2}, {"batch_size": 4}, {"strategy": "pmap"}]
+    changes += [{"optimizer": {"name": "sgd", key: 0.1}} for key in ("clip_norm", "weight_decay")]
     assert len({variant(**change) for change in changes} - {None}) == len(changes)
     assert variant(calls_back=True) is None

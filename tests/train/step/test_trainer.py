@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from quadriga.train import Task
-from quadriga.train.step.trainer import StepInput
 from tests.support.training.small_tasks import (
     STRATEGIES,
     mlp_params,
@@ -62,8 +61,7 @@ def test_a_step_reuses_the_buffers_of_the_state(trainer):
 
 
 def test_devices_exchange_gradients_once_and_outside_the_microbatch_loop(trainer):
-    work = trainer.mesh.shard(StepInput(next(trainer.batches(range(1, 2))).result()))
-    program = trainer.compiled_step.lower(trainer.state, work).compile().as_text()
+    program = trainer.lower_ahead().compile().as_text()
 
     inner_computations, _, entry = program.partition("\nENTRY ")
     assert " while(" in program

@@ -18,11 +18,12 @@ class KeyStream(enum.IntEnum):
     EVAL_ROLLOUT = 2**31 + 10
 
 
-def init_key(seed: int) -> jax.Array:
-    return jax.random.key(seed)
+def init_key(seed: int | jax.Array) -> jax.Array:
+    """A program that takes the seed as input has its 32 bits in an int32."""
+    return jax.random.key(seed if isinstance(seed, int) else seed.astype("uint32"))
 
 
-def stream_key(seed: int, stream: KeyStream) -> jax.Array:
+def stream_key(seed: int | jax.Array, stream: KeyStream) -> jax.Array:
     return jax.random.fold_in(init_key(seed), int(stream))
 
 

@@ -33,6 +33,7 @@ from quadriga.train.planning.state import (
     state_partitions,
     with_narrow_frozen,
 )
+from quadriga.wire.jobs.spec import OptimizerSpec
 
 
 class Placement:
@@ -79,7 +80,7 @@ class Placement:
     def restore(self, saved: SavedState, origin: str, *, casts_floats: bool) -> TrainState:
         """Refuses a checkpoint whose leaves differ from this state's, and names those leaves."""
         self.expect(saved["model"])
-        found, wanted = _flat(self._upgraded(saved)), _flat(self.shapes.named_leaves())
+        found, wanted = _flat(saved), _flat(self.shapes.named_leaves())
         # A leaf that was stored narrow is widened if it has to change from now on.
         widened = {
             f"model/{name}": jax.ShapeDtypeStruct(x.shape, like.dtype)
@@ -97,7 +98,7 @@ class Placement:
         """Restores a parent's state for its fork, and says what starts afresh or is dropped."""
         check_parents_model(saved["model"], self.shapes.model)
         self.expect(saved["model"])
-        kept, notes = kept_by_fork(self._upgraded(saved), self.shapes)
+        kept, notes = kept_by_fork(saved, self.shapes)
         found, partitions = _flat(kept), self._rule.model_partitions
         if _flat(self.shapes.named_leaves()).keys() <= found.keys():
             return self._state_of(found, {}), notes
@@ -130,11 +131,12 @@ class Placement:
         """Brings the whole model to one device, until the next step. Every host must call it."""
         return on_one_device(self._gather(leaves) if self._mesh.plan.is_sharded else leaves)
 
-    def _upgraded(self, saved: SavedState) -> SavedState:
+    def upgraded(self, saved: SavedState, optimizer: OptimizerSpec) -> SavedState:
+        """A state from an earlier release, as `restore` and `take_over` take it."""
         saved = with_skipped_steps(saved)
         if not self._rule.is_muon:
             return saved
-        return with_muon_sides(saved, self._by_name["optimizer"], self._rule.spec.optimizer)
+        return with_muon_sides(saved, self._by_name["optimizer"], optimizer)
 
     def _state_of(self, found: Weights, placed: Leaves) -> TrainState:
         partitions = _flat(self._by_name)

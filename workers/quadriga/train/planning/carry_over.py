@@ -11,7 +11,7 @@ from quadriga.train.core.arrays import LazyArray, SavedState, Sliceable, Weights
 from quadriga.train.core.errors import TaskError
 from quadriga.train.core.norms import is_complex, is_real
 from quadriga.train.models.layout import Leaves, is_key
-from quadriga.train.planning.optimizer import muon_momentum
+from quadriga.train.planning.hyperparameters import muon_momentum
 from quadriga.wire.errors import listed
 from quadriga.wire.jobs.spec import OptimizerSpec
 

@@ -16,15 +16,12 @@ from quadriga.train.core.errors import TaskError
 from quadriga.train.core.task import Task
 from quadriga.train.core.tree_paths import short_name
 from quadriga.train.models.layout import Leaves, ModelLayout
+from quadriga.train.planning.hyperparameters import Hyperparameters, hyperparameters_of
 from quadriga.train.planning.model_plan import ModelPlan
 from quadriga.train.planning.optimizer_groups import group_parameters, side_by_side
 from quadriga.train.planning.sharding_rules import Partition
 from quadriga.wire.errors import InputError, listed
 from quadriga.wire.jobs.spec import JobSpec, OptimizerSpec
-
-MUON_MOMENTUM = 0.95
-ADAM_SHARE_OF_MUON_RATE = 0.4
-WSD_DECAY_FRACTION = 0.2
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,7 @@ class UpdateRule:
 
     task: Task
     spec: JobSpec
+    """The job's `compiled_settings`. A step is given the numbers as `Hyperparameters`."""
     model: ModelPlan
     model_partitions: dict[str, Partition]
 
@@ -93,44 +91,42 @@ class UpdateRule:
         except InputError as error:
             raise TaskError(f"{self.task.defined_at}: {error}") from None
 
-    def optimizer(self, params: Leaves, factor: Any) -> optax.GradientTransformation:
+    def optimizer(
+        self, params: Leaves, factor: Any, hyper: Hyperparameters | None = None
+    ) -> optax.GradientTransformation:
+        """Only an update by the job's own optimizer needs `hyper`."""
         own, layout = self.task.optimizer, self.model.layout
         if isinstance(own, Mapping):
             return side_by_side(self.groups, {g: task_optimizer(own[g], layout) for g in own})
         if own is not None:
             return task_optimizer(own, layout)
         roles = {name: self.roles[name] for name in params}
-        return job_optimizer(self.spec.optimizer, roles, factor)
-
-
-def muon_momentum(spec: OptimizerSpec) -> float:
-    return MUON_MOMENTUM if spec.momentum is None else spec.momentum
+        hyper = hyper or hyperparameters_of(self.spec)
+        return job_optimizer(self.spec.optimizer, roles, factor, hyper)
 
 
 def job_optimizer(
-    spec: OptimizerSpec, roles: Mapping[str, WeightRole], factor: Any
+    spec: OptimizerSpec, roles: Mapping[str, WeightRole], factor: Any, hyper: Hyperparameters
 ) -> optax.GradientTransformation:
-    """Builds the optimizer for one step's `rate_factor`. Its state does not depend on that."""
-    rate = spec.learning_rate * factor
+    """Builds the optimizer for one step's `rate_factor`. Its state depends only on `spec`."""
+    rate = hyper.learning_rate * factor
+    weight_decay = hyper.weight_decay if spec.weight_decay else 0.0  # Optax skips a plain 0.
     decayed = {name: role.can_decay for name, role in roles.items()}
     if spec.name == "sgd":
         return optax.chain(
-            optax.trace(spec.momentum) if spec.momentum else optax.identity(),
-            optax.add_decayed_weights(spec.weight_decay, decayed),
+            optax.trace(hyper.momentum) if spec.momentum else optax.identity(),
+            optax.add_decayed_weights(weight_decay, decayed),
             optax.scale_by_learning_rate(rate),
         )
     if spec.name == "adamw":
-        return optax.adamw(rate, spec.b1, spec.b2, weight_decay=spec.weight_decay, mask=decayed)
-    adam_rate = spec.adam_learning_rate
-    if adam_rate is None:
-        adam_rate = ADAM_SHARE_OF_MUON_RATE * spec.learning_rate
+        return optax.adamw(rate, hyper.b1, hyper.b2, weight_decay=weight_decay, mask=decayed)
     return optax.contrib.muon(
         rate,
-        beta=muon_momentum(spec),
-        weight_decay=spec.weight_decay,
-        adam_learning_rate=adam_rate * factor,
-        adam_b1=spec.b1,
-        adam_b2=spec.b2,
+        beta=hyper.momentum,
+        weight_decay=weight_decay,
+        adam_learning_rate=hyper.adam_learning_rate * factor,
+        adam_b1=hyper.b1,
+        adam_b2=hyper.b2,
         muon_weight_dimension_numbers={
             name: role.hidden_matrix and MuonDimensionNumbers(*role.hidden_matrix)
             for name, role in roles.items()
@@ -156,14 +152,12 @@ def task_optimizer(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def rate_factor(spec: OptimizerSpec, step: jax.Array) -> jax.Array:
+def rate_factor(schedule: str, hyper: Hyperparameters, step: jax.Array) -> jax.Array:
     """The share of the peak rate at `step`, from 1. A skipped step does not shift the schedule."""
-    warmup = jnp.minimum(step / max(spec.warmup_steps, 1), 1.0)
-    if spec.schedule == "constant":
+    warmup = jnp.minimum(step / hyper.warmup_steps, 1.0)
+    if schedule == "constant":
         return warmup
-    start, end = spec.warmup_steps, spec.schedule_steps or 0
-    if spec.schedule == "wsd":
-        start = max(start, end - max(round((spec.decay_fraction or WSD_DECAY_FRACTION) * end), 1))
-    progress = jnp.clip((step - 1 - start) / max(end - start, 1), 0.0, 1.0)
-    left = (1 + jnp.cos(jnp.pi * progress)) / 2 if spec.schedule == "cosine" else 1 - progress
-    return warmup * (spec.final_fraction + (1 - spec.final_fraction) * left)
+    progress = jnp.clip((step - 1 - hyper.decay_start) / hyper.decay_steps, 0.0, 1.0)
+    left = (1 + jnp.cos(jnp.pi * progress)) / 2 if schedule == "cosine" else 1 - progress
+    factor: jax.Array = warmup * (hyper.final_fraction + (1 - hyper.final_fraction) * left)
+    return factor

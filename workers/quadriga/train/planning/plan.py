@@ -23,6 +23,7 @@ from quadriga.train.data.sources.base import Source
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.planning.epochs import in_steps
 from quadriga.train.planning.eval_sets import open_eval_sets
+from quadriga.train.planning.hyperparameters import compiled_settings
 from quadriga.train.planning.init import InitialModel, computed_model, traced_model
 from quadriga.train.planning.lengths import flops_by_length, padded_evaluation, training_padding
 from quadriga.train.planning.model_plan import ModelPlan, plan_model
@@ -195,7 +196,7 @@ def _plan(
         evaluation[name] = padded_evaluation(task, loader, eval_label(name), padding, model_at)
     flops = flops_by_length(task, model, initial.leaves, sample, train)
     parallel = ParallelPlan(spec.parallelism.strategy, dims, batching, partitions, axis_name)
-    rule = UpdateRule(task, spec, model, partitions)
+    rule = UpdateRule(task, compiled_settings(spec), model, partitions)
     return Plan(task, spec, model, DataPlan(train, evaluation, sample, flops), parallel, rule)
 
 

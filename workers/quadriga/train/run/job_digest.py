@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import json
 import platform
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ import psutil
 
 from quadriga import train, wire
 from quadriga.train.core.cpu_features import cpu_features
-from quadriga.v1.trainer_pb2 import Assignment
+from quadriga.train.planning.hyperparameters import compiled_settings
+from quadriga.wire.jobs.spec import JobSpec
 
 
 def software_digest() -> str | None:
@@ -29,10 +32,11 @@ def software_digest() -> str | None:
     )
 
 
-def job_digest(software: str, job: Assignment, devices: Sequence[Any]) -> str:
+def job_digest(software: str, bundle_digest: str, spec: JobSpec, devices: Sequence[Any]) -> str:
+    """Jobs that differ only in their numbers, such as the learning rate, have the same."""
     client = devices[0].client
     return _digest(
-        (software, job.bundle_digest, job.spec.SerializeToString(deterministic=True)),
+        (software, bundle_digest, json.dumps(asdict(compiled_settings(spec)), sort_keys=True)),
         (client.platform, client.platform_version, platform.machine()),
         cpu_features() or platform.processor(),
         [(repr(device), device.device_kind) for device in devices],

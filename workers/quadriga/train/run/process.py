@@ -47,7 +47,7 @@ def train(
     store = compile_cache.open_store(launch.compile_cache)  # Before a gang turns JAX's cache off.
     gang = Gang(open_devices(launch, deterministic=spec.deterministic), assignment.rank)
     programs = ProgramCache(
-        software and job_digest(software, assignment, gang.devices), gang, store
+        software and job_digest(software, assignment.bundle_digest, spec, gang.devices), gang, store
     )
     attempt = Attempt(
         number=assignment.attempt,
@@ -62,8 +62,7 @@ def train(
     try:
         with hiding_torch(spec):
             task = load_task(spec)
-        if attempt.reported:
-            programs.load_step_ahead()
+        programs.load_step_ahead()
         _, finished = run_attempt(task, spec, attempt, gang, reporter, stop)
     except OutsideLegError:  # The coordinator goes on with the code that is due.
         finished = True

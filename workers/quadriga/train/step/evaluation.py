@@ -156,7 +156,7 @@ class Evaluator:
             for batch, rows in zip(self.batches, reads, strict=True):
                 offsets = [0 if batch.is_remainder else rank for rank in ranks]
                 scalars = [(step, batch.microbatches.start + i, wants_stop()) for i in offsets]
-                inputs = self._mesh.shard((rows.result(), np.array(scalars, np.int32)))
+                inputs = self._inputs(rows.result(), scalars)
                 call = self._remainder if batch.is_remainder else self._whole
                 running = batch, call(leaves, inputs)
                 if previous:  # Read one call late, so that the devices never wait for the host.
@@ -169,8 +169,13 @@ class Evaluator:
 
     def collect(self, leaves: Leaves, rows: HostBatch) -> dict[str, Any]:
         """Starts on one microbatch for each device. Gives arrays of [device, example, ...]."""
-        scalars = np.zeros((len(self._mesh.data_ranks), 3), np.int32)
-        return dict(self._whole(leaves, self._mesh.shard((rows, scalars))).collected)
+        inputs = self._inputs(rows, [(0, 0, False)] * len(self._mesh.data_ranks))
+        return dict(self._whole(leaves, inputs).collected)
+
+    def _inputs(self, rows: HostBatch, scalars: Sequence[tuple[int, int, bool]]) -> Any:
+        """The seed is one of them, so that jobs with other seeds share the program."""
+        with_seed = [(*row, self.loader.seed) for row in scalars]
+        return self._mesh.shard((rows, np.array(with_seed, np.uint32).view(np.int32)))
 
     def _compile(self, local_axis: str | None) -> Any:
         body, mesh = functools.partial(self._evaluate, local_axis), self._mesh
@@ -182,9 +187,9 @@ class Evaluator:
         self, local_axis: str | None, leaves: Leaves, inputs: tuple[Batch, jax.Array]
     ) -> _EvalOutput:
         """The loss's collectives over `local_axis` span only this device's rows."""
-        plan, (microbatches, (step, index, stop)) = self._mesh.plan, inputs
+        plan, (microbatches, (step, index, stop, seed)) = self._mesh.plan, inputs
         batch = jax.tree.map(lambda rows: rows[0], microbatches)
-        key = microbatch_key(stream_key(self.loader.seed, KeyStream.EVAL_LOSS), 0, index)
+        key = microbatch_key(stream_key(seed, KeyStream.EVAL_LOSS), 0, index)
 
         def measure(whole: Leaves) -> tuple[Metrics, dict[str, Any]]:
             def of(batch: Batch) -> tuple[Metrics, dict[str, Any]]:

@@ -24,7 +24,7 @@ from quadriga.train.step.accumulate import Accumulator
 @dataclass(frozen=True)
 class MicrobatchGradient:
     model: ModelPlan
-    seed: int
+    seed: int | jax.Array
     microbatch_size: int
     measures_noise: bool
     deterministic: bool

@@ -3,6 +3,7 @@
 The task's own code reaches the step in four places: the loss with its derivative rules, its
 metrics' values, the optimizer and `after_update`. Their traces hold every constant, wherever the
 task has read it from. The rest of the step is Quadriga's code, steered by the plan.
+It sees only the job's `compiled_settings`, and takes the job's numbers as input.
 """
 
 import functools
@@ -34,14 +35,14 @@ def step_fingerprint(
     try:
         loss = _loss_now(plan, state.model, length)
         with default_products(plan.spec.precision):
-            rest, results = trace(state, loss.result)
+            rest, results = trace(state, loss.result, jnp.int32(0))
     except Exception:  # The step's own trace raises it again, with what the user needs to know.
         return None
     merges = {name: metric.additive for name, metric in loss.result.aux.items()}
     return fingerprint(
         (loss.program, loss.differentiated, jax.tree.structure(loss.result), merges),
         (rest, _paths(results)),
-        (plan.spec, model.trained, model.frozen, model.layers, model.layout.dtypes),
+        (rule.spec, model.trained, model.frozen, model.layers, model.layout.dtypes),
         (plan.parallel, plan.measures_noise, mesh.options),
         rule.roles if plan.task.optimizer is None else None,
     )
@@ -63,7 +64,9 @@ def _loss_now(plan: Plan, leaves: Leaves, length: int | None) -> LossTrace:
     )
 
 
-def _after_the_loss(rule: UpdateRule, state: TrainState, result: LossResult) -> Any:
+def _after_the_loss(
+    rule: UpdateRule, state: TrainState, result: LossResult, seed: jax.Array
+) -> Any:
     """Calls what else the step calls of the task's code, on the same types."""
     results: dict[str, Any] = {
         "loss": (result.loss.compute(), result.loss.weight),
@@ -76,7 +79,7 @@ def _after_the_loss(rule: UpdateRule, state: TrainState, result: LossResult) -> 
         optimizer = rule.optimizer(params, 1.0)
         results["update"] = optimizer.update(grads, state.optimizer, params, value=loss)
     if rule.task.after_update:
-        given = rule.model.layout.assemble(state.model, init_key(rule.spec.seed), train=True)
+        given = rule.model.layout.assemble(state.model, init_key(seed), train=True)
         returned = rule.task.after_update(given, state.step + 1)
         results["model"] = rule.model.layout.leaves(given if returned is None else returned)
     return results

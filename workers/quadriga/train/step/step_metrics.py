@@ -9,6 +9,7 @@ import numpy as np
 
 from quadriga.train.planning import gradient_stats
 from quadriga.train.planning.gradient_stats import GradientStats
+from quadriga.train.planning.hyperparameters import Hyperparameters
 from quadriga.train.planning.optimizer import UpdateRule, rate_factor
 from quadriga.train.planning.state import TrainState
 from quadriga.train.step.gradient import MeanGradient
@@ -79,7 +80,12 @@ def check_health(stats: GradientStats, gradient: MeanGradient, spec: JobSpec) ->
 
 
 def step_output(
-    rule: UpdateRule, step: jax.Array, grad: MeanGradient, health: Health, diagnostics: jax.Array
+    rule: UpdateRule,
+    hyper: Hyperparameters,
+    step: jax.Array,
+    grad: MeanGradient,
+    health: Health,
+    diagnostics: jax.Array,
 ) -> StepOutput:
     optimizer, total = rule.spec.optimizer, grad.total
     aux = total.sums["aux"] | total.maxima["aux"]
@@ -87,9 +93,10 @@ def step_output(
     values[names.SKIPPED] = ~health.should_update
     values |= {name: metric.compute() for name, metric in aux.items()}
     if rule.task.optimizer is None:
-        values[names.LEARNING_RATE] = optimizer.learning_rate * rate_factor(optimizer, step)
+        factor = rate_factor(optimizer.schedule, hyper, step)
+        values[names.LEARNING_RATE] = hyper.learning_rate * factor
     if optimizer.clip_norm:
-        values[names.CLIPPED] = grad.norm > optimizer.clip_norm
+        values[names.CLIPPED] = grad.norm > hyper.clip_norm
     if "noise" in total.sums:
         values[names.GRAD_NOISE_SCALE] = gradient_stats.noise_scale(health.stats.noise)
     labels, metrics = [*values], jnp.stack([jnp.float32(value) for value in values.values()])

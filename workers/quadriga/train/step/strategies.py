@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,8 @@ from quadriga.train.step.accumulate import Accumulator, GradientAt, accumulate, 
 from quadriga.train.step.gradient import MicrobatchGradient, noise_terms
 from quadriga.train.step.step_metrics import StepResult
 
-SumGradients = Callable[[Leaves, Batch, jax.Array], Accumulator]
+SumGradients = Callable[[Leaves, Batch, jax.Array, jax.Array], Accumulator]
+"""Takes the model, the batch, the step and the seed."""
 Update = Callable[[TrainState, Accumulator], StepResult]
 
 
@@ -42,6 +43,9 @@ class Strategy:
         """The factor from the summed `grads` to the gradient of the weighted sum of losses."""
         return self.plan.microbatching.microbatch_size
 
+    def with_seed(self, seed: jax.Array) -> Self:
+        return replace(self, microbatch_gradient=replace(self.microbatch_gradient, seed=seed))
+
     def gradient(self, model: Leaves, batch: Batch, step: jax.Array, i: jax.Array) -> Accumulator:
         """The gradient of this device's i-th microbatch."""
         return self.microbatch_gradient(model, _row(batch, i), step, self._first_index() + i)
@@ -56,9 +60,9 @@ class Strategy:
         raise NotImplementedError
 
     def on_each_device(
-        self, body: SumGradients, model: Leaves, batch: Batch, step: jax.Array
+        self, body: SumGradients, model: Leaves, batch: Batch, step: jax.Array, seed: jax.Array
     ) -> Accumulator:
-        return body(model, batch, step)
+        return body(model, batch, step, seed)
 
     def on_whole_arrays(self, update: Update, state: TrainState, total: Accumulator) -> StepResult:
         return update(state, total)
@@ -147,13 +151,14 @@ class Sharded(Strategy):
         return Accumulator(grads, sums, jax.lax.pmax(local.maxima, axes))
 
     def on_each_device(
-        self, body: SumGradients, model: Leaves, batch: Batch, step: jax.Array
+        self, body: SumGradients, model: Leaves, batch: Batch, step: jax.Array, seed: jax.Array
     ) -> Accumulator:
         trained = self.microbatch_gradient.model.trained
         grad_specs = {name: self.mesh.fsdp_spec(self.plan.partitions[name]) for name in trained}
         specs = Accumulator._make((grad_specs, REPLICATED, REPLICATED))
         mapped = self.mesh.over_shards(lambda shards, inputs: body(shards, *inputs), specs)
-        return mapped(model, (batch, jnp.full(self.plan.dims.data_parallel, step)))
+        by_rank = functools.partial(jnp.full, self.plan.dims.data_parallel)
+        return mapped(model, (batch, by_rank(step), by_rank(seed)))
 
     def on_whole_arrays(self, update: Update, state: TrainState, total: Accumulator) -> StepResult:
         grads = unpadded(total.grads, {name: self.plan.partitions[name] for name in total.grads})

@@ -25,10 +25,11 @@ from quadriga.train.parallel.host_model import HostModel
 from quadriga.train.parallel.local_copy import local_copy
 from quadriga.train.parallel.mesh import DeviceMesh, on_one_device
 from quadriga.train.parallel.placement import Placement
+from quadriga.train.planning.hyperparameters import Packed, hyperparameters_of, pack, unpack
 from quadriga.train.planning.init import InitialModel
 from quadriga.train.planning.optimizer import UpdateRule
 from quadriga.train.planning.plan import Plan, model_for_data
-from quadriga.train.planning.sharding_rules import unpadded
+from quadriga.train.planning.sharding_rules import Partition, unpadded
 from quadriga.train.planning.state import TrainState
 from quadriga.train.step.evaluation import EvalCall, Evaluator
 from quadriga.train.step.gradient import MicrobatchGradient
@@ -49,6 +50,8 @@ class StepInput(NamedTuple):
 
     batch: HostBatch
     """Arrays of shape [microbatch, example, ...] for each rank."""
+    hyperparameters: Packed
+    """A sharded step takes them replicated, without that axis."""
     requests: np.ndarray | None = None
     """In a gang, whether this host wants to stop, and whether it wants to save."""
     steps: np.ndarray | None = None
@@ -122,13 +125,23 @@ class Trainer:
         """`precision` is that of the job that saved it, and decided the master weights' type."""
         self._initial = None
         casts_floats = (precision == "bfloat16") != (self.plan.spec.precision == "bfloat16")
+        saved = self.placement.upgraded(saved, self.plan.spec.optimizer)
         self.state = self.placement.restore(saved, origin, casts_floats=casts_floats)
 
     def take_over(self, saved: SavedState) -> list[str]:
         """Loads the state of a fork's parent. Returns a note on each part that it does not keep."""
         self._initial = None
+        saved = self.placement.upgraded(saved, self.plan.spec.optimizer)
         self.state, notes = self.placement.take_over(saved)
         return notes
+
+    @functools.cached_property
+    def hyperparameters(self) -> Packed:
+        """On the devices, where they stay for every step."""
+        packed, mesh = pack(hyperparameters_of(self.plan.spec)), self.mesh
+        if self.plan.parallel.is_sharded:
+            return Packed(*(mesh.place(x, Partition(x.shape), x.dtype) for x in packed))
+        return mesh.shard(Packed(*(np.tile(x, (len(mesh.data_ranks), 1)) for x in packed)))
 
     def arrays(self) -> PlacedState:
         return self.placement.arrays(self.state)
@@ -159,7 +172,7 @@ class Trainer:
     def lower_ahead(self) -> Any:
         """Lowers the step from shapes alone, before there is a state."""
         with explained():
-            return self.compiled_step.lower(*self._abstract_arguments())
+            return self.compiled_step.lower(*self.abstract_arguments())
 
     def batches(self, steps: range) -> Generator[Future[HostBatch]]:
         """This host's rows of each step. Rows that depend on the model are read on demand."""
@@ -203,7 +216,8 @@ class Trainer:
         ranks = len(self.mesh.data_ranks)
         flags = None if requests is None else np.array([requests] * ranks, np.int32)
         counts = np.full(ranks, count, np.int32) if self.most_steps > 1 else None
-        inputs = self.mesh.shard(StepInput(batch, flags, counts))
+        rows, flags, counts = self.mesh.shard((batch, flags, counts))
+        inputs = StepInput(rows, self.hyperparameters, flags, counts)
         with explained():
             if (length := self.length_of(batch)) not in self.compiled_lengths:
                 self.compiled_lengths.add(length)
@@ -239,13 +253,14 @@ class Trainer:
     def _compile_ahead(self) -> None:
         """Returns once the step is lowered, since that needs the GIL and compiling does not."""
         pool, is_lowered = ThreadPoolExecutor(1, thread_name_prefix="compile"), threading.Event()
-        arguments = self._abstract_arguments()
+        arguments = self.abstract_arguments()
         self._compiling = pool.submit(self._compile_step, None, arguments, is_lowered.set)
         self._compiling.add_done_callback(lambda _: is_lowered.set())
         pool.shutdown(wait=False)
         is_lowered.wait()
 
-    def _abstract_arguments(self) -> tuple[TrainState, StepInput]:
+    def abstract_arguments(self) -> tuple[TrainState, StepInput]:
+        """Those of `compiled_step`, on one host."""
         sizes, steps = self.plan.parallel.microbatching, [self.most_steps] * (self.most_steps > 1)
 
         def by_rank(dtype: Any, *shape: int) -> Any:
@@ -256,7 +271,13 @@ class Trainer:
             name: by_rank(rows.dtype, *steps, sizes.per_device, *rows.shape)
             for name, rows in self.plan.data.sample.items()
         }
-        inputs = StepInput(batch, steps=by_rank(np.int32) if steps else None)
+        packed = pack(hyperparameters_of(self.plan.spec))
+        whole = functools.partial(jax.ShapeDtypeStruct, sharding=self.mesh.replicated)
+        if self.plan.parallel.is_sharded:
+            hyper = Packed(*(whole(x.shape, x.dtype) for x in packed))
+        else:
+            hyper = Packed(*(by_rank(x.dtype, *x.shape) for x in packed))
+        inputs = StepInput(batch, hyper, steps=by_rank(np.int32) if steps else None)
         return self.placement.abstract_state(), inputs
 
     def _prepare_step(self, length: int | None, inputs: StepInput) -> None:
@@ -303,17 +324,17 @@ class Trainer:
 
 
 def gradient_function(plan: Plan) -> MicrobatchGradient:
+    """Its seed is 0, until a step puts in the one that it is given."""
     size = plan.parallel.microbatching.microbatch_size
-    return MicrobatchGradient(
-        plan.model, plan.spec.seed, size, plan.measures_noise, plan.spec.deterministic
-    )
+    return MicrobatchGradient(plan.model, 0, size, plan.measures_noise, plan.spec.deterministic)
 
 
 def _dispatch(
     strategy: Strategy, rule: UpdateRule, stores_updates: bool, state: TrainState, inputs: Any
 ) -> tuple[TrainState, StepOutput, jax.Array | None]:
     """The compiled program. A gang's requests are merged in it, so they need no further call."""
-    step = functools.partial(train_step, strategy, rule, stores_updates=stores_updates)
+    hyper = unpack(inputs.hyperparameters)
+    step = functools.partial(train_step, strategy, rule, hyper, stores_updates=stores_updates)
     if inputs.steps is None:
         state, output = step(state, inputs.batch)
     else:

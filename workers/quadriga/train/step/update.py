@@ -11,6 +11,7 @@ from quadriga.train.core.errors import TaskError
 from quadriga.train.core.keys import init_key
 from quadriga.train.core.norms import is_complex, is_inexact, squares_by_layer
 from quadriga.train.models.layout import Leaves
+from quadriga.train.planning.hyperparameters import Hyperparameters
 from quadriga.train.planning.optimizer import UpdateRule, rate_factor
 from quadriga.train.planning.plan import Plan
 from quadriga.train.planning.state import TrainState, widened
@@ -34,6 +35,7 @@ def is_storing_cheap(plan: Plan, platform: str) -> bool:
 def apply_if(
     condition: jax.Array,
     rule: UpdateRule,
+    hyper: Hyperparameters,
     state: TrainState,
     gradient: MeanGradient,
     *,
@@ -45,14 +47,14 @@ def apply_if(
     that measure them take a branch of their own, so that the others never store the updates. With
     `stores_updates` all steps do, and the update is compiled only once.
     """
-    clip_norm, layers = rule.spec.optimizer.clip_norm, rule.model.layers
-    clip = clip_norm / jnp.maximum(gradient.norm, clip_norm) if clip_norm else 1.0
-    scale, factor = gradient.scale * clip, rate_factor(rule.spec.optimizer, state.step + 1)
+    optimizer, layers, clip_norm = rule.spec.optimizer, rule.model.layers, hyper.clip_norm
+    clip = clip_norm / jnp.maximum(gradient.norm, clip_norm) if optimizer.clip_norm else 1.0
+    scale, factor = gradient.scale * clip, rate_factor(optimizer.schedule, hyper, state.step + 1)
 
     @jax.jit  # Traced once for both branches.
     def update(state: TrainState, total: Accumulator) -> tuple[TrainState, Leaves]:
         scaled = gradient._replace(total=total, scale=scale)
-        updated, updates = _apply(rule, state, scaled, factor)
+        updated, updates = _apply(rule, hyper, state, scaled, factor)
         return _where(condition, updated, state), updates
 
     def diagnostics(updated: TrainState, updates: Leaves) -> jax.Array:
@@ -82,7 +84,11 @@ def apply_if(
 
 
 def _apply(
-    rule: UpdateRule, state: TrainState, gradient: MeanGradient, factor: jax.Array
+    rule: UpdateRule,
+    hyper: Hyperparameters,
+    state: TrainState,
+    gradient: MeanGradient,
+    factor: jax.Array,
 ) -> tuple[TrainState, Leaves]:
     # For a complex weight, the steepest ascent is the conjugate of what jax.grad returns.
     grads = jax.tree.map(lambda grad: jnp.conj(grad) * gradient.scale, gradient.total.grads)
@@ -90,28 +96,26 @@ def _apply(
     model = state.model | gradient.mutable_state(state.model)
     params = {name: model[name].astype(state.model[name].dtype) for name in rule.model.trained}
     # Some optimizers, such as reduce_on_plateau and polyak_sgd, watch the loss.
-    updates, optimizer_state = rule.optimizer(params, factor).update(
+    updates, optimizer_state = rule.optimizer(params, factor, hyper).update(
         grads, state.optimizer, widened(params), value=gradient.loss
     )
     model |= optax.apply_updates(params, updates)
     if rule.task.after_update:
-        given = rule.model.layout.assemble(model, init_key(rule.spec.seed), train=True)
+        given = rule.model.layout.assemble(model, init_key(hyper.seed), train=True)
         returned = rule.task.after_update(given, state.step + 1)
         model |= rule.model.layout.leaves(given if returned is None else returned)
-    share = newest_share(rule.spec.ema or 0.0, state.step + 1 - state.monitor.skipped_steps)
+    share = newest_share(hyper, state.step + 1 - state.monitor.skipped_steps)
     ema = {name: mean + share * (model[name] - mean) for name, mean in state.ema.items()}
     return state._replace(model=model, optimizer=optimizer_state, ema=ema), updates
 
 
-def newest_share(decay: float, count: jax.Array) -> jax.Array:
+def newest_share(hyper: Hyperparameters, count: jax.Array) -> jax.Array:
     """The weight of the newest of `count` values in their exponential average.
 
     It is 1 for the first, so the initial weights have no part in the average.
     """
-    if not decay:
-        return jnp.ones((), jnp.float32)
     # 1 - decay**count would lose most of its digits in float32.
-    later = (decay - 1) / jnp.expm1(jnp.float32(count) * math.log(decay))
+    later = -hyper.ema.complement / jnp.expm1(jnp.float32(count) * hyper.log_ema)
     return jnp.where(count > 1, later, 1)
 
 

@@ -26,6 +26,7 @@ from quadriga.train.data.sources import open_source
 from quadriga.train.data.sources.precomputed import PrecomputedSource
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.parallel.footprint import footprint_of, limit_bytes
+from quadriga.train.planning.hyperparameters import hyperparameters_of, pack, unpack
 from quadriga.train.planning.init import computed_model, traced_model
 from quadriga.train.planning.lengths import training_padding
 from quadriga.train.planning.model_plan import untraced_layout
@@ -225,7 +226,8 @@ def _step_metric_names(plan: Plan, state: TrainState) -> list[str]:
     batch = {name: rows[None] for name, rows in plan.data.sample.items()}
     # Every strategy reports the same names, and the replicated one is traced without devices.
     strategy = Replicated(plan.parallel, gradient_function(plan))
-    step = functools.partial(train_step, strategy, plan.update_rule, stores_updates=True)
+    hyper = unpack(pack(hyperparameters_of(plan.spec)))
+    step = functools.partial(train_step, strategy, plan.update_rule, hyper, stores_updates=True)
     trace = jax.make_jaxpr(step, axis_env=plan.parallel.axis_env, return_shape=True)
     _, (_, output) = trace(state, batch)
     lengths = [metric_names.PADDED_LENGTH] if plan.data.train.padding else []
