@@ -616,6 +616,7 @@ class ListMetricsRequest(google.protobuf.message.Message):
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     AFTER_STEP_FIELD_NUMBER: builtins.int
     MAX_POINTS_FIELD_NUMBER: builtins.int
+    AS_BLOCKS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The job's id."""
     page_size: builtins.int
@@ -626,6 +627,8 @@ class ListMetricsRequest(google.protobuf.message.Message):
     """Only later steps."""
     max_points: builtins.int
     """Thins the history to at most this many evenly spaced steps, the newest included."""
+    as_blocks: builtins.bool
+    """Returns `blocks` in place of `steps`, which is much quicker. Not with `max_points`."""
     def __init__(
         self,
         *,
@@ -634,8 +637,9 @@ class ListMetricsRequest(google.protobuf.message.Message):
         page_token: builtins.str = ...,
         after_step: builtins.int = ...,
         max_points: builtins.int = ...,
+        as_blocks: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["after_step", b"after_step", "id", b"id", "max_points", b"max_points", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_step", b"after_step", "as_blocks", b"as_blocks", "id", b"id", "max_points", b"max_points", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListMetricsRequest = ListMetricsRequest
 
@@ -647,21 +651,128 @@ class ListMetricsResponse(google.protobuf.message.Message):
 
     STEPS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[quadriga.v1.job_pb2.StepMetrics]:
         """In step order."""
 
+    @property
+    def blocks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[quadriga.v1.job_pb2.StepBlock]:
+        """In step order, for a request with `as_blocks`."""
+
     def __init__(
         self,
         *,
         steps: collections.abc.Iterable[quadriga.v1.job_pb2.StepMetrics] | None = ...,
         next_page_token: builtins.str = ...,
+        blocks: collections.abc.Iterable[quadriga.v1.job_pb2.StepBlock] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "next_page_token", b"next_page_token", "steps", b"steps"]) -> None: ...
 
 global___ListMetricsResponse = ListMetricsResponse
+
+@typing.final
+class GetLineageRequest(google.protobuf.message.Message):
+    """Names a job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The job's id, or a beginning that no other job's id has."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
+
+global___GetLineageRequest = GetLineageRequest
+
+@typing.final
+class GetLineageResponse(google.protobuf.message.Message):
+    """The first message has the job, and each later one a leg."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    LEG_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> quadriga.v1.job_pb2.Job:
+        """The job."""
+
+    @property
+    def leg(self) -> global___LineageLeg:
+        """Its next leg."""
+
+    def __init__(
+        self,
+        *,
+        job: quadriga.v1.job_pb2.Job | None = ...,
+        leg: global___LineageLeg | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "leg", b"leg", "part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "leg", b"leg", "part", b"part"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["job", "leg"] | None: ...
+
+global___GetLineageResponse = GetLineageResponse
+
+@typing.final
+class LineageLeg(google.protobuf.message.Message):
+    """Steps of a history that were made alike. A fork's first legs are its parent's."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class VersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    AFTER_STEP_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
+    BUNDLE_DIGEST_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    DEVICE_KIND_FIELD_NUMBER: builtins.int
+    after_step: builtins.int
+    """It covers the steps after this one, up to where the next leg begins."""
+    bundle_digest: builtins.str
+    """As in Job."""
+    device_kind: builtins.str
+    """Such as "cpu" or "NVIDIA H100". Empty if it was not recorded."""
+    @property
+    def spec(self) -> quadriga.v1.spec_pb2.JobSpec:
+        """With `resources.devices`, `microbatch_size` and `init_from` as they really were."""
+
+    @property
+    def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Of "python" and of each library that rank 0 had imported. Empty if they were not recorded."""
+
+    def __init__(
+        self,
+        *,
+        after_step: builtins.int = ...,
+        spec: quadriga.v1.spec_pb2.JobSpec | None = ...,
+        bundle_digest: builtins.str = ...,
+        versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        device_kind: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after_step", b"after_step", "bundle_digest", b"bundle_digest", "device_kind", b"device_kind", "spec", b"spec", "versions", b"versions"]) -> None: ...
+
+global___LineageLeg = LineageLeg
 
 @typing.final
 class ListMediaRequest(google.protobuf.message.Message):

@@ -100,6 +100,11 @@ class JobServiceStub(object):
                 request_serializer=quadriga_dot_v1_dot_job__service__pb2.ListMetricsRequest.SerializeToString,
                 response_deserializer=quadriga_dot_v1_dot_job__service__pb2.ListMetricsResponse.FromString,
                 _registered_method=True)
+        self.GetLineage = channel.unary_stream(
+                '/quadriga.v1.JobService/GetLineage',
+                request_serializer=quadriga_dot_v1_dot_job__service__pb2.GetLineageRequest.SerializeToString,
+                response_deserializer=quadriga_dot_v1_dot_job__service__pb2.GetLineageResponse.FromString,
+                _registered_method=True)
         self.ListMedia = channel.unary_unary(
                 '/quadriga.v1.JobService/ListMedia',
                 request_serializer=quadriga_dot_v1_dot_job__service__pb2.ListMediaRequest.SerializeToString,
@@ -214,6 +219,13 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetLineage(self, request, context):
+        """Sends a job, and then how the steps of its history were made, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListMedia(self, request, context):
         """Returns the images and texts of the job's evaluations, by step and then by name.
         """
@@ -302,6 +314,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.ListMetrics,
                     request_deserializer=quadriga_dot_v1_dot_job__service__pb2.ListMetricsRequest.FromString,
                     response_serializer=quadriga_dot_v1_dot_job__service__pb2.ListMetricsResponse.SerializeToString,
+            ),
+            'GetLineage': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetLineage,
+                    request_deserializer=quadriga_dot_v1_dot_job__service__pb2.GetLineageRequest.FromString,
+                    response_serializer=quadriga_dot_v1_dot_job__service__pb2.GetLineageResponse.SerializeToString,
             ),
             'ListMedia': grpc.unary_unary_rpc_method_handler(
                     servicer.ListMedia,
@@ -671,6 +688,33 @@ class JobService(object):
             '/quadriga.v1.JobService/ListMetrics',
             quadriga_dot_v1_dot_job__service__pb2.ListMetricsRequest.SerializeToString,
             quadriga_dot_v1_dot_job__service__pb2.ListMetricsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLineage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/quadriga.v1.JobService/GetLineage',
+            quadriga_dot_v1_dot_job__service__pb2.GetLineageRequest.SerializeToString,
+            quadriga_dot_v1_dot_job__service__pb2.GetLineageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -103,6 +103,12 @@ class JobServiceStub:
     ]
     """Returns the metric history in step order, each step once."""
 
+    GetLineage: grpc.UnaryStreamMultiCallable[
+        quadriga.v1.job_service_pb2.GetLineageRequest,
+        quadriga.v1.job_service_pb2.GetLineageResponse,
+    ]
+    """Sends a job, and then how the steps of its history were made, oldest first."""
+
     ListMedia: grpc.UnaryUnaryMultiCallable[
         quadriga.v1.job_service_pb2.ListMediaRequest,
         quadriga.v1.job_service_pb2.ListMediaResponse,
@@ -205,6 +211,12 @@ class JobServiceAsyncStub:
         quadriga.v1.job_service_pb2.ListMetricsResponse,
     ]
     """Returns the metric history in step order, each step once."""
+
+    GetLineage: grpc.aio.UnaryStreamMultiCallable[
+        quadriga.v1.job_service_pb2.GetLineageRequest,
+        quadriga.v1.job_service_pb2.GetLineageResponse,
+    ]
+    """Sends a job, and then how the steps of its history were made, oldest first."""
 
     ListMedia: grpc.aio.UnaryUnaryMultiCallable[
         quadriga.v1.job_service_pb2.ListMediaRequest,
@@ -334,6 +346,14 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[quadriga.v1.job_service_pb2.ListMetricsResponse, collections.abc.Awaitable[quadriga.v1.job_service_pb2.ListMetricsResponse]]:
         """Returns the metric history in step order, each step once."""
+
+    @abc.abstractmethod
+    def GetLineage(
+        self,
+        request: quadriga.v1.job_service_pb2.GetLineageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[quadriga.v1.job_service_pb2.GetLineageResponse], collections.abc.AsyncIterator[quadriga.v1.job_service_pb2.GetLineageResponse]]:
+        """Sends a job, and then how the steps of its history were made, oldest first."""
 
     @abc.abstractmethod
     def ListMedia(

@@ -511,12 +511,32 @@ class Started(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class VersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RESTORED_STEP_FIELD_NUMBER: builtins.int
     SETUP_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     BEST_CHECKPOINT_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    DEVICE_KIND_FIELD_NUMBER: builtins.int
     restored_step: builtins.int
     """The step that it resumed from; 0 for a fresh start."""
+    device_kind: builtins.str
+    """What JAX calls its devices."""
     @property
     def setup(self) -> quadriga.v1.job_pb2.TrainingSetup:
         """What it worked out."""
@@ -529,6 +549,10 @@ class Started(google.protobuf.message.Message):
     def best_checkpoint(self) -> quadriga.v1.job_pb2.Checkpoint:
         """The best checkpoint that is still kept."""
 
+    @property
+    def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Of "python", and of each library that it has imported."""
+
     def __init__(
         self,
         *,
@@ -536,9 +560,11 @@ class Started(google.protobuf.message.Message):
         setup: quadriga.v1.job_pb2.TrainingSetup | None = ...,
         checkpoint: quadriga.v1.job_pb2.Checkpoint | None = ...,
         best_checkpoint: quadriga.v1.job_pb2.Checkpoint | None = ...,
+        versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        device_kind: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["best_checkpoint", b"best_checkpoint", "checkpoint", b"checkpoint", "setup", b"setup"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best_checkpoint", b"best_checkpoint", "checkpoint", b"checkpoint", "restored_step", b"restored_step", "setup", b"setup"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best_checkpoint", b"best_checkpoint", "checkpoint", b"checkpoint", "device_kind", b"device_kind", "restored_step", b"restored_step", "setup", b"setup", "versions", b"versions"]) -> None: ...
 
 global___Started = Started
 

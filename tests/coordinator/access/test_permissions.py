@@ -35,6 +35,7 @@ RPCS = {
     "/quadriga.v1.JobService/WatchJob": VIEWERS,
     "/quadriga.v1.JobService/StreamLogs": VIEWERS,
     "/quadriga.v1.JobService/ListMetrics": VIEWERS,
+    "/quadriga.v1.JobService/GetLineage": VIEWERS,
     "/quadriga.v1.JobService/ListMedia": VIEWERS,
     "/quadriga.v1.JobService/ListWorkers": VIEWERS,
     "/quadriga.v1.JobService/UploadBundle": USERS,

@@ -13,13 +13,20 @@ from quadriga.coordinator.api import (
     bundles,
     checkpoints,
     forking,
+    lineage,
     media,
     messages,
     paging,
     validation,
 )
 from quadriga.coordinator.api.authorization import current_caller
-from quadriga.coordinator.api.lookup import find_by_request, find_job, find_own_job, newest_jobs
+from quadriga.coordinator.api.lookup import (
+    find_by_prefix,
+    find_by_request,
+    find_job,
+    find_own_job,
+    newest_jobs,
+)
 from quadriga.coordinator.api.statuses import Context, StatusError
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
@@ -248,6 +255,8 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         size = paging.page_size(request.page_size, 1_000, 10_000)
         if request.max_points < 0:
             raise InputError(f"max_points is {request.max_points}. Give 0 for every step, or more.")
+        if request.max_points and request.as_blocks:
+            raise InputError("as_blocks gives every step. Leave it out, or leave out max_points.")
         job = await find_job(leader, request.id)
         validation.check_not_expired(job)
         # The newest step is fixed on the first page, or later pages would be spaced otherwise.
@@ -256,11 +265,25 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         wanted = paging.evenly_spaced(max(0, request.after_step), newest, request.max_points)
         await leader.durable()
         page = wanted[done : done + size]
-        steps, count = await leader.read(StoreReader.history, job.number, page)
-        response = pb.ListMetricsResponse(steps=steps)
+        if request.as_blocks:
+            blocks, count = await leader.read(StoreReader.history_blocks, job.number, page)
+            response = pb.ListMetricsResponse(blocks=blocks)
+        else:
+            steps, count = await leader.read(StoreReader.history, job.number, page)
+            response = pb.ListMetricsResponse(steps=steps)
         if done + count < len(wanted):
             response.next_page_token = paging.make_token(query, [newest, done + count])
         return response
+
+    async def GetLineage(
+        self, request: pb.GetLineageRequest, context: Context
+    ) -> AsyncIterator[pb.GetLineageResponse]:
+        leader = self._election.require_leader()
+        job = await find_by_prefix(leader, request.id)
+        legs = list(lineage.leg_messages(job))  # Before any wait, so that they fit the job.
+        yield pb.GetLineageResponse(job=await _durable_message(leader, job))
+        for leg in legs:
+            yield pb.GetLineageResponse(leg=leg)
 
     async def ListMedia(
         self, request: pb.ListMediaRequest, context: Context

@@ -10,6 +10,8 @@ from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.leader import ClusterView, Leader
 from quadriga.coordinator.model.entities import Job, JobState
 from quadriga.coordinator.store.reader import StoreReader
+from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import JOB_ID
 
 
 async def find_job(leader: ClusterView, job_id: str) -> Job:
@@ -19,6 +21,18 @@ async def find_job(leader: ClusterView, job_id: str) -> Job:
         message = f"There is no job {job_id!r}. See `quadriga list`."
         raise StatusError(grpc.StatusCode.NOT_FOUND, "JOB_NOT_FOUND", message)
     return found[0]
+
+
+async def find_by_prefix(leader: Leader, prefix: str) -> Job:
+    """Finds a job by its id, or by a beginning that no other job's id has."""
+    validation.check_id("id", prefix)
+    is_short = prefix and not JOB_ID.fullmatch(prefix)
+    job_ids = await leader.read(StoreReader.job_ids_beginning, prefix, 4) if is_short else []
+    if len(job_ids) > 1:
+        raise InputError(
+            f"Several jobs begin with {prefix!r}, as {', '.join(job_ids)} do. Give more of the id."
+        )
+    return await find_job(leader, job_ids[0] if job_ids else prefix)
 
 
 async def find_own_job(leader: Leader, job_id: str) -> Job:

@@ -13,6 +13,7 @@ REQUIRED_ROLES: dict[str, tuple[Role, ...]] = {
     "/quadriga.v1.JobService/WatchJob": (Role.VIEWER,),
     "/quadriga.v1.JobService/StreamLogs": (Role.VIEWER,),
     "/quadriga.v1.JobService/ListMetrics": (Role.VIEWER,),
+    "/quadriga.v1.JobService/GetLineage": (Role.VIEWER,),
     "/quadriga.v1.JobService/ListMedia": (Role.VIEWER,),
     "/quadriga.v1.JobService/ListWorkers": (Role.VIEWER,),
     "/quadriga.v1.JobService/UploadBundle": (Role.USER,),

@@ -64,6 +64,8 @@ class Attempt(Record):
     # It runs a parent's code, or has found that a fork still needs that. See state/replays.py.
     is_replay: bool = False
     microbatch_size: int = 0
+    versions: dict[str, str] = {}
+    device_kind: str = ""
     restored_step: int = 0
     last_step: int = 0
     saving: bool = False

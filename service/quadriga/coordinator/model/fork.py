@@ -6,6 +6,14 @@ from quadriga.coordinator.model.record import Record
 from quadriga.wire.inheritance import Inheritance
 
 
+class Software(Record):
+    """What the steps after `after_step` ran on. Trainers of version 0.1.0 did not say."""
+
+    after_step: int
+    versions: dict[str, str] = {}
+    device_kind: str = ""
+
+
 class Leg(Record):
     """Consecutive steps that ran with one bundle, one spec and one number of devices."""
 
@@ -17,6 +25,8 @@ class Leg(Record):
     bundle_digest: str
     # Its loss calls collectives, so each device has one microbatch however many there are.
     has_collectives: bool = False
+    # Oldest first. A replay cannot choose these, so a change in them does not end the leg.
+    software: list[Software] = []
 
 
 class Fork(Record, kw_only=True):

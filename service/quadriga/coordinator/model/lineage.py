@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 
-import msgspec
+from msgspec.structs import replace
 
 from quadriga.coordinator.model.entities import Attempt, Job
-from quadriga.coordinator.model.fork import Leg
+from quadriga.coordinator.model.fork import Leg, Software
 from quadriga.v1 import job_pb2
 from quadriga.wire import metric_names
 from quadriga.wire.jobs.spec_message import set_fields
@@ -26,9 +28,9 @@ def legs_up_to(job: Job, step: int) -> list[Leg]:
     legs: list[Leg] = []
     for leg in (*(job.fork.legs if job.fork else ()), *own):
         if leg.after_step < step:
-            after = legs.pop().after_step if legs and _is_alike(legs[-1], leg) else leg.after_step
-            last = min(leg.last_step, step)
-            legs.append(msgspec.structs.replace(leg, after_step=after, last_step=last))
+            software = [used for used in leg.software if used.after_step < step]
+            cut = replace(leg, last_step=min(leg.last_step, step), software=software)
+            legs.append(_joined(legs.pop(), cut) if legs and _is_alike(legs[-1], leg) else cut)
     return legs
 
 
@@ -60,6 +62,11 @@ def _is_alike(one: Leg, other: Leg) -> bool:
     return (one.spec, one.bundle_digest) == (other.spec, other.bundle_digest)
 
 
+def _joined(first: Leg, second: Leg) -> Leg:
+    runs = groupby([*first.software, *second.software], attrgetter("versions", "device_kind"))
+    return replace(second, after_step=first.after_step, software=[next(run) for _, run in runs])
+
+
 def _is_finite(values: Mapping[str, float]) -> bool:
     names = (metric_names.LOSS, metric_names.GRAD_NORM)
     return all(math.isfinite(values.get(name, 0.0)) for name in names)
@@ -80,4 +87,6 @@ def _leg(job: Job, attempt: Attempt, last_step: int) -> Leg:
     # The spec's folder may have gained checkpoints, and an earlier spec's is from before a move.
     spec["init_from"] = setup.init_from or job.spec.init_from or None
     spec = {key: value for key, value in spec.items() if value is not None}
-    return Leg(attempt.restored_step, last_step, spec, job.bundle_digest, setup.has_collectives)
+    after = attempt.restored_step
+    software = [Software(after, attempt.versions, attempt.device_kind)]
+    return Leg(after, last_step, spec, job.bundle_digest, setup.has_collectives, software)

@@ -4,13 +4,15 @@ What is over a limit is dropped, and the log says so. Refusing the call would si
 worker's other jobs too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from quadriga.coordinator.model.entities import Attempt, Rank
 from quadriga.wire import log_limits, metric_names
 
 # These limits are this many times the agent's, since an agent adds lines of its own.
 SLACK = 2
+MAX_VERSIONS = 500
+MAX_VERSION_CHARS = 100
 
 TOO_MANY_LINES = (
     f"[quadriga] Lines are being dropped: the limit is {log_limits.LINES_PER_SECOND:,} a second."
@@ -46,3 +48,9 @@ def limited_names(names: Sequence[str]) -> list[str]:
     essential = metric_names.BUILT_IN | {metric_names.EVAL_LOSS}
     kept.sort(key=lambda name: (name not in essential, len(name), name))
     return kept[: metric_names.MAX_NAMES]
+
+
+def limited_versions(versions: Mapping[str, str]) -> dict[str, str]:
+    """Every attempt's record holds them."""
+    kept = sorted(versions.items())[:MAX_VERSIONS]
+    return {name[:MAX_VERSION_CHARS]: version[:MAX_VERSION_CHARS] for name, version in kept}

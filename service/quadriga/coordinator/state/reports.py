@@ -171,6 +171,8 @@ def _started(cluster: Cluster, job: Job, started: Started, earlier: Steps, time:
         _note_checkpoints(job, started, time)
         return
     attempt.microbatch_size = started.setup.microbatch_size
+    attempt.versions = report_limits.limited_versions(started.versions)
+    attempt.device_kind = started.device_kind[: report_limits.MAX_VERSION_CHARS]
     before, job.training.setup = job.training.setup, TrainerSetup(**set_fields(started.setup))
     if before and step:  # Only the attempt that starts afresh reads `init_from`.
         job.training.setup.init_from = before.init_from

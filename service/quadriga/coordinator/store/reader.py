@@ -17,10 +17,12 @@ from quadriga.coordinator.store.schema import attempts, jobs, log_lines, media
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
 from quadriga.wire.media_budget import MIN_COUNTED_BYTES, MediaKey
 from quadriga.wire.security.tokens import Role
+from quadriga.wire.step_blocks import merged
 
 # Well below gRPC's default limit of 4 MiB for a message, which tools such as grpcurl keep.
 PAGE_BYTES = 2 * 2**20
 LOG_PAGE_LINES = 1_000
+_STEPS_PER_FETCH = 1_024
 
 
 class Snapshot(NamedTuple):
@@ -66,6 +68,10 @@ class StoreReader:
         """Returns the jobs whose recorded home is not `home`. It works only on SQLite."""
         return self._jobs(func.instr(jobs.c.record, f'"home":{json.dumps(home)}') == 0)
 
+    def job_ids_beginning(self, prefix: str, limit: int) -> list[str]:
+        query = select(jobs.c.id).where(jobs.c.id.startswith(prefix, autoescape=True))
+        return self._column(query.order_by(jobs.c.id).limit(limit))
+
     def job_id_of_request(self, request_id: str) -> str | None:
         return self._first(select(jobs.c.id).where(jobs.c.request_id == request_id))
 
@@ -101,6 +107,23 @@ class StoreReader:
                 if found and size_bytes > PAGE_BYTES:
                     return found, wanted.index(found[-1].step) + 1
                 found.append(row)
+        return found, len(wanted)
+
+    def history_blocks(self, job_number: int, wanted: range) -> tuple[list[job_pb2.StepBlock], int]:
+        """Does what `history` does, for consecutive steps and without an object for each."""
+        found: list[job_pb2.StepBlock] = []
+        size_bytes = 0
+        with self._engine.connect() as connection:
+            for start in range(0, len(wanted), _STEPS_PER_FETCH):
+                some = wanted[start : start + _STEPS_PER_FETCH]
+                rows = list(step_queries.rows_at(connection, job_number, some))
+                cut = (b.after(some[0] - 1).up_to(some[-1]) for b in step_rows.blocks_of(rows))
+                for block in merged(filter(None, cut)):
+                    message = block.to_message()
+                    size_bytes += message.ByteSize()
+                    if found and size_bytes > PAGE_BYTES:
+                        return found, wanted.index(block.first_step)
+                    found.append(message)
         return found, len(wanted)
 
     def history_at(self, job_number: int, wanted: Sequence[int]) -> list[job_pb2.StepMetrics]:

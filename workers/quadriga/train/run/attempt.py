@@ -19,6 +19,7 @@ from quadriga.train.run.loop import Loop
 from quadriga.train.run.preparation import Preparation, Prepared
 from quadriga.train.run.stop_request import StopRequest
 from quadriga.train.run.unsent import Unsent, find_unsent
+from quadriga.train.run.versions import imported_versions
 from quadriga.train.step.trainer import Trainer
 from quadriga.v1 import job_pb2, trainer_pb2
 from quadriga.wire.jobs.spec import JobSpec
@@ -134,4 +135,6 @@ def _started(prepared: Prepared, gang: Gang) -> trainer_pb2.Started:
         setup=setup,
         checkpoint=checkpoint_message(prepared.stored),
         best_checkpoint=checkpoint_message(store.best if store else None),
+        versions=imported_versions(),
+        device_kind=gang.devices[0].device_kind,
     )
