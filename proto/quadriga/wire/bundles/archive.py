@@ -10,6 +10,7 @@ import tarfile
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from quadriga.wire.errors import InputError
 
@@ -25,6 +26,11 @@ HOW_TO_SHRINK = (
     "List what the job needs under `files:`, or the rest in .gitignore; name large data by an "
     "absolute path or a URL that the workers can reach."
 )
+
+
+class File(NamedTuple):
+    contents: bytes
+    is_executable: bool
 
 
 def digest(data: bytes | bytearray) -> str:
@@ -68,14 +74,19 @@ def read(data: bytes | bytearray) -> tuple[bytes, list[tarfile.TarInfo]]:
     return plain, entries
 
 
-def file_digests(data: bytes) -> dict[str, str]:
-    """Maps each file's name to a text that changes with its contents or its executable bit."""
+def files(data: bytes) -> dict[str, File]:
+    """Names them as a task would open them: `tar cz .` begins each name with "./"."""
     plain, entries = read(data)
     return {
-        entry.name: f"{digest(_contents(plain, entry))} {_plain_mode(entry.mode)}"
+        str(PurePosixPath(entry.name)): File(_contents(plain, entry), bool(entry.mode & 0o100))
         for entry in entries
         if not entry.isdir()
     }
+
+
+def file_digests(data: bytes) -> dict[str, str]:
+    """Maps each file's name to a text that changes with its contents or its executable bit."""
+    return {name: f"{digest(f.contents)} {f.is_executable}" for name, f in files(data).items()}
 
 
 def unpack(data: bytes, destination: Path | str) -> None:

@@ -38,6 +38,41 @@ def with_names(entries: Iterable[str], names: Iterable[str]) -> list[str]:
     return [EVERYTHING] if EVERYTHING in merged or len(merged) > MAX_ENTRIES else sorted(merged)
 
 
+def noticed(
+    read: Collection[str], old: Collection[str], new: Collection[str], changed: Iterable[str]
+) -> set[str]:
+    """Picks the changed files that would matter to a task that has `read` some of the `old`."""
+    # Python lists every folder that it imports from. Such a folder counts as read only if the
+    # task itself listed it, which the trainer reports as the folder's entry ".".
+    imported_from = {"", *(_folder(n) for n in old if n.endswith(".py") and covers(read, n))}
+    come_or_gone = _entries(old) ^ _entries(new)
+
+    def is_noticed(entry: str) -> bool:
+        folder = _folder(entry)
+        return covers(read, entry) or covers(read, folder + "." * (folder in imported_from))
+
+    return {
+        name
+        for name in changed
+        if covers(read, name) or any(map(is_noticed, _entries([name]) & come_or_gone))
+    }
+
+
+def _entries(names: Iterable[str]) -> set[str]:
+    """Returns the files and all the folders above them, each folder in the form "data/"."""
+    entries = set()
+    for name in names:
+        while name:
+            entries.add(name)
+            name = _folder(name)
+    return entries
+
+
+def _folder(entry: str) -> str:
+    """Returns the folder that holds the entry, such as "data/", or "" for the job's own."""
+    return "".join(entry.rstrip("/").rpartition("/")[:2])
+
+
 def _patterns(entry: str) -> tuple[str, str, str, str]:
     """Returns the entries that would cover this one, from the narrowest to the widest."""
     path = PurePosixPath(entry)

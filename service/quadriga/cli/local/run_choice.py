@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from quadriga.cli.local.resources import is_from_run, without_fitted_devices
 from quadriga.client import JobStatus, NotFoundError
 from quadriga.wire.bundles import archive
-from quadriga.wire.bundles.read_sets import covers
+from quadriga.wire.bundles.read_sets import noticed
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.labels import flat_settings
 from quadriga.wire.jobs.spec import JOB_ID, JobSpec, parse_spec, spec_to_dict
@@ -116,36 +116,11 @@ def _shown(value: str | None) -> str:
 
 
 def _compare_files(job: JobStatus, old: _Files, new: _Files) -> Choice:
-    read = set(job.files_read)
-    # Python lists every folder that it imports from. Such a folder counts as read only if the
-    # task itself listed it, which the trainer reports as the folder's entry ".".
-    imported_from = {"", *(_folder(n) for n in old if n.endswith(".py") and covers(read, n))}
-    come_or_gone = _entries(old) ^ _entries(new)
-
-    def is_noticed(entry: str) -> bool:
-        folder = _folder(entry)
-        return covers(read, entry) or covers(read, folder + "." * (folder in imported_from))
-
-    differences, unread = [], []
-    for name in sorted(name for name in {*old, *new} if old.get(name) != new.get(name)):
-        if covers(read, name) or any(map(is_noticed, _entries([name]) & come_or_gone)):
-            what = "is new" if name not in old else "has changed" if name in new else "is gone"
-            differences.append(f"{name} {what}")
-        else:
-            unread.append(name)
+    changed = sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
+    seen = noticed(set(job.files_read), old, new, changed)
+    differences = [
+        f"{name} {'is new' if name not in old else 'has changed' if name in new else 'is gone'}"
+        for name in sorted(seen)
+    ]
+    unread = [name for name in changed if name not in seen]
     return Choice(job, differences, unread, [name for name in unread if name not in old])
-
-
-def _entries(names: Iterable[str]) -> set[str]:
-    """Returns the files and all the folders above them, each folder in the form "data/"."""
-    entries = set()
-    for name in names:
-        while name:
-            entries.add(name)
-            name = _folder(name)
-    return entries
-
-
-def _folder(entry: str) -> str:
-    """Returns the folder that holds the entry, such as "data/", or "" for the job's own."""
-    return "".join(entry.rstrip("/").rpartition("/")[:2])
