@@ -2,13 +2,10 @@
 
 import contextlib
 import json
-import os
 import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-_SUFFIX = ".dist-info"
 
 
 def imported_versions() -> dict[str, str]:
@@ -37,10 +34,9 @@ def _distributions() -> Iterator[tuple[str, str, Path]]:
     """Yields the name, version and metadata folder of each, in the order that imports search."""
     for folder in sys.path:
         with contextlib.suppress(OSError):
-            for entry in os.listdir(folder or "."):
-                if entry.endswith(_SUFFIX):
-                    name, _, version = entry.removesuffix(_SUFFIX).rpartition("-")
-                    yield name.lower().replace(".", "_"), version, Path(folder, entry)
+            for path in Path(folder).glob("*.dist-info"):
+                name, _, version = path.stem.rpartition("-")
+                yield name.lower().replace(".", "_"), version, path
 
 
 def _commit(folder: Path) -> str:
