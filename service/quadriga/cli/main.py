@@ -18,6 +18,7 @@ _COMMANDS = {
     "ui": "ui",
     "jobs": "submit status wait watch logs metrics cancel delete list profile",
     "media": "media",
+    "diff": "diff",
     "model": "check explain sample evaluate export",
     "tokenize": "tokenize",
     "workers": "workers drain worker",

@@ -25,6 +25,7 @@ from quadriga.wire.jobs.stored_precision import with_stored_precision
 
 if TYPE_CHECKING:
     from quadriga.client.client import Client
+    from quadriga.client.diff.report import JobDiff
 
 _PAGE_SIZE = 5_000
 # Large checkpoints take long to remove, or to copy for a job in a copied home.
@@ -186,6 +187,18 @@ class Job:
             raise InputError(f"step is {step!r}. Give the number of a step.")
         submission = prepare_fork(self.status(), job, folder, overrides)
         return self._client.send_fork(self.id, submission, step, request_id)
+
+    def diff(self, other: Job | str, *, tolerance: float | None = None) -> JobDiff:
+        """Compares its settings, code, versions and history with another job's.
+
+        Either id may be cut short, and `other` may be of another client. The histories count as
+        parted where a metric differs by the share `tolerance`.
+        """
+        from quadriga.client.diff.comparing import Side, compare  # It loads NumPy and tar.
+
+        jobs = self, self._client.job(other) if isinstance(other, str) else other
+        a, b = (Side(job._client, job._connection, job.id) for job in jobs)
+        return compare(a, b, tolerance)
 
     def _get(self) -> rpc.GetJobResponse:
         return self._connection.ask(lambda stub: stub.GetJob, rpc.GetJobRequest(id=self.id))

@@ -1,0 +1,1 @@
+"""Compares two jobs: their settings, code, versions and histories."""
