@@ -23,6 +23,7 @@ from quadriga.lm.hf.adapter import (
     with_adapter,
 )
 from quadriga.lm.hf.base import Base, identify
+from quadriga.lm.hf.files import forget_hub_answers
 from quadriga.lm.hf.generation import Generation, fine_tuned, from_scratch, with_stops
 from quadriga.lm.hf.pretrained import pretrained_config, pretrained_dtype, pretrained_weights
 from quadriga.lm.model.config import TransformerConfig
@@ -177,6 +178,7 @@ class Origin:
 
 
 def open_origin(args: ModelArgs) -> Origin:
+    forget_hub_answers()
     given = schema.read(_TemplateArg, {"chat_template": plain(args.chat_template)}, "args.")
     templates = read_templates(given.chat_template, "args.chat_template")
     adapter = None if args.adapter is None else open_adapter(str(args.adapter))

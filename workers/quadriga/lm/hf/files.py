@@ -26,6 +26,20 @@ def find_file(model: str, name: str) -> Path | None:
         return folder / name if (folder / name).is_file() else None
     if folder.exists():
         raise InputError(f"{model} is a file. Name the folder that holds the model's config.json.")
+    if (path := _ask_hub(model, name)) and not path.exists():  # The Hub's cache was cleared.
+        forget_hub_answers()
+        return _ask_hub(model, name)
+    return path
+
+
+def forget_hub_answers() -> None:
+    """A process that builds another task must see a model that has changed, or come in reach."""
+    _ask_hub.cache_clear()
+
+
+@functools.cache
+def _ask_hub(model: str, name: str) -> Path | None:
+    """Asks once, since that takes a request even for a file that has been downloaded."""
     hub = require("huggingface_hub", f"The model {model}")
     try:
         return Path(hub.hf_hub_download(model, name))
