@@ -1,14 +1,22 @@
-"""The standard deviation of a step's rewards, from sums that microbatches can add up."""
+"""The mean and deviation of a step's rewards, from sums that microbatches can add up."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from quadriga.train import Metric
+from quadriga.train import Mean, Metric
 
 _ROUNDING = 1e-6
 """The share of a float32 sum of squares that may be rounding error."""
+
+
+class RewardMean(Mean):
+    """NaN without any reward, since 0 would pass for one."""
+
+    def compute(self) -> Any:
+        return _nan_if_none(self.weight, super().compute())
 
 
 class Deviation(Metric):
@@ -31,4 +39,8 @@ class Deviation(Metric):
         within, count, total, squares = self.parts
         between = squares - total**2 / (count + (count == 0))
         scatter = within + abs(between) * (between > _ROUNDING * squares)
-        return (scatter / (count - 1 + 2 * (count < 2))) ** 0.5
+        return _nan_if_none(count, (scatter / (count - 1 + 2 * (count < 2))) ** 0.5)
+
+
+def _nan_if_none(count: Any, value: Any) -> Any:
+    return (jnp if isinstance(count, jax.Array) else np).where(count == 0, np.nan, value)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from quadriga.lm.grpo.deviation import Deviation
+from quadriga.lm.grpo.deviation import Deviation, RewardMean
 from quadriga.lm.grpo.reference import WithReference
 from quadriga.lm.model.cross_entropy import cross_entropy, token_log_probs
 from quadriga.lm.model.shared_prompts import SharedPrompts
@@ -69,7 +69,7 @@ class PolicyLoss:
         last_tokens = jnp.take_along_axis(batch["tokens"], ends, axis=1)
         is_clipped = (last_tokens[..., None] != jnp.array(self.stop_tokens)).all(axis=-1)
         metrics: dict[str, Metric] = {
-            "reward": Mean(batch["rewards"], weight=is_scored.any(axis=-1)),
+            "reward": RewardMean(batch["rewards"], weight=is_scored.any(axis=-1)),
             "reward_std": Deviation(batch["rewards"], is_scored.any(axis=-1)),
             "frac_reward_zero_std": Mean(~batch["advantages"].any(axis=1)),
             "completions/mean_length": Mean(lengths),
@@ -77,6 +77,6 @@ class PolicyLoss:
         }
         for index, name in enumerate(self.reward_names):
             scores, counted = batch["scores"][..., index], is_scored[..., index]
-            metrics[f"rewards/{name}/mean"] = Mean(scores, weight=counted)
+            metrics[f"rewards/{name}/mean"] = RewardMean(scores, weight=counted)
             metrics[f"rewards/{name}/std"] = Deviation(scores, counted)
         return metrics

@@ -1,5 +1,7 @@
 """Makes a step's examples: samples completions with the current weights, and scores them."""
 
+import itertools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +24,8 @@ _LONGEST_FIXED_PROMPT = 512
 """Up to here, padding all prompts to the longest costs less than compiling for several lengths."""
 _TRIAL = "This stands in for a completion: 42."
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Sampler:
@@ -34,6 +38,8 @@ class Sampler:
     stop_tokens: tuple[int, ...]
 
     def data(self, prompts: Sequence[Encoded], *, train: bool) -> Rollout:
+        times_unscored = itertools.count(1)
+
         def rollout(
             model: Transformer,
             indices: np.ndarray,
@@ -46,6 +52,8 @@ class Sampler:
             for row, completions in enumerate(self._sample(model, chosen, rngs)):
                 reseed(row)
                 scored.append(self._score(chosen[row], completions, step - 1 if train else step))
+            if all(np.isnan(group.scores).all() for group in scored):
+                _warn_of_no_reward(scored, step, next(times_unscored), train=train)
             if not train or step <= _SHOWN_EVERY or step % _SHOWN_EVERY == 0:
                 first = scored[: samples.MOST_PROMPTS]
                 show("completions", Text(samples.describe(first, self.rewards.names)))
@@ -96,3 +104,17 @@ class Sampler:
         scores = self.rewards.score(item.prompt, completions, steps_taken)
         totals = total_rewards(scores, self.groups.weights)
         return samples.Scored(item.prompt, completions, scores, totals)
+
+
+def _warn_of_no_reward(
+    groups: Sequence[samples.Scored], step: int, times: int, *, train: bool
+) -> None:
+    """Warns the 1st, 2nd, 4th, 8th... time, so that a lasting fault does not flood the log."""
+    if times.bit_count() == 1:
+        when = f"At step {step}" if train else f"In the evaluation at step {step}"
+        again = f" That has now happened {times:,} times." * (times > 1)
+        _log.warning(
+            f"{when}, every reward is None for all completions of {len(groups):,} prompts, "
+            f"beginning with {groups[0].prompt.place}, so they count for nothing.{again} Check "
+            "that the reward returns its numbers."
+        )
