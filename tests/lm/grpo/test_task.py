@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from quadriga.lm import generate
 from quadriga.lm.grpo import build, prompts, rollout
 from quadriga.lm.model.lora import is_adapter
+from quadriga.train.checkpoints.continuity.metadata import task_to_resume
 from quadriga.train.core.tree_paths import named_leaves
 from quadriga.train.tools.check import check
 from quadriga.wire.errors import InputError
@@ -126,6 +129,29 @@ def test_check_shows_a_prompt_and_tries_the_rewards(task_on):
     assert not report["warnings"]
     with pytest.raises(InputError, match=r"raises ZeroDivisionError for the prompt '0\+1='"):
         task_on(SUMS, lambda: 1 / 0, eval_prompts=0).preview()
+
+
+@pytest.mark.parametrize(("was", "now"), [(0.1, 0), (0, 0.1)])
+def test_a_fork_to_or_from_no_penalty_is_refused_by_its_name(task_on, was, now):
+    parent, fork = task_on(SUMS, beta=was), task_on(SUMS, beta=now)
+    saved = SimpleNamespace(metadata=parent.metadata)
+    with pytest.raises(InputError, match=rf"args\.beta (above )?0, and this job has {now}\."):
+        task_to_resume(fork, saved)
+    fork.check_metadata(parent.metadata)  # As for init_from.
+    task_to_resume(task_on(SUMS, beta=2 * was), saved)
+
+
+@pytest.mark.slow
+def test_a_step_without_any_reward_is_pointed_out_and_reports_none(task_on, caplog):
+    def reward(completions, trainer_state):
+        return [None if trainer_state.global_step else 1.0] * len(completions)
+
+    result = train(task_on(SUMS, reward, eval_prompts=1), steps=4)
+    for name in ("reward", "rewards/reward/mean"):
+        np.testing.assert_array_equal([*column(result, name).values()], [1, *[np.nan] * 3])
+    assert np.isnan([result.metrics["reward_std"], result.metrics["eval/reward"]]).all()
+    warned = re.findall(r"(.t step \d), every reward is None", caplog.text)
+    assert (warned, result.skipped_steps) == (["At step 2", "At step 3", "at step 4"], 0)
 
 
 @pytest.mark.slow

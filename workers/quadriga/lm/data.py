@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol, TypeVar
 
 from quadriga.corpus.loading import open_corpus
 from quadriga.corpus.readers.documents import RECORD_LAYOUTS
@@ -20,6 +20,14 @@ from quadriga.wire.errors import InputError
 from quadriga.wire.jobs import schema
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+class _HasData(Protocol):
+    @property
+    def data(self) -> tuple[str, ...]: ...
+
+
+_Args = TypeVar("_Args", bound=_HasData)
 
 _log = logging.getLogger(__name__)
 
@@ -131,7 +139,7 @@ def open_data(
     `tokenizer` is the model's, if it has one already. `options` are the other fields of `DataArgs`.
     """
     name = None if isinstance(tokenizer, Tokenizer) else tokenizer
-    args = read_args(data=data, context=context, tokenizer=name, **options)
+    args = read_args(DataArgs, {"data": data, "context": context, "tokenizer": name, **options})
     chosen = args.tokenizer or tokenizer
     open_set = functools.partial(open_corpus, chat_templates=chat_templates)
     corpus = open_set(
@@ -164,7 +172,7 @@ def open_eval_data(
 
     `trained_on` is the fingerprint of the model's training data, if that is known.
     """
-    args = read_args(data=data, context=context, **options)
+    args = read_args(DataArgs, {"data": data, "context": context, **options})
     corpus = open_corpus(args.data, tokenizer, args.fields, hold_out=held_out)
     if held_out and corpus.whole.fingerprint in (trained_on or ""):
         raise InputError(
@@ -184,8 +192,10 @@ def plain(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def read_args(**given: Any) -> DataArgs:
-    args = schema.read(DataArgs, {key: plain(value) for key, value in given.items()}, "args.")
+def read_args(kind: type[_Args], given: Mapping[str, Any]) -> _Args:
+    """Checks those of the `given` values that are fields of the dataclass `kind`."""
+    own = {key: plain(value) for key, value in given.items() if key in kind.__annotations__}
+    args = schema.read(kind, own, "args.")
     if not args.data:
         raise InputError("args.data is empty. Name a file, a folder or a glob.")
     return args

@@ -41,7 +41,7 @@ def open_mixture(
     sources = _read_sources(data)
     paths = [path for source in sources.values() for path in source.path]
     name = None if isinstance(tokenizer, Tokenizer) else tokenizer
-    args = read_args(data=paths, context=context, tokenizer=name, **options)
+    args = read_args(DataArgs, {"data": paths, "context": context, "tokenizer": name, **options})
     corpora, other = _open_corpora(sources, args, args.tokenizer or tokenizer, chat_templates)
     # The loss is traced once, so all batches need the same fields.
     with_records = [c for c in (*corpora.values(), other) if c and c.layout != "text"]

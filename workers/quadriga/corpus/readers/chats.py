@@ -83,8 +83,14 @@ def alpaca_chat(instruction: object, output: object, fields: Mapping[str, Any]) 
     return Chat(_system_turn(fields) + turns, template_variables(fields))
 
 
-def read_text_or_messages(value: object, name: str) -> str | list[Message]:
-    return value if isinstance(value, str) else read_messages(value, name)
+def read_text_or_messages(
+    value: object, name: str, *, may_be_written_out: bool = True
+) -> str | list[Message]:
+    if not isinstance(value, str | list | dict):
+        raise InputError(f"{name} is {reprlib.repr(value)}. Make it a text, or a list of messages.")
+    if isinstance(value, str) and not (may_be_written_out and is_written_out(value)):
+        return value
+    return read_messages(value, name)
 
 
 def is_written_out(value: object) -> bool:

@@ -2,10 +2,10 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, NamedTuple, Self
 
-from quadriga.wire.errors import InputError
+from quadriga.wire.errors import InputError, listed
 
 Kind = Literal["text", "pair", "messages", "alpaca"]
 
@@ -45,9 +45,9 @@ class FieldNames:
         for kind, wanted in self._choices():
             if all(found := [find_name(name, names) for name in wanted]):
                 return Choice(kind, found)
-        listed = ", nor ".join(" with ".join(map(repr, wanted)) for _, wanted in self._choices())
+        sought = ", nor ".join(" with ".join(map(repr, wanted)) for _, wanted in self._choices())
         raise InputError(
-            f"{place}: the fields are {reprlib.repr(list(names))}, with no {listed}. Choose "
+            f"{place}: the fields are {reprlib.repr(list(names))}, with no {sought}. Choose "
             "with --text-field, or --prompt-field and --completion-field (in a job, "
             "args.text_field and so on), or name the file .txt if it is plain text."
         )
@@ -61,6 +61,16 @@ class FieldNames:
         if self.prefers_chats:
             return [("pair", pair), *_CHATS, ("text", ("text",))]
         return [("pair", pair), ("text", ("text",)), *_CHATS]
+
+
+def required_name(wanted: str, names: Collection[str], key: str) -> str:
+    """As `find_name`, but raises InputError. `key` is the setting that names the field."""
+    if not (found := find_name(wanted, names)):
+        raise InputError(
+            f"the fields are {listed(list(map(repr, names))) or 'none'}, with no {wanted!r}. Add "
+            f"it, or name the field to read in {key}."
+        )
+    return found
 
 
 def find_name(wanted: str, names: Iterable[str]) -> str:

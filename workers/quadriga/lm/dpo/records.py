@@ -1,6 +1,5 @@
 """Reads records of preferences: a prompt, the answer that was chosen and the one rejected."""
 
-import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +7,10 @@ from quadriga.corpus.readers.chats import (
     ASSISTANT,
     is_written_out,
     messages_chat,
-    read_messages,
     read_text_or_messages,
     template_variables,
 )
+from quadriga.corpus.readers.fields import required_name
 from quadriga.corpus.readers.inputs import find_inputs
 from quadriga.corpus.readers.records import blame, read_records
 from quadriga.corpus.tokenizers.chat_template import Message
@@ -54,25 +53,20 @@ def texts_of(pair: Pair) -> list[str]:
 def pair_of(fields: Mapping[str, Any], names: PairFields) -> Pair:
     known = {name.strip().casefold(): value for name, value in fields.items()} | dict(fields)
 
-    def content(name: str, role: str) -> Content:
-        if name not in known and name.casefold() not in known:
-            raise InputError(
-                f"the fields are {reprlib.repr(list(fields))}, with no {name!r}. Name the field "
-                f"to read with args.{role}_field."
-            )
-        value = known.get(name, known.get(name.casefold()))
-        if not isinstance(value, str | list | dict | None):
-            raise InputError(f"{name} is {value!r}. Make it a text, or a list of messages.")
-        return read_text_or_messages("" if value is None else value, name)
+    def value_of(name: str, role: str) -> object:
+        value = fields[required_name(name, fields, f"args.{role}_field")]
+        return "" if value is None else value
 
-    chosen, rejected = content(names.chosen, "chosen"), content(names.rejected, "rejected")
-    has_prompt = names.prompt or known.get("prompt") is not None
-    prompt = content(names.prompt or "prompt", "prompt") if has_prompt else None
-    if is_written_out(chosen) and is_written_out(rejected):
-        chosen = read_messages(chosen, names.chosen)
-        rejected = read_messages(rejected, names.rejected)
-    if is_written_out(prompt):
-        prompt = read_messages(prompt, names.prompt or "prompt")
+    answers = value_of(names.chosen, "chosen"), value_of(names.rejected, "rejected")
+    # One answer alone may be a text that only looks like messages.
+    are_chats = all(map(is_written_out, answers))
+    chosen, rejected = (
+        read_text_or_messages(value, name, may_be_written_out=are_chats)
+        for value, name in zip(answers, (names.chosen, names.rejected), strict=True)
+    )
+    prompt, field = None, names.prompt or "prompt"
+    if names.prompt or known.get(field) is not None:
+        prompt = read_text_or_messages(value_of(field, "prompt"), field)
     if prompt is None and isinstance(chosen, str) and not is_blank(chosen):
         _check_no_prompt_is_missed(known, chosen)
     if not (is_blank(chosen) or is_blank(rejected)):

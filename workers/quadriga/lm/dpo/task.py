@@ -5,8 +5,9 @@ import itertools
 from dataclasses import asdict, dataclass
 from typing import Annotated
 
+from quadriga.corpus.tokens.corpus import EVAL_SHARE
 from quadriga.corpus.tokens.turns import TurnEncoder
-from quadriga.lm.data import Paths, plain
+from quadriga.lm.data import Paths, read_args
 from quadriga.lm.dpo.encoding import mark
 from quadriga.lm.dpo.loss import LossName, PreferenceLoss
 from quadriga.lm.dpo.pairs import REFERENCE, Pairs, encode_pairs, row_lengths
@@ -15,7 +16,6 @@ from quadriga.lm.model.config import TransformerConfig
 from quadriga.lm.setup import ModelArgs, set_up, takes_model_args
 from quadriga.train import Precomputed, Task
 from quadriga.wire.errors import InputError
-from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.schema import Bounds
 
 MOST_HELD_OUT = 512
@@ -34,10 +34,6 @@ class DpoArgs:
     chosen_field: str = "chosen"
     rejected_field: str = "rejected"
 
-    def __post_init__(self) -> None:
-        if not self.data:
-            raise InputError("args.data is empty. Name a file, a folder or a glob.")
-
 
 @takes_model_args
 def build(
@@ -53,8 +49,7 @@ def build(
     rejected_field: str | None = None,
 ) -> Task:
     """Builds the task of preferring the chosen answers in `data`. `DpoArgs` has the defaults."""
-    given = {n: plain(value) for n, value in locals().items() if n in DpoArgs.__annotations__}
-    args = schema.read(DpoArgs, given, "args.")
+    args = read_args(DpoArgs, locals())
     names = PairFields(args.prompt_field, args.chosen_field, args.rejected_field)
     everything = read_pairs(args.data + args.eval_data, names)
     setup = set_up(model, (text for _, pair in everything for text in texts_of(pair)))
@@ -68,7 +63,7 @@ def build(
     if args.eval_data and args.eval_pairs != 0:
         held_out = encoded(args.eval_data, args.eval_pairs)
     elif args.eval_pairs is None:
-        train, held_out = train.hold_out(min(len(train) // 10, MOST_HELD_OUT))
+        train, held_out = train.hold_out(min(int(len(train) * EVAL_SHARE), MOST_HELD_OUT))
     else:
         train, held_out = train.hold_out(min(len(train) // 2, args.eval_pairs))
     parts = [part for part in (train, held_out) if part]

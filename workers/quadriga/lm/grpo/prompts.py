@@ -3,18 +3,18 @@
 import hashlib
 import json
 import logging
-import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from quadriga.corpus.readers.chats import (
     ASSISTANT,
     Message,
-    is_written_out,
     messages_chat,
+    read_text_or_messages,
     template_variables,
     text_of,
 )
+from quadriga.corpus.readers.fields import required_name
 from quadriga.corpus.readers.inputs import find_inputs
 from quadriga.corpus.readers.records import blame, read_records
 from quadriga.corpus.tokenizers.base import Tokens
@@ -55,8 +55,10 @@ def read_prompts(paths: Sequence[str], field: str) -> list[Prompt]:
     prompts = []
     for record in read_records(find_inputs(paths).files):
         with record.blame():
-            name = _name_among(list(record.fields), field)
-            content = _content(record.fields, name)
+            name = required_name(field, record.fields, "args.prompt_field")
+            content = read_text_or_messages(record.fields[name], name)
+            if isinstance(content, list):  # This adds any `system` field.
+                content = messages_chat(content, name, record.fields).messages
         others = {
             key.strip(): value for key, value in record.fields.items() if key not in (name, "")
         }
@@ -72,25 +74,6 @@ def read_prompts(paths: Sequence[str], field: str) -> list[Prompt]:
             "that turn is the answer, move it to a field of its own."
         )
     return prompts
-
-
-def _content(fields: Mapping[str, Any], name: str) -> str | list[Message]:
-    value = fields[name]
-    if isinstance(value, str) and not is_written_out(value):
-        return value
-    if not isinstance(value, str | list | dict):
-        raise InputError(f"{name} is {reprlib.repr(value)}. Make it a text, or a list of messages.")
-    return messages_chat(value, name, fields).messages
-
-
-def _name_among(names: Sequence[str], wanted: str) -> str:
-    alike = (name for name in names if name.strip().casefold() == wanted.casefold())
-    if not (found := wanted if wanted in names else next(alike, None)):
-        raise InputError(
-            f"the fields are {listed(list(map(repr, names))) or 'none'}, with no {wanted!r}. Add "
-            "it, or name the prompts' field in args.prompt_field."
-        )
-    return found
 
 
 def encode(prompts: Iterable[Prompt], encoder: TurnEncoder, vocabulary_size: int) -> list[Encoded]:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ from flax import nnx
 
 from quadriga.corpus.tokenizers.base import Tokenizer
 from quadriga.corpus.tokens.turns import TurnEncoder
-from quadriga.lm.data import Paths, plain
+from quadriga.lm.data import Paths, read_args
 from quadriga.lm.grpo import prompts
 from quadriga.lm.grpo.groups import Groups
 from quadriga.lm.grpo.loss import PolicyLoss
@@ -20,10 +20,10 @@ from quadriga.lm.grpo.rollout import Sampler
 from quadriga.lm.setup import ModelArgs, Setup, set_up, takes_model_args
 from quadriga.train import Task
 from quadriga.wire.errors import InputError
-from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.schema import Bounds
 
 HELD_OUT_PROMPTS = 64
+_HAS_REFERENCE = "has_reference"
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,6 @@ class GrpoArgs:
     eval_prompts: Annotated[int, Bounds(at_least=0)] | None = None
 
     def __post_init__(self) -> None:
-        if not self.data:
-            raise InputError("args.data is empty. Name a file, a folder or a glob.")
         if self.top_p > 1:
             raise InputError(f"args.top_p is {self.top_p}. It must be at most 1.")
 
@@ -67,8 +65,7 @@ def build(
     eval_prompts: int | None = None,
 ) -> Task:
     """Builds the task of raising `reward` on the prompts in `data`. `GrpoArgs` has the defaults."""
-    given = {n: plain(value) for n, value in locals().items() if n in GrpoArgs.__annotations__}
-    args = schema.read(GrpoArgs, given, "args.")
+    args = read_args(GrpoArgs, locals())
     functions = load_rewards(reward)
     weights = args.reward_weights or (1.0,) * len(functions)
     if len(weights) != len(functions):
@@ -99,6 +96,8 @@ def build(
         lengths=groups.lengths if groups.is_ragged else None,
         data_fingerprint=prompts.fingerprint(train),
         preview=functools.partial(sampler.preview, train[0]),
+        metadata={_HAS_REFERENCE: bool(args.beta)},
+        resumed_as=functools.partial(_check_beta, args.beta),
         **(_keeping_reference(setup) if args.beta else {}),
     )
 
@@ -137,6 +136,17 @@ def _split(
         return train, evaluated[: args.eval_prompts]
     most = HELD_OUT_PROMPTS if args.eval_prompts is None else args.eval_prompts
     return prompts.hold_out(train, most)
+
+
+def _check_beta(beta: float, metadata: Mapping[str, Any]) -> None:
+    """Not in `check_metadata`, which `init_from` passes too, and that makes its own reference."""
+    if metadata.get(_HAS_REFERENCE, bool(beta)) != bool(beta):
+        was, fix = ("0", "Set it to 0") if beta else ("above 0", "Keep it above 0")
+        raise InputError(
+            f"The checkpoint was trained with args.beta {was}, and this job has {beta:g}. Only a "
+            f"job with a KL penalty keeps a reference model. {fix}, or start a new job whose "
+            "init_from names that checkpoint."
+        )
 
 
 def _keeping_reference(setup: Setup) -> dict[str, Any]:
