@@ -1,9 +1,12 @@
 """What the agent hears of the loop."""
 
+from types import SimpleNamespace
+
 from quadriga.train.reporting import reporter as reporter_module
 from quadriga.train.reporting.history import job_event
 from quadriga.train.reporting.reporter import Reporter
 from quadriga.v1 import job_pb2, trainer_pb2
+from quadriga.wire.step_blocks import StepBlock, StepRecord
 
 
 def test_a_host_is_probed_before_a_save_but_never_delays_the_last_one(monkeypatch):
@@ -49,3 +52,13 @@ def test_alerts_wait_for_the_next_report_and_keep_their_order_among_other_events
     alerting.close()
     assert [event.job_event.step for event in sent[2:-1]] == [3]
     assert sent[-1].HasField("progress")
+
+
+def test_an_evaluation_is_reported_at_once_unless_another_came_just_before(monkeypatch):
+    now, sent = [0.0], []
+    monkeypatch.setattr(reporter_module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    reporter = Reporter(sent.append)
+    for step, now[0] in enumerate([5.0, 5.01], start=1):
+        reporter.on_steps(StepBlock.of(StepRecord(step, 0.0, {"eval/loss": 1.0})))
+        reporter.on_evaluation(step, {"eval/loss": 1.0})
+        assert len(sent) == 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import sys
 from collections.abc import Mapping
@@ -49,7 +50,7 @@ def fingerprint(*values: Any) -> str | None:
 
 class _Describer:
     def __init__(self) -> None:
-        self._primitives = _own_primitives()
+        self._primitives = _own_primitives(len(sys.modules))
         self._known: dict[int, tuple[Any, str]] = {}
         """By id. Each value is kept, so that its id is not given to another."""
 
@@ -129,7 +130,9 @@ def _own_name(definition: Any) -> str:
     return f"{definition.__module__}.{definition.__qualname__}"
 
 
-def _own_primitives() -> set[core.Primitive]:
+@functools.lru_cache(maxsize=1)
+def _own_primitives(imported: int) -> set[core.Primitive]:
+    """Searches again only when the number of `imported` modules has changed."""
     modules = [module for name, module in list(sys.modules.items()) if _is_own(name) and module]
     members = (member for module in modules for member in list(vars(module).values()))
     return {member for member in members if issubclass(type(member), core.Primitive)}

@@ -34,6 +34,10 @@ def computed_model(
 ) -> InitialModel:
     with jax.default_device("cpu") if on_host else contextlib.nullcontext():
         layout, leaves = _run_init(task, seed, saved_names)
+    return with_values(layout, leaves)
+
+
+def with_values(layout: ModelLayout, leaves: Leaves) -> InitialModel:
     names = list(leaves)
     return InitialModel(
         layout, leaves, True, list(leaves.values()), lambda xs: dict(zip(names, xs, strict=True))

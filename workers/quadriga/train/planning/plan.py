@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import jax
@@ -116,6 +116,7 @@ def make_plan(
     needs_values: bool = True,
     saved_names: Collection[str] | None = None,
     origin: Position = START,
+    compute_model: Callable[..., InitialModel] = computed_model,
 ) -> tuple[Plan, InitialModel]:
     """Plans a job and makes its initial model. Raises TaskError if the task breaks the contract.
 
@@ -146,7 +147,7 @@ def make_plan(
             with contextlib.suppress(jax.errors.UnexpectedTracerError, KeptTracerError):
                 if traced := traced_model(task, spec.seed, saved_names):
                     return plan_for(traced), traced
-        computed = computed_model(task, spec.seed, saved_names, on_host=spec.parallelism.is_sharded)
+        computed = compute_model(task, spec.seed, saved_names, on_host=spec.parallelism.is_sharded)
         return plan_for(computed), computed
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -72,7 +73,7 @@ def trace_loss(
         axis_env = [(axis_name, devices)] if axis_name else None
         params = {name: leaves[name] for name in differentiate}
         program, (_, result) = jax.make_jaxpr(function, axis_env=axis_env, return_shape=True)(
-            params, leaves, batch, jax.random.key(0), jnp.int32(1)
+            params, leaves, batch, jax.eval_shape(jax.random.key, 0), np.int32(1)
         )
         if any(isinstance(constant, jax.core.Tracer) for constant in program.consts):
             raise KeptTracerError(

@@ -40,6 +40,7 @@ class Reporter(Observer):
         self._activity: Activity | None = None
         self._spent: defaultdict[str, float] = defaultdict(float)
         self._counted_until = self._reported_at = self._probed_at = time.monotonic()
+        self._evaluated_at = self._reported_at
         self._probe_seconds: float | None = None
         self._save_overhead, self._memory = 0.0, MemoryGauge()
         self._step_flops = deque[float](maxlen=STEPS_IN_MEAN_FLOPS)
@@ -54,6 +55,12 @@ class Reporter(Observer):
     def on_steps(self, block: StepBlock) -> None:
         if self._is_leader:
             self._blocks.append(block)
+
+    def on_evaluation(self, step: int, values: dict[str, float]) -> None:
+        """Reports it at once, unless they are frequent, since a sweep may stop the job by it."""
+        last, self._evaluated_at = self._evaluated_at, time.monotonic()
+        if self._blocks and self._evaluated_at - last >= REPORT_SECONDS:
+            self._flush()
 
     def on_media(self, media: Sequence[job_pb2.Media]) -> None:
         for item in media:  # One at a time, since an evaluation's would not fit in one call.

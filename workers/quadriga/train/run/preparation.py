@@ -18,7 +18,7 @@ from quadriga.train.core.gang import Gang
 from quadriga.train.core.task import Task
 from quadriga.train.data.position import START
 from quadriga.train.parallel.mesh import local_positions
-from quadriga.train.planning.init import InitialModel
+from quadriga.train.planning.init import InitialModel, computed_model
 from quadriga.train.planning.plan import Plan, make_plan
 from quadriga.train.planning.pretrained import check_stays_saved, left_out_warning
 from quadriga.train.reporting.history import job_event
@@ -26,6 +26,7 @@ from quadriga.train.reporting.observer import Observer
 from quadriga.train.run import eval_checks, legs, lint
 from quadriga.train.run.assignment import Attempt
 from quadriga.train.run.early_stopping import has_stopped
+from quadriga.train.run.kept_init import kept_or_computed_model
 from quadriga.train.run.precomputing import Precomputing, precomputes
 from quadriga.train.run.stop_request import StopRequest
 from quadriga.train.run.streaming import Streaming
@@ -141,6 +142,9 @@ class Preparation:
         if saved:
             task = metadata.task_to_resume(task, saved)
             microbatch_size = legs.kept_microbatch_size(saved, spec, devices)
+        programs, compute_model = self.attempt.programs, computed_model
+        if programs and spec.task in BUILT_IN_TASKS:
+            compute_model = functools.partial(kept_or_computed_model, programs)
         return make_plan(
             task,
             spec,
@@ -151,6 +155,7 @@ class Preparation:
             own_devices=local_positions(self.gang.devices),
             # Tracing is quicker, but would spoil any array that a user's init keeps in a cache.
             needs_values=spec.task not in BUILT_IN_TASKS or not (saved or spec.init_from),
+            compute_model=compute_model,
         )
 
     def _open_streams(self, plan: Plan) -> Streaming:

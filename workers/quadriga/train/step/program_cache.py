@@ -81,7 +81,11 @@ class ProgramCache:
 
         `step` still uses it only if the fingerprint fits.
         """
-        if self._backend.platform == "cpu" and (entry := self._entry(_step_name(None))):
+        if (
+            self._job
+            and self._backend.platform == "cpu"
+            and (entry := self._entry(_step_name(None)))
+        ):
             pool = ThreadPoolExecutor(1, thread_name_prefix="load")
             self._ahead[entry.compilation] = pool.submit(self._executable, entry)
             pool.shutdown(wait=False)
@@ -127,6 +131,17 @@ class ProgramCache:
             return results
 
         return call
+
+    def kept_value(self, name: str, made_of: str | None) -> Any:
+        """What `keep_value` was last given under this name, if it was made of the same."""
+        expected = self._expected(made_of, ())
+        kept = self._read(name) if expected else None
+        return kept[1] if kept and kept[0] == expected else None
+
+    def keep_value(self, name: str, made_of: str | None, value: Any) -> None:
+        if expected := self._expected(made_of, ()):
+            with contextlib.suppress(OSError):
+                self._write(name, (expected, value))
 
     def _by_trace(self, name: str, jitted: Any, arguments: tuple[Any, Any], made_of: Any) -> Any:
         traced = jitted.trace(*arguments)
@@ -195,13 +210,22 @@ class ProgramCache:
         return None
 
     def _entry(self, name: str) -> _Entry | None:
-        """Returns None for one that is missing or damaged."""
+        fields = self._read(name)
+        return _Entry(*fields) if fields else None
+
+    def _read(self, name: str) -> Any:
+        """Returns None for what is missing or damaged."""
         with contextlib.suppress(Exception):
             stored = (self._store.get(self._key(name)) if self._store else None) or b""
             checksum, body = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
             if hashlib.sha256(body).digest() == checksum:
-                return _Entry(*pickle.loads(body))
+                return pickle.loads(body)
         return None
+
+    def _write(self, name: str, value: Any) -> None:
+        assert self._store
+        body = pickle.dumps(value)
+        self._store.put(self._key(name), hashlib.sha256(body).digest() + body)
 
     def _loaded_ahead(self, entry: _Entry) -> Any:
         # That load may have failed for lack of a kernel which the task has registered since.
@@ -227,7 +251,6 @@ class ProgramCache:
         others: Any,
         footprint_bytes: int | None = None,
     ) -> None:
-        assert self._store
         # A full disk, or a part that cannot be pickled, costs the next attempt only time.
         with contextlib.suppress(Exception):
             unloaded = compiled._executable._unloaded_executable
@@ -249,8 +272,7 @@ class ProgramCache:
             entry = _Entry(
                 expected, compilation, executable, device_ids, call.getvalue(), footprint_bytes
             )
-            body = pickle.dumps(tuple(entry))
-            self._store.put(self._key(name), hashlib.sha256(body).digest() + body)
+            self._write(name, tuple(entry))
 
 
 class _Pickler(pickle.Pickler):
