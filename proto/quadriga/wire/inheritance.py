@@ -3,7 +3,6 @@
 The copies count as attempt 0, so they sort before all that the fork writes itself.
 """
 
-import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -87,21 +86,21 @@ def _inherit(source: Inheritance, target: str) -> list[Copied]:
         files = (parent / saved.name).files()
         # Pruning removes the manifest first, so if that is still there at the end, all was.
         for name in [*(name for name in files if name != _MANIFEST), _MANIFEST]:
-            _copy(source, f"{saved.name}/{name}", f"{copy.path}/{name}")
+            copy_file(source.location, f"{saved.name}/{name}", f"{copy.path}/{name}")
     for name in (parent / PRECOMPUTED).names():
         if not name.startswith("."):  # Else it is still being written.
-            _copy(source, f"{PRECOMPUTED}/{name}", f"{target}/{PRECOMPUTED}/{name}")
+            copy_file(source.location, f"{PRECOMPUTED}/{name}", f"{target}/{PRECOMPUTED}/{name}")
     if chosen:
         for journal in _JOURNALS:
             names = (parent / journal).names()
             for name in standing_segments(names, chosen[-1].attempt, chosen[-1].step):
                 own = re.sub(r"^attempt-\d+", "attempt-000000", name)
-                _copy(source, f"{journal}/{name}", f"{target}/{journal}/{own}")
+                copy_file(source.location, f"{journal}/{name}", f"{target}/{journal}/{own}")
         index = "".join(f"{copy.path.rpartition('/')[2]}\n" for copy in copies)
         fork.write(INDEX, index.encode())
     elif of_any_step or PARENT in parent.names():
         folder = of_any_step[-1].name if of_any_step else PARENT
-        _copy(source, f"{folder}/{_MANIFEST}", f"{target}/{PARENT}/{_MANIFEST}")
+        copy_file(source.location, f"{folder}/{_MANIFEST}", f"{target}/{PARENT}/{_MANIFEST}")
     return copies
 
 
@@ -114,13 +113,3 @@ def _sound_checkpoints(source: Inheritance) -> list[_Saved]:
                 files = (parent / name).names()
                 found += [saved] if _MANIFEST in files and _DAMAGE_NOTE not in files else []
     return sorted(found)
-
-
-def _copy(source: Inheritance, name: str, target: str) -> None:
-    path = f"{source.location}/{name}"
-    if "://" not in path:
-        # The parent's code wrote this folder, and a link could name any file of the copier's.
-        above, _, own = source.location.rpartition("/")
-        if os.path.realpath(path) != os.path.join(os.path.realpath(above or "/"), own, name):  # noqa: PTH118
-            raise PermissionError(f"{path} is behind a link, and only files are copied.")
-    copy_file(path, target)

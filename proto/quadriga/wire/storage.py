@@ -1,13 +1,15 @@
 """A folder on disk or in a bucket, with the few operations that checkpoints need."""
 
 import contextlib
+import errno
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from quadriga.wire.buckets import file_system
 
@@ -150,18 +152,39 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in files}
 
 
-def copy_file(source: str, target: str) -> None:
+def copy_file(folder: str, name: str, target: str) -> None:
     """Makes missing folders. The copy outlasts a power cut, and a bucket makes its own itself."""
+    source = f"{folder}/{name}"
     reading, writing, is_local = file_system(source), file_system(target), "://" not in target
-    if is_local:
-        Path(target).parent.mkdir(parents=True, exist_ok=True)
-    elif reading is writing:
+    if reading is writing and not is_local:
         writing.cp_file(source, target)
         return
-    with reading.open(source) as old, writing.open(target, "wb") as new:
-        shutil.copyfileobj(old, new)
+    with reading.open(source) if "://" in source else _open_within(folder, name) as old:
+        if is_local:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+        with writing.open(target, "wb") as new:
+            shutil.copyfileobj(old, new)
     if is_local:
         _sync(Path(target))
+
+
+def _open_within(folder: str, name: str) -> BinaryIO:
+    """A job's code writes its folder, also during the copy, and a link could name any file."""
+    refusal = PermissionError(f"{folder}/{name} is behind a link, and only files are copied.")
+    with contextlib.ExitStack() as stack:
+        above = None
+        for part in (folder, *name.split("/")):
+            try:  # Without O_NONBLOCK, opening a named pipe would wait for ever.
+                above = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=above)
+            except OSError as error:
+                if error.errno == errno.ELOOP:
+                    raise refusal from None
+                raise OSError(error.errno, error.strerror, f"{folder}/{name}") from None
+            stack.callback(os.close, above)
+        assert above is not None
+        if not stat.S_ISREG(os.fstat(above).st_mode):
+            raise refusal
+        return os.fdopen(os.dup(above), "rb")
 
 
 def _sync(path: Path) -> None:

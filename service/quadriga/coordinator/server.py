@@ -98,7 +98,7 @@ async def _serve(
         interceptors=[AuthorizationInterceptor(election, timings, peer_check)],
         options=(*SERVER_OPTIONS, *_BURST_OPTIONS),
     )
-    add_AgentServiceServicer_to_server(AgentService(election), server)
+    add_AgentServiceServicer_to_server(AgentService(election, settings), server)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection(
         (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), server

@@ -17,8 +17,9 @@ from quadriga.train.checkpoints.policy import CheckpointId
 from quadriga.train.checkpoints.reading import read_whole
 from quadriga.train.checkpoints.store import StorageError
 from quadriga.train.core.errors import TrainingError
+from quadriga.wire import mounts
 from quadriga.wire.errors import InputError
-from quadriga.wire.storage import Folder, files_in
+from quadriga.wire.storage import files_in
 from tests.support.infrastructure.mount import Mount
 from tests.support.training.checkpoints import begin, placed, save, steps_in
 from tests.support.training.small_tasks import offset_task, train
@@ -204,12 +205,12 @@ def test_an_attempt_that_began_beneath_the_mount_leaves_the_real_checkpoints_alo
 
 
 def test_a_new_job_does_not_begin_on_a_mount_point_that_is_empty(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "FSTAB", tmp_path / "fstab")
-    claims.FSTAB.write_text(
+    monkeypatch.setattr(mounts, "FSTAB", tmp_path / "fstab")
+    mounts.FSTAB.write_text(
         f"# disks\n/dev/a / ext4 defaults 0 1\n/dev/b none swap sw\n"
         f"nas:/runs {tmp_path}/nas nfs rw 0 0\n/dev/c {tmp_path}/stick vfat user,noauto\n"
     )
-    claims.check_mounted(Folder.at(tmp_path / "stick/job"))
+    mounts.check_mounted(tmp_path / "stick/job")
     with pytest.raises(OSError, match="nothing is mounted"):
         begin(tmp_path / "nas/job", 1)
     assert not (tmp_path / "nas").exists()

@@ -14,6 +14,7 @@ from quadriga.agent.attempts.attempt import WorkerContext
 from quadriga.agent.attempts.bundles import BundleCache
 from quadriga.agent.attempts.environment import base_environment
 from quadriga.agent.attempts.spare import SpareTrainer
+from quadriga.agent.confinement.support import TURNED_OFF, Support, find_support
 from quadriga.agent.coordinator_client import CoordinatorClient, ReplacedError
 from quadriga.agent.host.addresses import reachable_host
 from quadriga.agent.host.devices import Devices, find_devices, jax_version, tpu_slice
@@ -59,6 +60,7 @@ def main(options_json: str) -> int:
 
 
 async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent: Parent) -> None:
+    support = _confinement(settings)
     info = WorkerInfo(
         id=home.worker_id,
         incarnation=time.time_ns() // 1000,
@@ -70,11 +72,13 @@ async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent:
         labels=settings.labels,
         secrets=sorted(settings.secrets),
         slice=tpu_slice(os.environ) if devices.platform == "tpu" else None,
+        confines=bool(support.abi),
+        confinement_gap=support.gap,
     )
     environ = base_environment(os.environ, settings.secrets, devices.platform)
     credentials = settings.credentials
     client = CoordinatorClient(settings.coordinators, credentials, insecure=settings.insecure)
-    spawner = Spawner(settings.trainer_command, environ)
+    spawner = Spawner(settings.trainer_command, environ, confines=info.confines)
     health = HostHealth(settings.home, spawner, lambda: client.report_soon(is_urgent=True))
     worker = WorkerContext(
         settings=settings,
@@ -84,6 +88,7 @@ async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent:
         bundles=BundleCache(home.bundles, lambda: client.address, credentials),
         spare=SpareTrainer(spawner, health),
         health=health,
+        confinement=support,
         coordinator=lambda: client.address,
     )
     secrets = [*settings.secrets.values(), credentials.token, os.environ.get(TOKEN_VARIABLE, "")]
@@ -99,6 +104,19 @@ async def _serve(settings: Settings, home: WorkerHome, devices: Devices, parent:
     finally:
         await spawner.close()
         await client.close()
+
+
+def _confinement(settings: Settings) -> Support:
+    if not settings.security:
+        return Support()
+    if settings.unconfined:
+        log.info("%s", TURNED_OFF.gap)
+        return TURNED_OFF
+    used = [settings.home, settings.compile_cache, *settings.readable, *settings.writable]
+    support = find_support(used)
+    if support.gap:
+        log.warning("%s See the trust model in docs/operator/security.md.", support.gap)
+    return support
 
 
 def _stop_when_asked(agent: Agent, parent: Parent) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from quadriga.v1.trainer_pb2 import GangTls
 from quadriga.wire.errors import InputError
 from quadriga.wire.security import credentials as files
 from quadriga.wire.security.credentials import Credentials, credentials_folder, find_credentials
@@ -19,15 +18,6 @@ from quadriga.wire.transport.channels import is_loopback, split_address
 class Security:
     credentials: Credentials
     certificate: ServerCertificate
-
-    def gang_tls(self) -> GangTls:
-        folder = self.certificate.folder
-        return GangTls(
-            certificate_file=str(folder / files.CERTIFICATE_FILE),
-            key_file=str(folder / files.KEY_FILE),
-            ca_file=str(folder / files.CA_FILE),
-            peer_uri_prefix=f"{WORKER_URI.rpartition('/')[0]}/",
-        )
 
 
 def parse_security(

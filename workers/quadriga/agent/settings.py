@@ -1,6 +1,7 @@
 """The agent's settings. Each is an option of `quadriga worker`; see docs/operator/workers.md."""
 
 import math
+import os
 import re
 import socket
 import sys
@@ -36,6 +37,10 @@ class Settings:
         compile_cache: str | None = None,
         host: str | None = None,
         http: str | None = None,
+        unconfined: bool = False,
+        readable: Sequence[str] = (),
+        writable: Sequence[str] = (),
+        hide: Sequence[str] = (),
         keep_spare: bool = True,
         print_json: bool = False,
         trainer_command: Sequence[str] = TRAINER_COMMAND,
@@ -64,6 +69,25 @@ class Settings:
         addresses = filter(None, [*self.coordinators, http])
         self.security = parse_security(credentials, insecure, addresses, environ)
         self.credentials = self.security.credentials if self.security else NO_CREDENTIALS
+        if (readable or writable or hide) and (unconfined or not self.security):
+            raise InputError(
+                "--readable, --writable and --hide apply to confined jobs. They need "
+                "--credentials, and no --unconfined."
+            )
+        self.unconfined = unconfined
+        self.readable = [_existing("--readable", path) for path in readable]
+        self.writable = [_existing("--writable", path) for path in writable]
+        self.hidden = [self.home, self.compile_cache, *(_existing("--hide", path) for path in hide)]
+        if self.security:
+            folder = self.security.certificate.folder
+            self.hidden += [folder, *folder.iterdir()]  # Its files may be links to other places.
+
+
+def _existing(option: str, text: str) -> Path:
+    path = Path(text).expanduser()
+    if not (text and os.path.exists(path)):  # noqa: PTH110
+        raise InputError(f"{option} is {text!r}, which does not exist. Create or mount it first.")
+    return path.resolve()
 
 
 def _parse_label(label: str) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import logging
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from cryptography import x509
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import CERTIFICATE_FILE, KEY_FILE, read_text
 
-# Workers come and go, so they share one name. Trainers know each other by the URI.
+# Workers come and go, so they share one name. The URI marks a certificate as a worker's.
 WORKER_NAME = "quadriga-worker"
 WORKER_URI = "spiffe://quadriga/worker/trainer"
 WARN_BEFORE_EXPIRY = timedelta(days=30)
@@ -28,6 +28,7 @@ class ServerCertificate:
     names: tuple[str, ...]
     for_http: ssl.SSLContext
     for_grpc: grpc.ServerCredentials
+    key: bytes = field(repr=False)
 
 
 def load_server_certificate(folder: Path) -> ServerCertificate:
@@ -54,7 +55,7 @@ def load_server_certificate(folder: Path) -> ServerCertificate:
             f"{key_file} is not the unencrypted key of {file}. Copy both from the same folder."
         ) from None
     for_grpc = grpc.ssl_server_credentials([(key, chain)])
-    return ServerCertificate(folder, names_in(certificate), context, for_grpc)
+    return ServerCertificate(folder, names_in(certificate), context, for_grpc, key)
 
 
 def read_certificate(file: Path) -> x509.Certificate:

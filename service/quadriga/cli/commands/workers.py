@@ -77,6 +77,22 @@ def worker(
             help="Where other workers reach this one. Default: the way to the coordinator.",
         ),
     ] = None,
+    writable: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Let all confined jobs write here. Repeatable."),
+    ] = None,
+    readable: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Let them read this, if they could not. Repeatable."),
+    ] = None,
+    hide: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Keep them from reading this. Repeatable."),
+    ] = None,
+    unconfined: Annotated[
+        bool,
+        typer.Option("--unconfined", help="With credentials, let jobs do all that the worker can."),
+    ] = False,
     no_spare: Annotated[
         bool, typer.Option("--no-spare", help="Keep no trainer process waiting for the next job.")
     ] = False,

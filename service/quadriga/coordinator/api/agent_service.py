@@ -4,10 +4,11 @@ import random
 
 import grpc
 
-from quadriga.coordinator.api import long_poll, messages, validation
+from quadriga.coordinator.api import long_poll, messages, secured_assignments, validation
 from quadriga.coordinator.api.statuses import Context, StatusError, restart_clock
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
+from quadriga.coordinator.settings import Settings
 from quadriga.coordinator.state import reports, workers
 from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.wakeups import wait_at_most
@@ -23,8 +24,10 @@ PROBE = ReconcileRequest(assignments_version="probe")
 
 
 class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
-    def __init__(self, election: Election) -> None:
+    def __init__(self, election: Election, settings: Settings) -> None:
         self._election = election
+        self._security = settings.security
+        self._private_paths = secured_assignments.private_paths(settings)
 
     async def Reconcile(self, request: ReconcileRequest, context: Context) -> ReconcileResponse:
         if not request.HasField("worker") and request == PROBE:
@@ -56,6 +59,10 @@ class AgentService(agent_service_pb2_grpc.AgentServiceServicer):
             acknowledgements=acknowledgements,
             event_format=EVENT_FORMAT,
         )
+        if self._security:
+            key = self._security.certificate.key
+            for assignment in response.assignments:
+                secured_assignments.complete(assignment, key, self._private_paths)
         if response.assignments_version == request.assignments_version:
             # Only the acknowledgements are new, and after a hold their events are long stored.
             await leader.committed(with_its_events)

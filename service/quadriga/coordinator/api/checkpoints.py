@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import secrets
 from pathlib import Path
@@ -101,8 +102,9 @@ def _copy(source: str, target: str, attempts: int, has_checkpoint: bool) -> None
         raise OSError("none is left from before the copy, or their storage is away")
     if "://" not in target:
         Path(target).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+    folder = source if "://" in source else os.path.realpath(source)
     for name in names:
-        copy_file(f"{source}/{name}", f"{target}/{name}")
+        copy_file(folder, name, f"{target}/{name}")
 
 
 def _attempt_number(name: str) -> int:

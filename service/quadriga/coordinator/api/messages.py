@@ -101,6 +101,8 @@ def assignment(job: Job, worker: Worker) -> trainer_pb2.Assignment:
         checkpoint=_checkpoint(attempt.checkpoint),
         history_step=attempt.history_step,
         stop=attempt.stop is not None,
+        user=job.user,
+        has_others_code=bool(job.fork and job.fork.has_others_code),
     )
     if profile := profiles.newest(job):
         message.profile.number, message.profile.steps = profile.number, profile.steps

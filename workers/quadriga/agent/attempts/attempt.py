@@ -13,9 +13,13 @@ from typing import TypeVar
 from quadriga.agent.attempts.actions import AttemptKey, AttemptState, Stage
 from quadriga.agent.attempts.bundles import BundleCache
 from quadriga.agent.attempts.environment import job_environment
+from quadriga.agent.attempts.gang_tls import write_gang_tls
 from quadriga.agent.attempts.reads import ReadWatcher
+from quadriga.agent.attempts.separation import compile_cache_of, confinement_request
 from quadriga.agent.attempts.spare import SpareTrainer
 from quadriga.agent.attempts.supervisor import Supervisor
+from quadriga.agent.confinement.gate import ENV_TOO_LARGE
+from quadriga.agent.confinement.support import Support
 from quadriga.agent.events.recorder import EventRecorder
 from quadriga.agent.host.addresses import choose_rendezvous
 from quadriga.agent.host.devices import Devices
@@ -53,6 +57,7 @@ class WorkerContext:
     bundles: BundleCache
     spare: SpareTrainer
     health: HostHealth
+    confinement: Support
     coordinator: Callable[[], str]
 
 
@@ -78,7 +83,8 @@ class Attempt:
         self._job_started = asyncio.Event()
         self._profiles = asyncio.Queue[pb.ProfileRequest]()
         self._newest_profile = 0
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folders: list[tempfile.TemporaryDirectory[str]] = []
+        self._temporary = ""
         self._reads: ReadWatcher | None = None
         self._supervisor: Supervisor | None = None
 
@@ -181,8 +187,8 @@ class Attempt:
             exited.outcome, exited.detail = OUTCOME_HOST_FAULT, f"{full_disk}\n{exited.detail}"
 
     async def _remove_working_directory(self) -> None:
-        if self._folder:
-            await asyncio.to_thread(self._folder.cleanup)
+        for folder in self._folders:
+            await asyncio.to_thread(folder.cleanup)
 
     async def _prepare(self) -> pb.Launch:
         """Does all that can be done while the devices are still busy, then waits for them."""
@@ -191,6 +197,10 @@ class Attempt:
             raise OSError(worker.health.unhealthy_reason)
         if missing := set(self._assignment.spec.secrets) - set(worker.settings.secrets):
             raise OSError(f"it offers no secret {', '.join(sorted(missing))}")
+        if worker.settings.security:
+            if not self._assignment.gang_secret:
+                raise OSError("its coordinator is too old to name the job's user. Upgrade that")
+            self._temporary = self._new_folder()
         own_address = await self._unless_stopped(self._announce_rendezvous())
         folder = await self._make_working_directory()
         await self._unless_stopped(self._may_start.wait())
@@ -198,13 +208,14 @@ class Attempt:
             assignment=self._assignment,
             platform=worker.devices.platform,
             working_directory=folder,
-            compile_cache=str(worker.settings.compile_cache),
+            compile_cache=str(compile_cache_of(self._assignment, worker.settings)),
             rendezvous_bind_address=own_address,
         )
         if own_address:
             launch.assignment.rendezvous_address = own_address
         if worker.settings.security and self._assignment.gang_size > 1:
-            launch.gang_tls.CopyFrom(worker.settings.security.gang_tls())
+            secret = self._assignment.gang_secret
+            launch.gang_tls.CopyFrom(write_gang_tls(secret, Path(self._temporary)))
         secrets, environ = worker.settings.secrets, worker.environ
         launch.env.update(job_environment(launch.assignment, worker.devices, secrets, environ))
         return launch
@@ -217,25 +228,36 @@ class Attempt:
         self.recorder.record(pb.TrainerEvent(rendezvous=pb.Rendezvous(address=address)))
         return address
 
-    async def _make_working_directory(self) -> str:
-        self._folder = tempfile.TemporaryDirectory(
+    def _new_folder(self) -> str:
+        folder = tempfile.TemporaryDirectory(
             prefix="attempt-", dir=self._worker.scratch, ignore_cleanup_errors=True
         )
+        self._folders.append(folder)
+        return folder.name
+
+    async def _make_working_directory(self) -> str:
+        folder, settings = self._new_folder(), self._worker.settings
         with suppress(OSError):  # JAX would create the cache readable by all. It is optional.
-            self._worker.settings.compile_cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            for cache in (settings.compile_cache, compile_cache_of(self._assignment, settings)):
+                cache.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         if digest := self._assignment.bundle_digest:
             data = await self._unless_stopped(self._worker.bundles.fetch(digest))
-            await asyncio.to_thread(archive.unpack, data, Path(self._folder.name))
-            self._reads = ReadWatcher(Path(self._folder.name), self.recorder.record)
-        return self._folder.name
+            await asyncio.to_thread(archive.unpack, data, Path(folder))
+            self._reads = ReadWatcher(Path(folder), self.recorder.record)
+        return folder
 
     async def _launch(self, launch: pb.Launch) -> Supervisor:
+        settings, support, request = self._worker.settings, self._worker.confinement, None
+        import_env = launch.env if launch.assignment.spec.env else {}
+        if support.abi:
+            request = confinement_request(launch, import_env, self._temporary, settings, support)
         try:
-            process = await self._take_trainer(launch.env if launch.assignment.spec.env else {})
+            process = await self._take_trainer(import_env)
         except OSError as error:
             if error.errno == errno.E2BIG:
-                raise InputError("env is too large for a process. Move it to a file.") from None
+                raise InputError(ENV_TOO_LARGE) from None
             raise
+        process.confinement = request
         if launch.assignment.HasField("checkpoint") and launch.assignment.gang_size <= 1:
             # A restart compiles nothing, so it leaves cores idle for the next spare's imports.
             # A gang waits longer, since one host that is short of cores holds up all the others.

@@ -82,7 +82,7 @@ class BundleCache:
                 partial.replace(file)
             finally:
                 partial.unlink(missing_ok=True)
-            trim(self._folder, "*.tar.gz", self._max_bytes)
+            trim([self._folder], "*.tar.gz", self._max_bytes)
 
 
 def _read_if_intact(file: Path, digest: str) -> bytes | None:

@@ -13,7 +13,9 @@ from pathlib import Path
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.homes import PRIVATE_FILE, PRIVATE_FOLDER, make_private
 
-_NAMES = ("attempts", "bundles", "compile-cache", "id", "id.partial", "lock")
+USERS = "users"
+"""On a secured worker, the home and the compile cache have a folder in this for each user."""
+_NAMES = ("attempts", "bundles", "compile-cache", "id", "id.partial", "lock", USERS)
 
 
 @dataclass(frozen=True)

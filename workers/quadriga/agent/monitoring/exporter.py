@@ -34,7 +34,7 @@ class AgentSnapshot:
 
 
 def _worker_families(agent: Agent) -> Iterator[Metric]:
-    info = agent.info
+    info, has_gap = agent.info, bool(agent.info.confinement_gap)
     identity = GaugeMetricFamily(
         "quadriga_worker_info",
         "Always 1; the labels describe the worker.",
@@ -46,6 +46,8 @@ def _worker_families(agent: Agent) -> Iterator[Metric]:
         ("devices", "Devices that the worker offers.", info.device_count),
         ("busy_devices", "Devices that a trainer holds.", len(busy_devices(agent.states))),
         ("coordinator_connected", "1 if the last call was answered.", agent.client.is_connected),
+        ("confines", "1 if trainers are confined with Landlock.", info.confines),
+        ("confinement_gap", "1 if a secured worker confines in part or not.", has_gap),
         ("draining", "1 while the worker shuts down.", agent.is_draining),
         ("spare_trainers", "Trainer processes that wait for a job.", agent.worker.spare.is_waiting),
         ("unsent_events", "Events that wait for the coordinator.", agent.unsent_events),

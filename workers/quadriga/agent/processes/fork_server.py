@@ -27,7 +27,7 @@ def serve(descriptor: int, imports_began_ns: int) -> int:
 
     It retires once the installed code has changed, so a fork runs what a new process would.
     """
-    if _has_lasting_threads():
+    if has_lasting_threads():
         os._exit(CANNOT_FORK)
     installed, imports = _change_times(), range(imports_began_ns, time.time_ns())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps this process's children.
@@ -83,7 +83,7 @@ def _replace_mark(mark: bytes) -> None:
     os.environ[MARK_VARIABLE] = mark.decode()
 
 
-def _has_lasting_threads() -> bool:
+def has_lasting_threads() -> bool:
     """Forks once first, since NumPy's OpenBLAS ends its threads for that and starts them later."""
     if not (pid := os.fork()):
         os._exit(0)

@@ -1,7 +1,7 @@
 """Runs a module that needs JAX, or says in one line why its libraries cannot be imported.
 
 `python -m MODULE` would import the module's package, and with it JAX and Flax, before any line of
-the module could catch their failure. This one imports no other library.
+the module could catch their failure. This one imports none of them.
 """
 
 import faulthandler
@@ -17,6 +17,7 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator
 
+from quadriga.agent.confinement import gate, request
 from quadriga.agent.processes import fork_server
 from quadriga.wire.errors import IMPORT_FAILURE
 
@@ -37,7 +38,18 @@ def main() -> None:
     gc.enable()
     if sys.argv[1:2] == [fork_server.FLAG]:
         sys.argv[1:] = [str(fork_server.serve(int(sys.argv[2]), began_ns))]
+    if request.VARIABLE in os.environ:
+        _confine(module, int(sys.argv[1]))
     runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def _confine(module: str, descriptor: int) -> None:
+    """Landlock binds one thread. A job could take over any other, so those must end first."""
+    if fork_server.has_lasting_threads():
+        launcher = [sys.executable, "-P", "-m", __spec__.name, module, str(descriptor)]
+        os.set_inheritable(descriptor, True)
+        os.execv(sys.executable, [*gate.COMMAND, *launcher])
+    gate.enter(descriptor)
 
 
 def import_or_exit(module: str) -> None:

@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
+from quadriga.agent.confinement import gate, request
 from quadriga.agent.processes import descendants, launcher
 from quadriga.agent.processes.fork_client import ForkedChild, ForkServer
 from quadriga.agent.processes.fork_server import CANNOT_FORK
@@ -44,6 +45,7 @@ class TrainerProcess:
         self._child, self._socket, self._printed = child, link, printed
         self._socket.setblocking(False)
         self.pid = self._child.pid
+        self.confinement: request.Request | None = None
         # Resolves to the return code once the process and all its descendants are gone.
         self.ended = _in_own_thread(lambda: self._wait_and_kill_rest(mark, started_after))
 
@@ -77,6 +79,8 @@ class TrainerProcess:
             while True:
                 writer.write(frame(await profiles.get()))
 
+        if self.confinement:
+            writer.write(self.confinement.encode())
         writer.write(frame(launch))
         passing_on = asyncio.create_task(pass_on())
         try:
@@ -121,9 +125,12 @@ class TrainerProcess:
 class Spawner:
     """Starts trainers, and keeps a guard process that kills them if the agent dies."""
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
-        self._command = command
-        self._env = env
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], *, confines: bool = False
+    ) -> None:
+        """If it `confines`, each trainer must be given a `confinement` before its job."""
+        self._command, self._confines = command, confines
+        self._env = {**env, request.VARIABLE: "1"} if confines else env
         self._mark_prefix = f"{secrets.token_hex(8)}/"
         self._started_after = descendants.earliest_start()
         self._numbers = itertools.count()
@@ -140,10 +147,14 @@ class Spawner:
 
     def spawn(self, extra_env: Mapping[str, str]) -> TrainerProcess:
         """Starts a trainer that waits for its job. Raises OSError."""
+        command = self._command
+        if self._confines and (extra_env or launcher.__name__ not in command):
+            # LD_PRELOAD or PYTHONPATH would run the job's code at once, so the gate sets them.
+            command, extra_env = [*gate.COMMAND, *command], {}
         mark, (link, theirs) = self._new_mark(), socket.socketpair()
         with theirs:
             child = subprocess.Popen(
-                [*self._command, str(theirs.fileno())],
+                [*command, str(theirs.fileno())],
                 env={**self._env, **extra_env, MARK_VARIABLE: mark},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

@@ -1,16 +1,11 @@
 """Each attempt claims its job's folder. That fences off earlier ones, and marks the disk."""
 
-import os
 import secrets
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import psutil
 
 from quadriga.wire.storage import Folder
 
 CLAIMS = "attempts"
-FSTAB = Path("/etc/fstab")
 
 
 class StaleAttemptError(RuntimeError):
@@ -53,22 +48,6 @@ class Claim:
     @property
     def _name(self) -> str:
         return f"{self.attempt}.{self.nonce:08x}"
-
-
-def check_mounted(root: Folder) -> None:
-    """Keeps a new job, which has no claim to look for yet, from writing to an empty mount point."""
-    if not root.is_local or not os.access(FSTAB, os.R_OK):
-        return
-    entries = (line.partition("#")[0].split() for line in FSTAB.read_text().splitlines())
-    for _, point, _, options, *_ in (entry for entry in entries if len(entry) >= 4):
-        is_above = Path(root.url).resolve().is_relative_to(point)
-        if is_above and "noauto" not in options.split(",") and not _is_mounted(Path(point)):
-            raise OSError(f"{FSTAB} lists {point}, and nothing is mounted there.")
-
-
-def _is_mounted(point: Path) -> bool:
-    # os.path.ismount misses a folder that is bound to another place on its own disk.
-    return point in {Path("/"), *(Path(disk.mountpoint) for disk in psutil.disk_partitions(True))}
 
 
 def claimed_attempts(root: Folder) -> list[int]:

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from quadriga.train.checkpoints.claims import check_mounted
 from quadriga.train.checkpoints.format import read_manifest
 from quadriga.train.checkpoints.parts import DamagedCheckpointError, UnreadableCheckpointError
 from quadriga.train.checkpoints.policy import CheckpointId
@@ -14,6 +14,7 @@ from quadriga.train.checkpoints.store import CheckpointStore, StorageError, Stor
 from quadriga.train.core.arrays import SavedState
 from quadriga.train.core.errors import TrainingError
 from quadriga.train.core.gang import Gang
+from quadriga.wire.mounts import check_mounted
 from quadriga.wire.storage import Folder
 
 START_OVER_ADVICE = (
@@ -52,7 +53,8 @@ def claim_together(
     root = store.root
     if gang.is_leader:
         if not has_trained:
-            check_mounted(root)
+            if root.is_local:
+                check_mounted(Path(root.url))
             # If the folder for all jobs is missing, nobody chose to share it, so it is private.
             root.create(parent_mode=0o777 if is_fit else 0o700)
         elif not root.names():

@@ -1,0 +1,1 @@
+"""Keeps each trainer of a secured worker from what belongs to the worker and to other users."""

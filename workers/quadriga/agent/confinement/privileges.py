@@ -1,0 +1,45 @@
+"""What Landlock cannot do: a /dev/shm of the trainer's own, and the end of root's powers."""
+
+import ctypes
+import os
+import shutil
+from pathlib import Path
+
+from quadriga.agent.confinement import libc
+from quadriga.agent.confinement.request import SHARED_MEMORY
+
+# From <sched.h>, <sys/mount.h> and <linux/capability.h>.
+_CLONE_NEWNS, _CLONE_NEWIPC, _CLONE_NEWUSER = 0x2_0000, 0x800_0000, 0x1000_0000
+_MS_NOSUID, _MS_NODEV, _MS_REC, _MS_SLAVE = 0x2, 0x4, 0x4000, 0x8_0000
+_CAPABILITIES_V3 = 0x2008_0522
+_CAP_DAC_OVERRIDE, _CAP_IPC_LOCK = 1 << 1, 1 << 14
+
+
+def mount_own_shared_memory() -> None:
+    """NCCL and `multiprocessing` write to /dev/shm, under names that no rule could foresee.
+
+    Needs a process with one thread. Raises OSError where namespaces are forbidden.
+    """
+    user, group, size = os.geteuid(), os.getegid(), shutil.disk_usage(SHARED_MEMORY).total
+    libc.call("unshare", _CLONE_NEWNS | _CLONE_NEWIPC | (_CLONE_NEWUSER if user else 0))
+    if user:
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    # The host's later mounts appear here, and this one does not appear there.
+    libc.call("mount", None, b"/", None, _MS_REC | _MS_SLAVE, None)
+    flags, options = _MS_NOSUID | _MS_NODEV, b"size=%d" % size
+    libc.call("mount", b"tmpfs", SHARED_MEMORY.encode(), b"tmpfs", flags, options)
+
+
+def drop_capabilities() -> None:
+    """Keeps only the right to pin memory, and root's to read data whatever its mode."""
+    kept = _CAP_IPC_LOCK | (0 if os.geteuid() else _CAP_DAC_OVERRIDE)
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITIES_V3, 0), (ctypes.c_uint32 * 6)()
+    libc.call("capget", header, sets)
+    # Three sets for the first 32 capabilities, and three for the rest.
+    libc.call("capset", header, (ctypes.c_uint32 * 6)(*(bits & kept for bits in sets[:3])))
+
+
+if __name__ == "__main__":  # The agent tries it once, in a process that it can spare.
+    mount_own_shared_memory()
