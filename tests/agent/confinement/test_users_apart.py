@@ -11,6 +11,8 @@ import pytest
 
 from quadriga.agent.confinement import landlock
 from quadriga.agent.confinement.support import find_support
+from quadriga.v1.job_service_pb2 import ListWorkersRequest
+from quadriga.v1.job_service_pb2_grpc import JobServiceStub
 from tests.support.service import agent_process
 from tests.support.service.agent_process import AgentProcess
 from tests.support.service.secured import SecuredCoordinator, make_credentials
@@ -45,9 +47,8 @@ def write(file, text="text"):
 @pytest.fixture(scope="module")
 def coordinator(tmp_path_factory):
     support = find_support([])
-    if support.gap:
+    if support.abi < landlock.SCOPES_ABI or not support.has_own_mounts:
         pytest.skip(support.gap)
-    assert support.abi >= landlock.SOCKETS_ABI
     credentials = make_credentials(tmp_path_factory.mktemp("secure") / "credentials")
     with SecuredCoordinator(credentials, tmp_path_factory.mktemp("head") / "home") as coordinator:
         coordinator.ann = coordinator.client(coordinator.new_token("ann"))
@@ -74,9 +75,9 @@ class Host(contextlib.ExitStack):
         (folder / "results").mkdir()
         if not options.get("unconfined"):
             options |= {"writable": [f"{folder}/results"], "hide": [f"{folder}/vault"]}
-        for address in (f"\0{self.id}", f"/tmp/{self.id}.sock"):
+        for address in (f"\0{self.id}", f"/tmp/.s.PGSQL.{self.id}"):
             self.enter_context(socket.create_server(address, family=socket.AF_UNIX))
-        for leftover in (f"/tmp/{self.id}.sock", f"/dev/shm/{self.id}"):
+        for leftover in (f"/tmp/.s.PGSQL.{self.id}", f"/dev/shm/{self.id}"):
             self.callback(Path(leftover).unlink, missing_ok=True)
         self.agent = AgentProcess(
             folder / "agent.log",
@@ -118,6 +119,11 @@ class Host(contextlib.ExitStack):
             return found
 
         return job, json.loads(wait_until(told, "the job's findings")[0])
+
+    def info(self):
+        jobs = JobServiceStub(self.coordinator.channel(self.coordinator.first_token("viewer")))
+        workers = jobs.ListWorkers(ListWorkersRequest()).workers
+        return next(worker.info for worker in workers if worker.info.id == self.id)
 
     def others(self):
         """What Ann's job can do unless it is confined."""
@@ -168,7 +174,7 @@ class Host(contextlib.ExitStack):
             "changing the data": ("write", folder / "data/x"),
             "a file in /tmp": ("create", "/tmp"),
             "what the operator hides": ("read", folder / "vault/x"),
-            "a service's socket": ("connect", f"/tmp/{self.id}.sock"),
+            "PostgreSQL's socket": ("connect", f"/tmp/.s.PGSQL.{self.id}"),
             "an abstract socket": ("connect", f"\0{self.id}"),
         }
 
@@ -212,7 +218,9 @@ class Host(contextlib.ExitStack):
 
 def test_a_job_reaches_its_own_and_nothing_else_however_its_trainer_starts(coordinator, tmp_path):
     with Host(coordinator, tmp_path) as host:
-        spare = wait_until(lambda: set(host.agent.children("trainers.fake")) - {host.bob["pid"]})
+        spare = wait_until(
+            lambda: set(host.agent.children("trainers.fake")) - {host.bob["pid"]}, "a spare"
+        )
         _, from_spare = host.try_all()
         wait_until(lambda: host.agent.children("--fork-server"), "the fork server")
         _, forked = host.try_all()
@@ -220,7 +228,7 @@ def test_a_job_reaches_its_own_and_nothing_else_however_its_trainer_starts(coord
             "PYTHONPATH": ":".join(
                 [f"{tmp_path}/job/at_start", f"{tmp_path}/site", *filter(None, sys.path)]
             ),
-            "TARGET": str(coordinator.credentials / "worker/token"),
+            "TARGET": str(coordinator.process.home / "quadriga.db"),
         }
         job, afresh = host.try_all(env=env)
 
@@ -230,8 +238,8 @@ def test_a_job_reaches_its_own_and_nothing_else_however_its_trainer_starts(coord
             assert set(told["worked"]) == set(host.own())
             assert told["own"]["cache"] == from_spare["own"]["cache"] != host.bob["own"]["cache"]
         assert "refused at start" in [line.text for line in job.logs()]
-        (worker,) = (worker for worker in coordinator.ann.workers() if worker.id == host.id)
-        assert (worker.confines, worker.confinement_gap) == (True, None)
+        worker = host.info()
+        assert (worker.confines, worker.confinement_gap) == (True, find_support([]).gap)
 
 
 def test_a_thread_that_a_library_started_earlier_is_no_way_out(coordinator, tmp_path):
@@ -242,7 +250,7 @@ def test_a_thread_that_a_library_started_earlier_is_no_way_out(coordinator, tmp_
 def test_without_confinement_the_job_reaches_it_all_and_the_worker_says_so(coordinator, tmp_path):
     with Host(coordinator, tmp_path, unconfined=True) as host:
         assert set(host.try_all()[1]["worked"]) == {*host.own(), *host.others()}
-        (worker,) = (worker for worker in coordinator.ann.workers() if worker.id == host.id)
+        worker = host.info()
         assert not worker.confines
         assert worker.confinement_gap in host.agent.stderr
 

@@ -24,3 +24,13 @@ def test_empty_entries_and_what_a_killed_writer_left_are_removed(tmp_path):
 def test_a_cache_that_was_never_written_is_left_so(tmp_path):
     trim_compile_cache(tmp_path / "absent")
     assert not (tmp_path / "absent").exists()
+
+
+def test_one_limit_holds_for_all_users_caches_together(tmp_path):
+    files = [tmp_path / name / "a-cache" for name in ("", "users/ann", "users/bob")]
+    for last_use, file in enumerate(files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(bytes(10))
+        os.utime(file, (last_use, last_use))
+    trim_compile_cache(tmp_path, max_bytes=15)
+    assert [file.exists() for file in files] == [False, False, True]

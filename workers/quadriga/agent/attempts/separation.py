@@ -42,7 +42,7 @@ def confinement_request(
     has_history = assignment.history_step > 0 and not assignment.HasField("leg")
     return Request(
         abi=support.abi,
-        has_own_shared_memory=support.has_own_shared_memory,
+        has_own_mounts=support.has_own_mounts,
         has_accelerators=launch.platform != "cpu",
         is_in_gang=assignment.gang_size > 1,
         home=str(home),

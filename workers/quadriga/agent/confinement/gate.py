@@ -45,8 +45,8 @@ def _confine(request: Request) -> None:
     if request.checkpoints and not request.has_trained:
         with suppress(OSError):  # The trainer meets the same error, and reports it.
             _create(Path(request.checkpoints))
-    if request.has_own_shared_memory:
-        privileges.mount_own_shared_memory()
+    if request.has_own_mounts:
+        privileges.enter_own_mounts()
     privileges.drop_capabilities()
     # The ranks of a gang that share a host pass GPU memory to each other through such sockets.
     landlock.restrict(

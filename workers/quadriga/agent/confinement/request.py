@@ -16,7 +16,7 @@ _SIZE = struct.Struct("<I")
 class Request:
     abi: int
     """The version of Landlock to use."""
-    has_own_shared_memory: bool
+    has_own_mounts: bool
     has_accelerators: bool = False
     is_in_gang: bool = False
     home: str

@@ -19,7 +19,7 @@ _NO_LANDLOCK = {
 _UNTIL_ABI = {
     landlock.TRUNCATE_ABI: "truncate others' files",
     landlock.SCOPES_ABI: "signal other processes",
-    landlock.SOCKETS_ABI: "use the host's Unix sockets",
+    landlock.SOCKETS_ABI: "call services through Unix sockets",
 }
 
 
@@ -27,7 +27,7 @@ _UNTIL_ABI = {
 class Support:
     abi: int = 0
     """0 if trainers are not confined."""
-    has_own_shared_memory: bool = False
+    has_own_mounts: bool = False
     gap: str = ""
     """What jobs can still do to each other for that, as sentences."""
 
