@@ -53,7 +53,7 @@ def labels(jobs: Sequence[Variant]) -> list[list[str]]:
     found: list[list[str]] = [[] for _ in jobs]
     for indices in namesakes.values():
         columns = differences([jobs[index] for index in indices])
-        for key, short_key in _short_keys(columns).items():
+        for key, short_key in short_keys(columns).items():
             for index, value in zip(indices, _shortened(columns[key]), strict=True):
                 if value != UNSET:
                     found[index].append(f"{short_key}={value}")
@@ -89,6 +89,12 @@ def differences(jobs: Sequence[Variant]) -> dict[str, list[str]]:
     return shown
 
 
+def choice_texts(key: str, values: Sequence[Any]) -> list[str]:
+    """Writes a sweep's choices for a key as `differences` would, so those of `env` as numbers."""
+    texts = [json.dumps(value, sort_keys=True, ensure_ascii=False) for value in values]
+    return _numbered(texts) if key.partition(".")[0] == "env" else _plain(texts)
+
+
 def flat_settings(keys: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Maps dotted keys to values as JSON, in which 4 and 4.0 differ as they do for a task."""
     flat: dict[str, str] = {}
@@ -122,7 +128,7 @@ def _plain(values: Sequence[str | None]) -> list[str]:
     return bare if len(set(bare)) == len(set(quoted)) else quoted
 
 
-def _short_keys(keys: Collection[str]) -> dict[str, str]:
+def short_keys(keys: Collection[str]) -> dict[str, str]:
     """Leaves out `args.` and `optimizer.` where the rest is clear, as in learning_rate."""
     short = {key: key.removeprefix("args.").removeprefix("optimizer.") for key in keys}
     uses = Counter([*short.values(), "name"])
