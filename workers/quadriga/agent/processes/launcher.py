@@ -33,10 +33,13 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1)
     module, began_ns = sys.argv.pop(1), time.time_ns()
     gc.disable()  # Imports make many objects and little garbage.
-    import_or_exit(module.rpartition(".")[0])
+    package, is_server = module.rpartition(".")[0], sys.argv[1:2] == [fork_server.FLAG]
+    import_or_exit(package)
+    for name in getattr(sys.modules[package], "PRELOADED", ()) if is_server else ():
+        import_or_exit(name)
     gc.freeze()
     gc.enable()
-    if sys.argv[1:2] == [fork_server.FLAG]:
+    if is_server:
         sys.argv[1:] = [str(fork_server.serve(int(sys.argv[2]), began_ns))]
     if request.VARIABLE in os.environ:
         _confine(module, int(sys.argv[1]))
