@@ -113,15 +113,21 @@ def loss(params: Any, rows: jax.Array, size: Size, kernels: Kernels, dtype: Any)
     return jnp.asarray(kernels.loss(norm(x, *params["norm"]), head, rows[:, 1:].ravel()))
 
 
+def recipe_optimizer(schedule: optax.Schedule) -> optax.GradientTransformation:
+    def matrices(params: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf.ndim == 2, params)
+
+    adamw = optax.adamw(schedule, b2=0.99, weight_decay=0.1, mask=matrices)
+    return optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+
 def prepare(
-    vocabulary_size: int, size: Size = RECIPE, dtype: Any = jnp.float32
+    vocabulary_size: int, size: Size = RECIPE, dtype: Any = jnp.float32, optimizer: Any = None
 ) -> tuple[Callable[[Any, np.ndarray], tuple[Any, Any]], Any]:
     """The compiled step over all devices, and its first state."""
     schedule = optax.warmup_cosine_decay_schedule(0, 1e-3, 100, 2000, 1e-4)
+    optimizer = optimizer or recipe_optimizer(schedule)
     params, kernels = init(vocabulary_size, size), best_kernels(size)
-    matrices = jax.tree.map(lambda leaf: leaf.ndim == 2, params)
-    adamw = optax.adamw(schedule, b2=0.99, weight_decay=0.1, mask=matrices)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
     bucketed = borrowed("quadriga.train.parallel.bucketing")["bucketed"]
 
     def step(state: Any, rows: jax.Array) -> tuple[Any, jax.Array]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import socket
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,10 @@ def batch(tokens: np.ndarray, step: int, size: Size = RECIPE) -> np.ndarray:
     last_start = int(0.9 * len(tokens)) - size.context
     starts = np.random.default_rng(step).integers(last_start, size=size.batch)
     return tokens[starts[:, None] + np.arange(size.context + 1)]
+
+
+def has_only_loopback() -> bool:
+    return [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
 def tell(step: int, **values: float) -> None:

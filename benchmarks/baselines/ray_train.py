@@ -10,7 +10,6 @@ import json
 import os
 import pickle
 import signal
-import socket
 import tempfile
 import threading
 import time
@@ -20,6 +19,8 @@ from typing import Any
 import ray
 from ray import train
 from ray.train.v2.jax import JaxTrainer
+
+from benchmarks.baselines.common import has_only_loopback
 
 SAVE_EVERY_STEPS = 100
 
@@ -77,7 +78,7 @@ def main() -> None:
     parser.add_argument("--cpu-devices", type=int, required=True)
     parser.add_argument("--folder", type=Path, required=True)
     options = parser.parse_args()
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if not has_only_loopback():
         parser.error("This network has more than loopback. Run it through `make bench-cluster`.")
     options.folder.mkdir()
     (options.folder / "first-steps").touch()

@@ -1,14 +1,20 @@
 """What every section of the benchmark is given."""
 
 import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from quadriga.client import Client, Job
 from tests.support.waiting import wait_until
 
 RECIPE = Path("examples/shakespeare/gpt2.yaml")
 CPU_DEVICES = 2
+RAY_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,27 @@ class Bench:
         job = client.submit(RECIPE, overrides=overrides)
         wait_for_a_step(job, attempt=1)
         return job
+
+    def run_ray(self, baseline: str, options: Mapping[str, object]) -> Any:
+        """Runs a baseline on the text, and returns the JSON of its last line."""
+        # Ray listens on every interface and looks for clouds, so it gets a network of its own with
+        # loopback alone. With process ids of its own too, none of its daemons outlives it.
+        alone = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+        alone = ["setpriv", "--pdeathsig", "KILL", *alone]
+        loopback_up = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        script = [str(self.ray_python), "-m", f"benchmarks.baselines.{baseline}", str(self.data)]
+        flags = [f"{flag}={value}" for flag, value in options.items()]
+        finished = subprocess.run(
+            [*alone, *loopback_up, *script, *flags],
+            env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"},
+            capture_output=True,
+            text=True,
+            timeout=RAY_TIMEOUT_SECONDS,
+            check=False,
+        )
+        if finished.returncode:
+            sys.exit(f"The baseline {baseline} failed:\n{finished.stderr}")
+        return json.loads(finished.stdout.splitlines()[-1])
 
 
 def wait_for_a_step(job: Job, attempt: int) -> float:

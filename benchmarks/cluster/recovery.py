@@ -2,12 +2,9 @@
 
 import contextlib
 import itertools
-import json
 import os
 import signal
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -20,7 +17,6 @@ KILLS = 3
 SECONDS_BETWEEN_KILLS = 12
 GOODPUT_MINUTES = 3
 STEPS_PER_STRETCH = 10
-RAY_TIMEOUT_SECONDS = 600
 
 
 def recovery(bench: Bench) -> Iterator[Result]:
@@ -76,29 +72,13 @@ def _training(bench: Bench, name: str) -> Iterator[tuple[Job, Callable[[], float
 
 
 def _ray_recoveries(bench: Bench) -> list[float]:
-    # Ray listens on every interface and looks for clouds, so it gets a network of its own with
-    # loopback alone. With process ids of its own too, none of its daemons outlives it.
-    alone = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-    alone = ["setpriv", "--pdeathsig", "KILL", *alone]
-    loopback_up = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     options = {
         "--kills": bench.scaled(KILLS),
         "--seconds-between": SECONDS_BETWEEN_KILLS,
         "--cpu-devices": CPU_DEVICES,
         "--folder": bench.scratch / "ray",
     }
-    script = [bench.ray_python, "-m", "benchmarks.baselines.ray_train", bench.data]
-    finished = subprocess.run(
-        [*alone, *loopback_up, *script, *(f"{flag}={value}" for flag, value in options.items())],
-        env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"},
-        capture_output=True,
-        text=True,
-        timeout=RAY_TIMEOUT_SECONDS,
-        check=False,
-    )
-    if finished.returncode:
-        sys.exit(f"The Ray Train baseline failed:\n{finished.stderr}")
-    return json.loads(finished.stdout.splitlines()[-1])
+    return list(bench.run_ray("ray_train", options))
 
 
 def _sleep_until(moment: float) -> None:
