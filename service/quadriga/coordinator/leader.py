@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 from sqlalchemy.exc import SQLAlchemyError
 
 from quadriga.coordinator.model.entities import Job
+from quadriga.coordinator.model.sweep import Sweep
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.state import clocks, deadlines, scheduling
 from quadriga.coordinator.state.cluster import Changes, Cluster, Notifications
@@ -57,6 +58,8 @@ class ClusterView(Protocol):
 
     async def find_jobs(self, job_ids: Sequence[str]) -> list[Job]: ...
 
+    async def find_sweeps(self, sweep_ids: Sequence[str]) -> list[Sweep]: ...
+
     async def durable(self) -> None: ...
 
 
@@ -72,6 +75,7 @@ class Leader:
     ) -> None:
         self.cluster = cluster
         self.worker_wakeups, self.job_wakeups = Wakeups(), Wakeups()
+        self.sweeps_due, self.trials_unjudged = asyncio.Event(), asyncio.Event()
         self._writer, self._writer_thread = writer, writer_thread
         self._reader, self._reader_threads = reader, reader_threads
         self._timings = timings
@@ -132,6 +136,10 @@ class Leader:
             self._timings.queue_wait.observe(seconds)
         if cluster.needs_scheduling:
             self._pass_wanted.set()
+        if cluster.due_sweeps:
+            self.sweeps_due.set()
+        if cluster.unjudged_trials:
+            self.trials_unjudged.set()
 
     async def scheduled(self) -> None:
         """Publishes, and waits for the scheduler to have seen the present state."""
@@ -177,6 +185,17 @@ class Leader:
         if missing := [id_ for id_ in job_ids if id_ not in found]:
             found |= {job.id: job for job in await self.read(StoreReader.jobs_with_ids, missing)}
         return [job for id_ in job_ids if id_ in found and (job := cluster.present(found[id_]))]
+
+    async def find_sweeps(self, sweep_ids: Sequence[str]) -> list[Sweep]:
+        """Does for sweeps what `find_jobs` does."""
+        held = self.cluster.sweeps
+        found = {id_: held[id_] for id_ in sweep_ids if id_ in held}
+        if missing := [id_ for id_ in sweep_ids if id_ not in found]:
+            found |= {
+                each.id: each for each in await self.read(StoreReader.sweeps_with_ids, missing)
+            }
+        kept = (id_ for id_ in sweep_ids if id_ in found and id_ not in self.cluster.removals)
+        return [held.get(id_, found[id_]) for id_ in kept]
 
     def bundle_lock(self, digest: str) -> asyncio.Lock:
         """Whoever stores a bundle, gives it to a job or deletes it holds this."""

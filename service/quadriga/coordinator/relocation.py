@@ -6,6 +6,7 @@ they lie in. Before it leads, a coordinator rewrites the paths of jobs from any 
 
 import copy
 import ctypes
+import functools
 import logging
 import os
 import struct
@@ -22,6 +23,7 @@ from quadriga.coordinator.store import upgrades
 from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.store.write_batch import batch_of
 from quadriga.coordinator.store.writer import StoreWriter
+from quadriga.coordinator.sweeps import progress
 from quadriga.v1 import job_pb2
 
 # From <fcntl.h> and <linux/stat.h>.
@@ -53,6 +55,7 @@ def adopt_home(settings: Settings, reader: StoreReader, writer: StoreWriter) -> 
         _follow_init_from(job, former_homes - {home}, home)
         changes.jobs[job.number] = job
         changes.attempts |= {(job.number, attempt.number): attempt for attempt in job.attempts}
+    _adopt_sweeps(reader, jobs, former_homes - {home}, home, changes)
     writer.commit(batch_of(changes))
 
 
@@ -62,6 +65,24 @@ def with_paths_in(home: Path, job: Job) -> Job:
         job.move_checkpoints(str(home / Path(job.checkpoint_location).relative_to(former)))
         _follow_init_from(job, {former} - {home}, home)
     return job
+
+
+def _adopt_sweeps(
+    reader: StoreReader, jobs: list[Job], former_homes: set[Path], home: Path, changes: Changes
+) -> None:
+    """A sweep whose trials belong to the original home is cancelled with them."""
+    shared = set()
+    for job in jobs:
+        if trial := job.trial:
+            if job.shares_checkpoints and not trial.has_ended:
+                shared.add(trial.sweep_id)
+            progress.follow(trial, job)
+            changes.trials[trial.sweep_id, trial.number] = trial
+    for sweep in reader.sweeps_with_ids({job.sweep_id for job in jobs}):
+        sweep.cancel_requested |= sweep.id in shared
+        if sweep.spec.init_from:
+            sweep.spec.init_from = _moved(sweep.spec.init_from, former_homes, home)
+        changes.sweeps[sweep.id] = sweep
 
 
 def _former_home(job: Job, home: Path, checkpoint_root: str) -> Path | None:
@@ -130,16 +151,18 @@ def _requeue(job: Job, detail: str, now: float) -> None:
             job.state, job.end_time = job_pb2.JOB_STATE_CANCELLED, now
 
 
-def _follow_init_from(job: Job, former_homes: Iterable[Path], home: Path) -> None:
-    def moved(text: str) -> str:
-        for former in former_homes:
-            if Path(text).is_relative_to(former) and not Path(text).is_relative_to(home):
-                inside = Path(text).relative_to(former)
-                # Look for the source job's folder, since the checkpoint may have been pruned.
-                if _is_folder(home.joinpath(*inside.parts[:2])):
-                    return str(home / inside)
-        return text
+def _moved(text: str, former_homes: Iterable[Path], home: Path) -> str:
+    for former in former_homes:
+        if Path(text).is_relative_to(former) and not Path(text).is_relative_to(home):
+            inside = Path(text).relative_to(former)
+            # Look for the source job's folder, since the checkpoint may have been pruned.
+            if _is_folder(home.joinpath(*inside.parts[:2])):
+                return str(home / inside)
+    return text
 
+
+def _follow_init_from(job: Job, former_homes: Iterable[Path], home: Path) -> None:
+    moved = functools.partial(_moved, former_homes=former_homes, home=home)
     if fork := job.fork:
         for leg in filter(None, [*fork.legs, fork.replay]):
             if "init_from" in leg.spec:

@@ -110,7 +110,9 @@ class AnyStory(RuleBasedStateMachine):
     def restart_coordinator(self):
         counts, turn = self.cluster.job_counts, self.cluster.last_turn
         self.story.cluster = Cluster(WORKER_TIMEOUT_SECONDS, QUOTAS)
-        self.cluster.restore(self.load_workers(), self.load_jobs(), counts, turn, self.story.now)
+        self.cluster.restore(
+            self.load_workers(), self.load_jobs(), counts, turn, [], self.story.now
+        )
         self.story.settle()
 
     def load_workers(self):

@@ -21,7 +21,16 @@ BUILT_IN_TASKS = {
 MAX_NAME_LENGTH = 200
 LENGTH_KEYS = ("steps", "epochs")
 # The trials of a sweep have these in common.
-_UNSWEPT_KEYS = ("name", "priority", "secrets", "files", "init_from", "checkpoint", "sweep")
+_UNSWEPT_KEYS = (
+    "name",
+    "eval_every",
+    "priority",
+    "secrets",
+    "files",
+    "init_from",
+    "checkpoint",
+    "sweep",
+)
 _MAX_PARAMETER_DEPTH = 8
 JOB_ID = re.compile(r"[0-9a-f]{12}")
 
@@ -273,7 +282,7 @@ def _swept_type(key: str) -> object:
 def _with_swept_keys(raw: Mapping[str, Any], sweep: SweepSpec) -> dict[str, Any]:
     """Lets a job leave out the keys that it must have, if its sweep gives them."""
     keys, space = dict(raw), sweep.space
-    for key in ("task", "batch_size", "eval_every", *LENGTH_KEYS):
+    for key in ("task", "batch_size", *LENGTH_KEYS):
         if key in space and keys.get(key) is None:
             keys[key] = space[key].samples[0]
     return keys

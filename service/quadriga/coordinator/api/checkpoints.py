@@ -5,17 +5,34 @@ import contextlib
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 
+from quadriga.coordinator.api.lookup import find_job
 from quadriga.coordinator.api.statuses import PreconditionError, StatusError
+from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job
+from quadriga.coordinator.settings import Settings
 from quadriga.wire.buckets import file_system
 from quadriga.wire.security.homes import PRIVATE_FOLDER
 from quadriga.wire.storage import Folder, copy_file
 
 
+async def make_own(leader: Leader, settings: Settings, job: Job) -> Job:
+    """Gives a job in a copied home checkpoints of its own, and returns the job as it then is."""
+    location = await copy(job, settings.checkpoint_root)
+    job = await find_job(leader, job.id)
+    if not job.shares_checkpoints:  # Another request was quicker.
+        await discard(location)
+        return await find_job(leader, job.id)
+    job.move_checkpoints(location)
+    job.home, job.shares_checkpoints = str(settings.home or ""), False
+    leader.cluster.save(job)
+    return job
+
+
 async def copy(job: Job, checkpoint_root: str) -> str:
-    """Gives a job in a copied home checkpoints of its own, and returns their location."""
+    """Copies a job's checkpoints to a new folder, and returns its location."""
     source, target = job.checkpoint_location, f"{checkpoint_root}/{job.id}-{secrets.token_hex(3)}"
     try:
         await asyncio.to_thread(
@@ -74,6 +91,18 @@ async def remove(job: Job) -> None:
             f"Job {job.id} is deleted, but {location} is not. Remove it yourself. "
             f"The coordinator cannot: {error}",
         ) from None
+
+
+async def remove_all(jobs: Iterable[Job]) -> None:
+    """Removes as many as it can, and then raises the first failure."""
+    failures = []
+    for job in jobs:
+        try:
+            await remove(job)
+        except PreconditionError as failure:
+            failures.append(failure)
+    if failures:
+        raise failures[0]
 
 
 def _shared(finding: str) -> StatusError:

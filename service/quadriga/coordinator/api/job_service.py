@@ -25,7 +25,9 @@ from quadriga.coordinator.api.lookup import (
     find_by_request,
     find_job,
     find_own_job,
+    find_sweep,
     newest_jobs,
+    with_its_sweep,
 )
 from quadriga.coordinator.api.statuses import Context, StatusError
 from quadriga.coordinator.election import Election
@@ -113,8 +115,12 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         leader = self._election.require_leader()
         size, states = paging.page_size(request.page_size, 50, 1_000), sorted(set(request.states))
-        before = paging.read_token(request.page_token, ["jobs", states], first=2**62)
-        found, has_more = await newest_jobs(leader, before, states, size)
+        query = ["jobs", states, request.sweep_id]
+        if request.sweep_id:
+            await find_sweep(leader, request.sweep_id)
+            await leader.durable()  # Trials that the caller has heard of are then in the database.
+        before = paging.read_token(request.page_token, query, first=2**62)
+        found, has_more = await newest_jobs(leader, before, states, size, request.sweep_id)
         now = time.time()
         described = (messages.job_message(leader.cluster, job, now) for job in found)
         page = paging.within_page_bytes(described)
@@ -122,7 +128,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         response = pb.ListJobsResponse(jobs=[v for v in page if not states or v.state in states])
         if has_more or len(page) < len(found):
             last = found[len(page) - 1].number
-            response.next_page_token = paging.make_token(["jobs", states], last)
+            response.next_page_token = paging.make_token(query, last)
         await leader.durable()
         return response
 
@@ -144,8 +150,8 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
             job = await find_own_job(leader, request.id)
             if job.shares_checkpoints:
                 validation.resumed_spec(job, request)  # Refuse a bad request before a long copy.
-                job = await self._with_own_checkpoints(leader, job)
-            self._resume(leader, job, request)
+                job = await checkpoints.make_own(leader, self._settings, job)
+            self._resume(leader, await with_its_sweep(leader, job), request)
         await leader.scheduled()
         return pb.ResumeJobResponse(job=await _durable_message(leader, job))
 
@@ -163,17 +169,6 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         if request.request_id:
             requests = [*job.resume_requests.items(), (request.request_id, digest)]
             job.resume_requests = dict(requests[-REMEMBERED_RESUMES:])
-
-    async def _with_own_checkpoints(self, leader: Leader, job: Job) -> Job:
-        location = await checkpoints.copy(job, self._checkpoint_root)
-        job = await find_job(leader, job.id)
-        if not job.shares_checkpoints:  # Another request was quicker.
-            await checkpoints.discard(location)
-            return await find_job(leader, job.id)
-        job.move_checkpoints(location)
-        job.home, job.shares_checkpoints = self._home, False
-        leader.cluster.save(job)
-        return job
 
     async def ForkJob(self, request: pb.ForkJobRequest, context: Context) -> pb.ForkJobResponse:
         leader = self._election.require_leader()
@@ -206,9 +201,12 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
         if request.checkpoints and job.has_ended:
             await checkpoints.check_removable(job)
             job = await find_job(leader, job.id)  # It may have been resumed or deleted meanwhile.
+        job = await with_its_sweep(leader, job)
+        if request.checkpoints and job.has_ended:
             validation.check_nobody_starts_from(leader.cluster, job)
         validation.check_deletable(job)
         jobs.delete(leader.cluster, job, time.time())
+        leader.publish()
         response = pb.DeleteJobResponse(job=await _durable_message(leader, job))
         if request.checkpoints:
             await checkpoints.remove(job)

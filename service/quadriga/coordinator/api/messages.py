@@ -3,9 +3,10 @@
 import math
 
 import msgspec
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from quadriga.coordinator.access.tokens import Token
+from quadriga.coordinator.api.sweep_messages import trial_message
+from quadriga.coordinator.api.timestamps import timestamp
 from quadriga.coordinator.model import goodput, lost_steps
 from quadriga.coordinator.model.entities import Attempt, Job, Worker
 from quadriga.coordinator.model.fork import Fork
@@ -38,11 +39,11 @@ def job_message(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
         best_checkpoint=_checkpoint(training.best_checkpoint),
         attempts=[_attempt(attempt, len(job.attempts)) for attempt in job.attempts],
         error=job.error,
-        create_time=_timestamp(job.create_time),
-        end_time=_timestamp(job.end_time),
+        create_time=timestamp(job.create_time),
+        end_time=timestamp(job.end_time),
         steps_per_second=goodput.steps_per_second(job, now),
         events=[
-            job_pb2.JobEvent(kind=e.kind, step=e.step, time=_timestamp(e.time), message=e.message)
+            job_pb2.JobEvent(kind=e.kind, step=e.step, time=timestamp(e.time), message=e.message)
             for e in training.events
         ],
         checkpoint_location=job.checkpoint_location,
@@ -53,6 +54,7 @@ def job_message(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
         files_read=job.files_read,
         stopped_early=training.stopped_early if job.state == job_pb2.JOB_STATE_SUCCEEDED else "",
         forked_from=_origin(job.fork) if job.fork else None,
+        trial=trial_message(job.trial) if job.trial else None,
     )
     if job.submitted_keys:
         submitted_keys = set_fields(job.spec) | job.submitted_keys
@@ -71,7 +73,7 @@ def worker_message(worker: Worker, now: float) -> worker_pb2.Worker:
         state=worker.state,
         reason=_why_not_ready(worker, now),
         device_jobs=worker.device_jobs,
-        last_seen_time=_timestamp(worker.last_seen_time),
+        last_seen_time=timestamp(worker.last_seen_time),
     )
 
 
@@ -80,8 +82,8 @@ def token_message(token: Token) -> access_service_pb2.Token:
         id=token.id,
         name=token.name,
         role=token.role,
-        create_time=_timestamp(token.create_time),
-        revoke_time=_timestamp(token.revoke_time),
+        create_time=timestamp(token.create_time),
+        revoke_time=timestamp(token.revoke_time),
     )
 
 
@@ -117,7 +119,7 @@ def _origin(fork: Fork) -> job_pb2.ForkOrigin:
         id=fork.parent_id,
         step=fork.step,
         has_others_code=fork.has_others_code,
-        root_create_time=_timestamp(fork.root_create_time),
+        root_create_time=timestamp(fork.root_create_time),
     )
 
 
@@ -140,8 +142,8 @@ def _attempt(attempt: Attempt, newest_number: int) -> job_pb2.Attempt:
             job_pb2.Placement(worker_id=rank.worker_id, devices=rank.devices)
             for rank in attempt.ranks
         ],
-        start_time=_timestamp(attempt.start_time),
-        end_time=_timestamp(attempt.end_time),
+        start_time=timestamp(attempt.start_time),
+        end_time=timestamp(attempt.end_time),
         restored_step=attempt.restored_step,
         last_step=attempt.last_step,
         is_replay=attempt.is_replay,
@@ -176,9 +178,5 @@ def _checkpoint(checkpoint: Checkpoint | None) -> job_pb2.Checkpoint | None:
     if not checkpoint:
         return None
     return job_pb2.Checkpoint(
-        step=checkpoint.step, path=checkpoint.path, create_time=_timestamp(checkpoint.time)
+        step=checkpoint.step, path=checkpoint.path, create_time=timestamp(checkpoint.time)
     )
-
-
-def _timestamp(time: float | None) -> Timestamp | None:
-    return None if time is None else Timestamp(seconds=int(time), nanos=int(time % 1 * 1e6) * 1000)

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import re
 import reprlib
 from typing import Final
@@ -11,12 +12,15 @@ from google.protobuf.message import Message
 
 from quadriga.coordinator.api.statuses import PreconditionError, StatusError
 from quadriga.coordinator.model.entities import Job, job_state_name
+from quadriga.coordinator.model.sweep import Sweep
 from quadriga.coordinator.state import profiles
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
 from quadriga.v1.job_service_pb2 import ProfileJobRequest, ResumeJobRequest
 from quadriga.wire.errors import InputError, stopped_early_advice
+from quadriga.wire.jobs.spec import JobSpec
 from quadriga.wire.jobs.spec_message import set_fields, spec_from_message, spec_to_message
+from quadriga.wire.jobs.trial_specs import check_trials
 
 MAX_SPEC_BYTES = 256 * 2**10
 MAX_WORKER_INFO_BYTES = 64 * 2**10
@@ -28,12 +32,27 @@ PLATFORMS = ("cpu", "gpu", "tpu")
 
 def completed_spec(spec: spec_pb2.JobSpec) -> spec_pb2.JobSpec:
     """Returns the spec with every default filled in."""
+    if spec.HasField("sweep"):
+        raise InputError("The spec has a sweep, and this call takes one job. Submit it as a sweep.")
+    return spec_to_message(_read_spec(spec))
+
+
+def completed_sweep_spec(spec: spec_pb2.JobSpec) -> spec_pb2.JobSpec:
+    """Does the same for a sweep, and checks its trials. That may take a second."""
+    if not spec.HasField("sweep"):
+        raise InputError("The spec has no sweep. Submit it as a job.")
+    job = _read_spec(spec)
+    check_trials(job)
+    return spec_to_message(job)
+
+
+def _read_spec(spec: spec_pb2.JobSpec) -> JobSpec:
     if spec.ByteSize() > MAX_SPEC_BYTES:
         raise InputError(
             f"The spec has {spec.ByteSize():,} bytes, and the limit is {MAX_SPEC_BYTES:,}. "
             "Put large args in a file beside the job file."
         )
-    return spec_to_message(spec_from_message(spec))
+    return spec_from_message(spec)
 
 
 def resumed_spec(job: Job, request: ResumeJobRequest) -> spec_pb2.JobSpec:
@@ -41,6 +60,8 @@ def resumed_spec(job: Job, request: ResumeJobRequest) -> spec_pb2.JobSpec:
         message = f"Job {job.id} is {job_state_name(job.state)}. Only a job that has ended resumes."
         raise PreconditionError("JOB_NOT_ENDED", message)
     check_not_expired(job)
+    if job.trial and job.trial.is_invalid:
+        raise PreconditionError("INVALID_TRIAL", f"Job {job.id} cannot run. {job.error}")
     if job.state == job_pb2.JOB_STATE_SUCCEEDED and job.training.stopped_early:
         raise PreconditionError("STOPPED_EARLY", stopped_early_advice(job.id))
     spec = copy.deepcopy(job.spec)
@@ -84,16 +105,20 @@ def check_deletable(job: Job) -> None:
         raise PreconditionError("JOB_NOT_ENDED", message)
 
 
-def check_nobody_starts_from(cluster: Cluster, job: Job) -> None:
+def check_nobody_starts_from(cluster: Cluster, *jobs: Job) -> None:
     """Protects checkpoints that another job starts from, until it has one of its own."""
+    sweeps = (sweep for sweep in cluster.sweeps.values() if not sweep.has_ended)
+    users = {sweep.spec.init_from: (f"sweep {sweep.id}", "ended") for sweep in sweeps}
     for other in (*cluster.running.values(), *cluster.queue):
         sources = other.fork.sources if other.fork and other.fork.step else [other.spec.init_from]
-        is_inside = any(f"{path}/".startswith(f"{job.checkpoint_location}/") for path in sources)
-        if is_inside and not other.training.checkpoint:
+        for path in filter(None, () if other.training.checkpoint else sources):
+            users.setdefault(path, (f"job {other.id}", "saved one of its own"))
+    for job, (path, (user, event)) in itertools.product(jobs, users.items()):
+        if f"{path}/".startswith(f"{job.checkpoint_location}/"):
             raise PreconditionError(
                 "CHECKPOINTS_IN_USE",
-                f"Nothing was deleted: job {other.id} starts from the checkpoints of job {job.id}. "
-                "Wait until it has saved one of its own, or have it cancelled.",
+                f"Nothing was deleted: {user} starts from the checkpoints of job {job.id}. "
+                f"Wait until it has {event}, or have it cancelled.",
             )
 
 
@@ -151,14 +176,15 @@ def request_digest(request: Message) -> str:
     return hashlib.sha256(request.SerializeToString(deterministic=True)).hexdigest()
 
 
-def check_repeat(request_id: str, first_digest: str, digest: str, job: Job) -> None:
+def check_repeat(request_id: str, first_digest: str, digest: str, job: Job | Sweep) -> None:
     """AIP 155: a request id may be used again only for the same request."""
     if digest != first_digest:
-        message = f"request_id {request_id!r} was used for job {job.id} with other contents."
+        kind = type(job).__name__.lower()
+        message = f"request_id {request_id!r} was used for {kind} {job.id} with other contents."
         raise StatusError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
 
 
-def check_same_user(request_id: str, job: Job, user: str) -> None:
+def check_same_user(request_id: str, job: Job | Sweep, user: str) -> None:
     """Keeps a reused request id from handing one user another's job."""
     if job.user != user:
         message = f"request_id {request_id!r} was used for another user's job. Choose another."

@@ -8,6 +8,7 @@ from msgspec import field
 from quadriga.coordinator.model.demand import Demand, demand_of, traits_of
 from quadriga.coordinator.model.fork import Fork
 from quadriga.coordinator.model.record import Record
+from quadriga.coordinator.model.sweep import Trial
 from quadriga.coordinator.model.tpu_runs import longest_run, tightest_run
 from quadriga.coordinator.model.training import Checkpoint, TrainingProgress
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
@@ -173,6 +174,7 @@ class Job(Record, kw_only=True):
     # For each resume that changed the spec: the attempts before it, and the keys as they had them.
     resumed_keys: list[tuple[int, dict[str, Any]]] = []
     fork: Fork | None = None
+    trial: Trial | None = None
 
     def __post_init__(self) -> None:
         self.redefine(self.spec, self.turn)
@@ -202,6 +204,10 @@ class Job(Record, kw_only=True):
     def adopt_trial_bundle(self) -> None:
         self.bundle_digest = self.trial_bundle_digest or self.bundle_digest
         self.trial_bundle_digest = ""
+
+    @property
+    def sweep_id(self) -> str:
+        return self.trial.sweep_id if self.trial else ""
 
     @property
     def spec_to_run(self) -> spec_pb2.JobSpec:

@@ -8,7 +8,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
+from quadriga.coordinator.model.sweep import Sweep, Trial
 from quadriga.coordinator.scheduler.plan import Quotas, SchedulingPlan
+from quadriga.coordinator.sweeps import progress
 from quadriga.v1 import job_pb2
 from quadriga.wire.step_blocks import StepBlock
 
@@ -37,16 +39,28 @@ class Changes:
     jobs_to_purge: set[int] = field(default_factory=set)
     # The forks whose copied rows are no longer for retention.py to delete, since the job exists.
     forks: set[int] = field(default_factory=set)
+    # Sweeps are keyed by their id.
+    sweeps: dict[str, Sweep] = field(default_factory=dict)
+    trials: dict[tuple[str, int], Trial] = field(default_factory=dict)
+    deleted_sweeps: set[str] = field(default_factory=set)
 
     def __bool__(self) -> bool:
-        # The other fields only ever change together with a job.
-        return bool(self.jobs or self.workers or self.deleted_jobs)
+        # The other fields only ever change together with a job or a sweep.
+        return bool(self.sweeps or self.deleted_sweeps) or bool(
+            self.jobs or self.workers or self.deleted_jobs
+        )
 
     def delete_job(self, job: Job) -> None:
         self.deleted_jobs.add(job.number)
         self.jobs.pop(job.number, None)
         for attempt in job.attempts:
             self.attempts.pop((job.number, attempt.number), None)
+
+    def delete_sweep(self, sweep: Sweep) -> None:
+        self.deleted_sweeps.add(sweep.id)
+        self.sweeps.pop(sweep.id, None)
+        for trial in sweep.trials:
+            self.trials.pop((sweep.id, trial.number), None)
 
     def void_steps(self, job: Job, after: int) -> None:
         self.void_after[job.number] = min(after, self.void_after.get(job.number, after))
@@ -89,7 +103,12 @@ class Cluster:
         self.ending: dict[str, Job] = {}
         # The jobs that ended lately, oldest first.
         self.ended: dict[str, Job] = {}
-        # Recent removals by job id, oldest first. They correct database reads that were under way.
+        # The sweeps that have not ended, and those that ended or were changed lately.
+        self.sweeps: dict[str, Sweep] = {}
+        # What sweeping.py has yet to look at, oldest first: sweeps, and trials at a new rung.
+        self.due_sweeps: dict[str, Sweep] = {}
+        self.unjudged_trials: dict[str, Job] = {}
+        # Recent removals by id, oldest first. They correct database reads that were under way.
         self.removals: dict[str, Removal] = {}
         # Includes the jobs that only the database still holds.
         self.job_counts: Counter[JobState] = Counter()
@@ -107,6 +126,7 @@ class Cluster:
         jobs: Iterable[Job],
         job_counts: Mapping[JobState, int],
         last_turn: int,
+        sweeps: Iterable[Sweep],
         now: float,
     ) -> None:
         """Takes over from an earlier coordinator. Every deadline starts afresh."""
@@ -117,6 +137,11 @@ class Cluster:
             self.workers[worker.id] = worker
         for job in sorted(jobs, key=lambda job: (job.end_time or 0.0, job.queue_key)):
             self.remember(job)
+        self.sweeps.update((sweep.id, sweep) for sweep in sweeps)
+        self.due_sweeps.update(self.sweeps)
+        for job in self.jobs.values():
+            if job.trial and job.sweep_id in self.sweeps:
+                self._link_trial(job, job.trial)
         for job in self.ending.values():
             if job.attempt.stop:
                 job.attempt.stop.time = now
@@ -154,11 +179,29 @@ class Cluster:
         self.save(job)
         self.notifications.job_ids.add(job.id)
         self.needs_scheduling = True
+        if job.trial and not job.trial.is_frozen:
+            self.save_trial(job)
 
     def save(self, job: Job, attempt: Attempt | None = None) -> None:
         self.changes.jobs[job.number] = job
         if attempt:
             self.changes.attempts[job.number, attempt.number] = attempt
+
+    def save_sweep(self, sweep: Sweep) -> None:
+        self.changes.sweeps[sweep.id] = self.due_sweeps[sweep.id] = sweep
+        self.notifications.job_ids.add(sweep.id)
+
+    def save_trial(self, job: Job) -> None:
+        """Tells a trial's sweep, which must be in memory, how the job stands."""
+        trial, sweep = job.trial, self.sweeps[job.sweep_id]
+        assert trial
+        self._link_trial(job, trial)
+        self.save(job)
+        self.changes.trials[sweep.id, trial.number] = trial
+        self.due_sweeps[sweep.id] = sweep
+        if trial.state == job_pb2.TRIAL_STATE_RUNNING and sweep.state == job_pb2.JOB_STATE_QUEUED:
+            sweep.state = job_pb2.JOB_STATE_RUNNING
+            self.save_sweep(sweep)
 
     def save_worker(self, worker: Worker) -> None:
         self.changes.workers[worker.id] = worker
@@ -176,6 +219,16 @@ class Cluster:
 
     def queue_position(self, job: Job) -> int:
         return bisect.bisect_left(self.queue, job.queue_key, key=_queue_key) + 1
+
+    def _link_trial(self, job: Job, trial: Trial) -> None:
+        progress.follow(trial, job)
+        self.sweeps[trial.sweep_id].trials[trial.number - 1] = trial
+        if job.has_ended:
+            trial.judged_rungs = len(trial.rungs)
+        if trial.judged_rungs < len(trial.rungs):
+            self.unjudged_trials[job.id] = job
+        else:
+            self.unjudged_trials.pop(job.id, None)
 
     def _index(self, job: Job) -> None:
         if job.state == job_pb2.JOB_STATE_QUEUED:

@@ -51,6 +51,8 @@ def extend(cluster: Cluster, seconds: float) -> None:
 def _forget_ended_jobs(cluster: Cluster, before: float) -> None:
     for job in list(takewhile(lambda job: (job.end_time or 0.0) <= before, cluster.ended.values())):
         cluster.forget(job)
+    for sweep in [s for s in cluster.sweeps.values() if s.used_time <= before and s.has_ended]:
+        del cluster.sweeps[sweep.id]
     removals = cluster.removals
     for job_id in list(takewhile(lambda job_id: removals[job_id].time <= before, removals)):
         del removals[job_id]

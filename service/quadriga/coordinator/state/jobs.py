@@ -5,9 +5,11 @@ from typing import Any
 from quadriga.coordinator.model import goodput, retries
 from quadriga.coordinator.model.end_cause import decide_end_cause, primary_causes, success_of
 from quadriga.coordinator.model.entities import Attempt, Cause, Job, JobState, Rank, RetryCounts
+from quadriga.coordinator.model.sweep import Trial
 from quadriga.coordinator.scheduler.plan import JobStart
 from quadriga.coordinator.state import quarantine, replays
 from quadriga.coordinator.state.cluster import Cluster, Removal
+from quadriga.coordinator.sweeps import pacing
 from quadriga.v1 import job_pb2, spec_pb2
 
 
@@ -23,20 +25,22 @@ def submit(cluster: Cluster, now: float, *, job_id: str, **fields: Any) -> Job:
     return job
 
 
-def cancel(cluster: Cluster, job: Job, now: float) -> None:
+def cancel(cluster: Cluster, job: Job, now: float, detail: str = "The job was cancelled.") -> None:
     if job.state == job_pb2.JOB_STATE_QUEUED:
         goodput.record_wait(job, now)
         _finish(cluster, job, job_pb2.JOB_STATE_CANCELLED, now)
     elif job.state == job_pb2.JOB_STATE_RUNNING:
         job.cancel_requested = True
         cluster.save(job)
-        stop(cluster, job, Cause(job_pb2.OUTCOME_CANCELLED, "The job was cancelled."), now)
+        stop(cluster, job, Cause(job_pb2.OUTCOME_CANCELLED, detail), now)
 
 
 def resume(cluster: Cluster, job: Job, spec: spec_pb2.JobSpec, now: float) -> None:
     """Puts an ended job at the back of the queue, with fresh retry budgets."""
     if job.id not in cluster.jobs:
         cluster.remember(job)
+    if job.trial:
+        _rejoin_sweep(cluster, job, job.trial, spec)
     job.redefine(spec, cluster.next_turn())
     job.end_time, job.error, job.cancel_requested = None, "", False
     job.retries, job.failed_on = RetryCounts(), []
@@ -118,6 +122,9 @@ def review(cluster: Cluster, job: Job, now: float) -> None:
 
 
 def delete(cluster: Cluster, job: Job, now: float) -> None:
+    if job.trial:
+        job.trial.is_deleted = True
+        cluster.save_trial(job)
     if job.id in cluster.jobs:
         cluster.forget(job)
     cluster.job_counts[job.state] -= 1
@@ -130,6 +137,20 @@ def expire(cluster: Cluster, job: Job, now: float) -> None:
     job.expired = True
     cluster.save(job)
     _note_removal(cluster, job, Removal(now, survivor=job))
+
+
+def _rejoin_sweep(cluster: Cluster, job: Job, trial: Trial, spec: spec_pb2.JobSpec) -> None:
+    """A resumed trial competes again, unless its result could not be compared with the others'."""
+    sweep = cluster.sweeps[trial.sweep_id]
+    has_other_length = (spec.steps, spec.epochs) != (job.spec.steps, job.spec.epochs)
+    trial.is_frozen |= has_other_length or bool(pacing.missing_metric_error(sweep))
+    if trial.is_frozen:
+        cluster.save_trial(job)
+        return
+    trial.is_spared, trial.stop_reason = trial.is_spared or bool(trial.stop_reason), ""
+    if sweep.has_ended:
+        sweep.state, sweep.end_time, sweep.error = job_pb2.JOB_STATE_QUEUED, None, ""
+        cluster.save_sweep(sweep)
 
 
 def _note_removal(cluster: Cluster, job: Job, removal: Removal) -> None:

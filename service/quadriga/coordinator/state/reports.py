@@ -14,8 +14,10 @@ from quadriga.coordinator.state import (
     profiles,
     quarantine,
     report_limits,
+    sweeps,
 )
 from quadriga.coordinator.state.cluster import Cluster
+from quadriga.coordinator.sweeps.progress import follow
 from quadriga.v1 import job_pb2
 from quadriga.v1.agent_service_pb2 import ReconcileRequest, TrainerReport
 from quadriga.v1.trainer_pb2 import PHASE_SAVING, Progress, Saved, Started, TrainerEvent
@@ -183,6 +185,8 @@ def _started(cluster: Cluster, job: Job, started: Started, earlier: Steps, time:
         goodput.record_rollback(job, step)
         job.training.roll_back(step, earlier)
         cluster.changes.void_steps(job, after=step)
+    if job.trial:
+        follow(job.trial, job)
     # Media come before their step, so even without a rollback some may be ahead of the history.
     cluster.changes.void_media(job, after=job.training.step)
     cluster.notifications.job_ids.add(job.id)
@@ -201,6 +205,7 @@ def _progress(cluster: Cluster, job: Job, progress: Progress, time: float, now: 
             training.recent_steps.add(attempt.number, timed, now)
             training.timed_steps += len(timed)
         training.add_steps(block)
+        sweeps.note_steps(cluster, job, block)
         cluster.changes.steps[job.number].append(block)
         attempt.last_step = max(attempt.last_step, block.last_step)
     attempt.last_step = max(attempt.last_step, progress.step)

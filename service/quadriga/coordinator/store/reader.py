@@ -11,9 +11,10 @@ from sqlalchemy import ColumnElement, Engine, Executable, exists, func, inspect,
 
 from quadriga.coordinator.access.tokens import Token
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
+from quadriga.coordinator.model.sweep import Sweep, Trial
 from quadriga.coordinator.store import schema, step_queries, step_rows
 from quadriga.coordinator.store.records import decode
-from quadriga.coordinator.store.schema import attempts, jobs, log_lines, media
+from quadriga.coordinator.store.schema import attempts, jobs, log_lines, media, sweeps, trials
 from quadriga.v1 import job_pb2, spec_pb2, worker_pb2
 from quadriga.wire.media_budget import MIN_COUNTED_BYTES, MediaKey
 from quadriga.wire.security.tokens import Role
@@ -30,6 +31,7 @@ class Snapshot(NamedTuple):
     jobs: list[Job]
     job_counts: dict[JobState, int]
     last_turn: int
+    sweeps: list[Sweep]
 
 
 class StoreReader:
@@ -42,9 +44,10 @@ class StoreReader:
         by_state = select(jobs.c.state, func.count()).group_by(jobs.c.state)
         job_counts = dict(self._rows(by_state))
         # A deleted job's number is not free while rows still carry it.
-        taken = (jobs.c.turn, schema.remains.c.job_number)
+        taken = (jobs.c.turn, schema.remains.c.job_number, sweeps.c.number)
         last_turn = max(self._first(select(func.max(column))) or 0 for column in taken)
-        return Snapshot(self.workers(), live, job_counts, last_turn)
+        recent = self._sweeps(or_(sweeps.c.end_time.is_(None), sweeps.c.end_time > ended_since))
+        return Snapshot(self.workers(), live, job_counts, last_turn, recent)
 
     def workers(self) -> list[Worker]:
         return [
@@ -76,9 +79,16 @@ class StoreReader:
         return self._first(select(jobs.c.id).where(jobs.c.request_id == request_id))
 
     def newest_job_ids(
-        self, before_number: int | None, states: Collection[JobState], limit: int
+        self,
+        before_number: int | None,
+        states: Collection[JobState],
+        limit: int,
+        sweep_id: str = "",
     ) -> list[str]:
         query = select(jobs.c.id).order_by(jobs.c.number.desc()).limit(limit)
+        if sweep_id:
+            query = query.join(trials, trials.c.job_id == jobs.c.id)
+            query = query.where(trials.c.sweep_id == sweep_id)
         if before_number is not None:
             query = query.where(jobs.c.number < before_number)
         if states:
@@ -91,6 +101,18 @@ class StoreReader:
         if states:
             query = query.where(jobs.c.state.in_(states))
         return [(job_id, spec_pb2.JobSpec.FromString(spec)) for job_id, spec in self._rows(query)]
+
+    def sweeps_with_ids(self, sweep_ids: Collection[str]) -> list[Sweep]:
+        return self._sweeps(sweeps.c.id.in_(sweep_ids))
+
+    def sweep_id_of_request(self, request_id: str) -> str | None:
+        return self._first(select(sweeps.c.id).where(sweeps.c.request_id == request_id))
+
+    def newest_sweep_ids(self, before_number: int | None, limit: int) -> list[str]:
+        query = select(sweeps.c.id).order_by(sweeps.c.number.desc()).limit(limit)
+        if before_number is not None:
+            query = query.where(sweeps.c.number < before_number)
+        return self._column(query)
 
     def history(
         self, job_number: int, wanted: Sequence[int]
@@ -229,7 +251,8 @@ class StoreReader:
         is_used = exists().where(jobs.c.bundle_digest == digest, ~jobs.c.expired)
         is_recent = exists().where(whole.digest == digest, whole.store_time >= stored_before)
         is_inherited = exists().where(schema.inherited_bundles.c.digest == digest)
-        query = select(digest).distinct().where(~is_used, ~is_inherited, ~is_recent)
+        is_swept = exists().where(sweeps.c.bundle_digest == digest, sweeps.c.end_time.is_(None))
+        query = select(digest).distinct().where(~is_used, ~is_inherited, ~is_swept, ~is_recent)
         return self._column(query.where(digest == only) if only else query)
 
     def job_ids_to_expire(self, ended_before: float, limit: int) -> Sequence[str]:
@@ -249,6 +272,19 @@ class StoreReader:
 
     def _first(self, query: Executable) -> Any | None:
         return next(iter(self._column(query)), None)
+
+    def _sweeps(self, condition: ColumnElement[bool]) -> list[Sweep]:
+        if not (rows := self._rows(select(sweeps).where(condition).order_by(sweeps.c.number))):
+            return []
+        trials_of: defaultdict[str, list[Trial]] = defaultdict(list)
+        query = select(trials).join(sweeps, sweeps.c.id == trials.c.sweep_id).where(condition)
+        for row in self._rows(query.order_by(trials.c.number)):
+            trials_of[row.sweep_id].append(decode(Trial, row.record))
+        read_spec = spec_pb2.JobSpec.FromString
+        return [
+            decode(Sweep, row.record, spec=read_spec(row.spec), trials=trials_of[row.id])
+            for row in rows
+        ]
 
     def _jobs(self, condition: ColumnElement[bool]) -> list[Job]:
         attempts_of: defaultdict[int, list[Attempt]] = defaultdict(list)

@@ -11,11 +11,16 @@ import msgspec
 
 from quadriga.coordinator.model.entities import Job, Worker
 from quadriga.coordinator.model.record import Record
+from quadriga.coordinator.model.sweep import Sweep
 
 R = TypeVar("R", bound=Record)
 
 # These fields have a column or a table of their own.
-_STORED_APART: dict[type, tuple[str, ...]] = {Job: ("spec", "attempts"), Worker: ("info",)}
+_STORED_APART: dict[type, tuple[str, ...]] = {
+    Job: ("spec", "attempts"),
+    Sweep: ("spec", "trials"),
+    Worker: ("info",),
+}
 
 
 def encode(record: Record) -> str:

@@ -8,7 +8,7 @@ metadata = MetaData()
 # Marks a column that keeps its first value, so that saving a row again leaves its index alone.
 FIXED = {"fixed": True}
 
-# A `record` is the JSON of a class in model/entities.py. Only what queries need has a column.
+# A `record` is the JSON of a class in model/. Only what queries need has a column.
 jobs = Table(
     "jobs",
     metadata,
@@ -41,6 +41,32 @@ attempts = Table(
     Column("job_number", BigInteger, primary_key=True),
     Column("number", Integer, primary_key=True),
     Column("record", Text, nullable=False),
+)
+
+sweeps = Table(
+    "sweeps",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("id", Text, nullable=False, info=FIXED),
+    Column("request_id", Text, info=FIXED),
+    Column("end_time", Double),
+    Column("bundle_digest", Text),
+    Column("spec", LargeBinary, nullable=False),
+    Column("record", Text, nullable=False),
+    Index("sweeps_by_id", "id", unique=True),
+    Index("sweeps_by_request_id", "request_id", unique=True),
+    Index("sweeps_by_end_time", "end_time"),
+)
+
+# The step and value of a trial that has not ended may be newer in its job's record.
+trials = Table(
+    "trials",
+    metadata,
+    Column("sweep_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("job_id", Text, nullable=False, info=FIXED),
+    Column("record", Text, nullable=False),
+    Index("trials_by_job", "job_id", unique=True),
 )
 
 workers = Table(

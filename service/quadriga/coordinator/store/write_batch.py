@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Delete, Insert, Table, delete, exists, select
 
 from quadriga.coordinator.access.tokens import Token
 from quadriga.coordinator.model.entities import Job
+from quadriga.coordinator.model.sweep import Sweep
 from quadriga.coordinator.state.cluster import Changes
 from quadriga.coordinator.store import schema, step_writes
 from quadriga.coordinator.store.records import encode
@@ -43,6 +44,11 @@ def batch_of(changes: Changes) -> WriteBatch:
         schema.attempts: [
             {"job_number": job_number, "number": number, "record": encode(attempt)}
             for (job_number, number), attempt in changes.attempts.items()
+        ],
+        schema.sweeps: [_sweep_row(sweep) for sweep in changes.sweeps.values()],
+        schema.trials: [
+            {"sweep_id": t.sweep_id, "number": t.number, "job_id": t.job_id, "record": encode(t)}
+            for t in changes.trials.values()
         ],
         schema.workers: [
             {"id": worker.id, "info": worker.info.SerializeToString(), "record": encode(worker)}
@@ -133,6 +139,9 @@ def _deletions(changes: Changes) -> Iterator[Delete]:
             yield delete(schema.workers).where(schema.workers.c.id == worker_id)
     for number in changes.forks:
         yield delete(remains).where(remains.c.job_number == number)
+    for sweep_id in changes.deleted_sweeps:
+        yield delete(schema.sweeps).where(schema.sweeps.c.id == sweep_id)
+        yield delete(schema.trials).where(schema.trials.c.sweep_id == sweep_id)
     for number in changes.deleted_jobs:
         yield delete(schema.jobs).where(schema.jobs.c.number == number)
         yield delete(schema.attempts).where(schema.attempts.c.job_number == number)
@@ -150,6 +159,18 @@ def _job_row(job: Job) -> Row:
         "record": encode(job),
         "bundle_digest": job.bundle_digest or None,
         "expired": job.expired,
+    }
+
+
+def _sweep_row(sweep: Sweep) -> Row:
+    return {
+        "number": sweep.number,
+        "id": sweep.id,
+        "request_id": sweep.request_id or None,
+        "end_time": sweep.end_time,
+        "bundle_digest": sweep.bundle_digest or None,
+        "spec": sweep.spec.SerializeToString(),
+        "record": encode(sweep),
     }
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from quadriga.coordinator.model.entities import Job
+from quadriga.coordinator.model.sweep import Sweep
 from quadriga.coordinator.relocation import with_paths_in
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.coordinator.store.reader import StoreReader
@@ -45,6 +46,12 @@ class StoredView:
     async def find_jobs(self, job_ids: Sequence[str]) -> list[Job]:
         found = {job.id: job for job in self._reader.jobs_with_ids(job_ids)} | self.cluster.jobs
         return [with_paths_in(self._home, found[job_id]) for job_id in job_ids if job_id in found]
+
+    async def find_sweeps(self, sweep_ids: Sequence[str]) -> list[Sweep]:
+        held = self.cluster.sweeps
+        stored = self._reader.sweeps_with_ids([id_ for id_ in sweep_ids if id_ not in held])
+        found = {sweep.id: sweep for sweep in stored} | held
+        return [found[sweep_id] for sweep_id in sweep_ids if sweep_id in found]
 
     async def durable(self) -> None:
         """Returns at once, since all that it shows is stored."""

@@ -1,0 +1,81 @@
+"""Reads a trial's standing off its job."""
+
+import math
+
+from quadriga.coordinator.model import lineage
+from quadriga.coordinator.model.entities import Job
+from quadriga.coordinator.model.sweep import Trial, TrialState
+from quadriga.v1 import job_pb2
+from quadriga.wire.errors import listed, suggest, without_frames
+from quadriga.wire.step_blocks import StepBlock
+
+# At each rung one trial in this many goes on, and the next rung is this many times as far.
+REDUCTION_FACTOR = 4
+# The first rung is the first evaluation at or after this share of a trial's steps.
+FIRST_RUNG_SHARE = 1 / 16
+MAX_REASON_CHARS = 300
+
+
+def follow(trial: Trial, job: Job) -> None:
+    """Brings the trial up to date with its job."""
+    if trial.is_frozen:
+        return
+    trial.value = job.training.metrics.get(trial.metric)
+    trial.step, trial.steps = job.training.step, job.steps
+    trial.lacks_metric = job.state == job_pb2.JOB_STATE_SUCCEEDED and trial.value is None
+    trial.state, reason = _standing(trial, job)
+    trial.reason = reason.partition("\n")[0][:MAX_REASON_CHARS]
+
+
+def rung_steps(steps: int, eval_every: int) -> list[int]:
+    """The evaluations at which a trial may be stopped. The last step is none of them."""
+    if not steps or not eval_every:
+        return []
+    rungs, step = [], math.ceil(steps * FIRST_RUNG_SHARE / eval_every) * eval_every
+    while step < steps:
+        rungs.append(step)
+        step *= REDUCTION_FACTOR
+    return rungs
+
+
+def new_rungs(trial: Trial, job: Job, block: StepBlock) -> list[tuple[int, float]]:
+    """The rungs that these steps reach for the first time. After a rollback, that is none."""
+    if trial.stop_reason or trial.is_spared or trial.is_frozen:
+        return []
+    reached = []
+    for rung in rung_steps(job.steps, job.spec.eval_every)[len(trial.rungs) :]:
+        steps, values = block.after(rung - 1).column(trial.metric)
+        if not len(steps):
+            break
+        reached.append((int(steps[0]), float(values[0])))
+    return reached
+
+
+def _standing(trial: Trial, job: Job) -> tuple[TrialState, str]:
+    if job.state == job_pb2.JOB_STATE_QUEUED:
+        return job_pb2.TRIAL_STATE_QUEUED, ""
+    if job.state == job_pb2.JOB_STATE_RUNNING:
+        return job_pb2.TRIAL_STATE_RUNNING, ""
+    if job.state == job_pb2.JOB_STATE_FAILED:
+        has_diverged = lineage.has_diverged(job)
+        state = job_pb2.TRIAL_STATE_DIVERGED if has_diverged else job_pb2.TRIAL_STATE_FAILED
+        return state, without_frames(job.error)
+    if job.state == job_pb2.JOB_STATE_CANCELLED and not trial.stop_reason:
+        return job_pb2.TRIAL_STATE_CANCELLED, ""
+    if trial.value is not None and not math.isfinite(trial.value):
+        return job_pb2.TRIAL_STATE_DIVERGED, f"Its {trial.metric} is {trial.value}."
+    if job.state == job_pb2.JOB_STATE_CANCELLED:
+        return job_pb2.TRIAL_STATE_STOPPED, trial.stop_reason
+    if trial.value is None:
+        return job_pb2.TRIAL_STATE_FAILED, _missing_metric(trial.metric, job)
+    return job_pb2.TRIAL_STATE_COMPLETED, ""
+
+
+def _missing_metric(metric: str, job: Job) -> str:
+    names = sorted(job.training.metrics)
+    evaluated = [name for name in names if name.startswith("eval/")]
+    if metric.startswith("eval/") and not evaluated:
+        advice = "Give the task evaluation data, or set sweep.metric to loss."
+    elif (advice := suggest(metric, names)).startswith("Use"):
+        advice = f"Set sweep.metric to one of {listed(evaluated or names)}."
+    return f"It never reported {metric}. {advice}"
