@@ -119,7 +119,7 @@ def _connect_to_home(home: Home) -> Iterator[ServiceClient]:
     with home.lock() as lock:
         if isinstance(lock, str):
             # Nobody restarts a run's coordinator, so a long wait for it would be in vain.
-            with ServiceClient(lock, credentials=NO_CREDENTIALS, outage_seconds=2) as client:
+            with ServiceClient(lock, credentials=home.credentials(), outage_seconds=2) as client:
                 yield client
             return
         with contextlib.closing(LocalService(home)) as service:

@@ -33,7 +33,9 @@ class Election:
     ) -> None:
         """`announce` is told whether this coordinator leads, whenever that may have changed."""
         self.leader: Leader | None = None
-        self.authorizer = Authorizer(is_open=not settings.security)
+        self.authorizer = Authorizer(
+            is_open=not settings.security, is_personal=settings.is_personal
+        )
         # The sentence that callers get while this coordinator does not lead.
         self.standby_reason = "The coordinator is shutting down."
         self._settings, self._timings, self._announce = settings, timings, announce
@@ -62,7 +64,9 @@ class Election:
         url = self._settings.database
         try:
             taken = await asyncio.wrap_future(self._writer_thread.submit(self._take_over))
-            if not self.authorizer.is_open:  # A standby needs the tokens too, to guard /metrics.
+            if self._settings.is_personal and self._settings.security:
+                self.authorizer.load(self._settings.security.first_tokens)
+            elif not self.authorizer.is_open:  # A standby needs the tokens too, to guard /metrics.
                 reading = self._writer_thread.submit(self._reader.tokens)
                 self.authorizer.load(await asyncio.wrap_future(reading))
         except SQLAlchemyError as error:
@@ -119,7 +123,7 @@ class Election:
             return None
         self._writer.migrate(must_exist=self._has_led)
         relocation.adopt_home(self._settings, self._reader, self._writer)
-        if security := self._settings.security:
+        if (security := self._settings.security) and not self._settings.is_personal:
             known = {token.sha256 for token in self._reader.tokens()}
             self._writer.commit(
                 token_batch(t for t in security.first_tokens if t.sha256 not in known)

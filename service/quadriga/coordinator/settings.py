@@ -51,6 +51,12 @@ class Settings:
     is_private: bool
     worker_timeout_seconds: float
     policy: Policy
+    # It is secured for one run under Slurm: its tokens are all the owner's, and end with it.
+    is_personal: bool = False
+
+    @property
+    def has_one_user(self) -> bool:
+        return self.is_private or self.is_personal
 
     @property
     def sqlite_file(self) -> Path | None:
@@ -73,6 +79,7 @@ def parse_settings(
     worker_timeout_seconds: float,
     insecure: bool,
     credentials: Path | None = None,
+    personal: bool = False,
     policy: Policy | None = None,
 ) -> Settings:
     """Checks the options, and loads the credentials that they name. Raises InputError."""
@@ -91,6 +98,7 @@ def parse_settings(
         listen=_address("--listen", listen, may_leave_loopback),
         http=_address("--http", http, may_leave_loopback),
         security=_security(credentials_folder(credentials)) if credentials else None,
+        is_personal=personal and bool(credentials),
         is_private=not may_leave_loopback,
         database=database_url(database, home),
         checkpoint_root=_checkpoint_root(checkpoints or str(home / "checkpoints")),

@@ -122,15 +122,16 @@ def _confinement(settings: Settings) -> Support:
 def _stop_when_asked(agent: Agent, parent: Parent) -> None:
     loop = asyncio.get_running_loop()
 
-    def on_signal() -> None:
-        if agent.is_draining:
-            agent.abort()
-        else:
+    def on_signal(number: int) -> None:
+        if not agent.is_draining:
             log.info("Leaving once the trainers have saved. A second signal kills them.")
             agent.drain()
+        # Slurm repeats SIGTERM at a time limit, and sends SIGKILL when it means that.
+        elif number != signal.SIGTERM or "SLURM_JOB_ID" not in os.environ:
+            agent.abort()
 
     for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, on_signal)
+        loop.add_signal_handler(number, on_signal, number)
     parent.watch(lambda: loop.call_soon_threadsafe(agent.abort))
 
 
@@ -138,7 +139,7 @@ def _report_ready(info: WorkerInfo, settings: Settings, parent: Parent) -> None:
     log.info("Worker %s offers %d x %s", info.id, info.device_count, info.device_kind)
     summary = {"id": info.id, "platform": info.platform, "devices": info.device_count}
     summary["http"] = info.http_address or None
-    parent.send(result=summary)
+    parent.send(result=summary | {"kind": info.device_kind})
     if settings.print_json:
         print(json.dumps(summary), flush=True)
 

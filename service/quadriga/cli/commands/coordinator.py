@@ -79,6 +79,7 @@ def coordinator(
             "on the workers.",
         ),
     ] = False,
+    personal: Annotated[bool, typer.Option("--personal", hidden=True)] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the bound addresses as one line of JSON.")
     ] = False,
@@ -110,6 +111,7 @@ def coordinator(
             worker_timeout_seconds=worker_timeout,
             insecure=insecure,
             credentials=credentials,
+            personal=personal,
             policy=parse_policy(
                 quotas=quotas or (), max_queued_jobs=max_queued, retention_days=retention_days
             ),
@@ -117,7 +119,7 @@ def coordinator(
         own_home = Home.at(home)
         stored = (settings.sqlite_file, Path(settings.checkpoint_root))
         if any(path and path.is_relative_to(own_home.path) for path in stored):
-            own_home.make_private(serves_other_users=not settings.is_private)
+            own_home.make_private(serves_other_users=not settings.has_one_user)
         run(settings, on_serving, open_pages if settings.is_private else None)
     except InputError as error:
         parent.send(error=str(error))

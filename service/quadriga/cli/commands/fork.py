@@ -10,13 +10,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from quadriga.cli.commands.run import Checkpoints, CpuDevices, HistoryFile, WorkerCount, finish
+from quadriga.cli.commands.run import (
+    Checkpoints,
+    CpuDevices,
+    HistoryFile,
+    WorkerCount,
+    continued_after_requeue,
+    finish,
+)
 from quadriga.cli.connection import ClusterOrHome
 from quadriga.cli.local.fork import forked_line, start_fork, with_parents_secrets
 from quadriga.cli.local.history_file import check_writable
 from quadriga.cli.local.resources import check_offered, without_fitted_devices
 from quadriga.cli.local.run import LocalRun
 from quadriga.cli.options import AsJson, JobId, Overrides
+from quadriga.cli.slurm.entry import open_run
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
 from quadriga.cli.terminal.continuing import as_options, note_how_to_fork
 from quadriga.cli.terminal.output import note, show_result
@@ -66,12 +74,16 @@ def fork(
     def prepare(parent: JobStatus) -> "Submission":
         return prepare_fork(parent, job_file, None, overrides or (), outputs)
 
+    if home and continued_after_requeue(
+        home, workers, cpu_devices, history, as_json, checkpoints=checkpoints
+    ):
+        return
     with home.lock() if home else contextlib.nullcontext() as lock:
         if home and lock is not None and not isinstance(lock, str):
             if request_id:
                 raise InputError("--request-id is for a cluster. Leave it out with --home.")
             check_writable(history)
-            with LocalRun(home, lock, checkpoints=checkpoints) as local:
+            with open_run(home, lock, checkpoints=checkpoints) as local:
                 job = _start_here(local, id, prepare, step, workers, cpu_devices, trust=trust)
                 status = local.run_to_end(job, history)
             options = as_options({"--job": job_file, "--set": overrides if job_file else None})

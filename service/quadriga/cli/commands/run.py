@@ -11,12 +11,14 @@ import typer
 
 from quadriga.cli.connection import ClusterOrHome
 from quadriga.cli.local.fork import start_fork, with_parents_secrets
-from quadriga.cli.local.history_file import check_writable
-from quadriga.cli.local.home import Home
+from quadriga.cli.local.history_file import check_writable, write_history
+from quadriga.cli.local.home import Home, HomeLock
 from quadriga.cli.local.resources import as_first_asked, check_offered, fit, new_request_id
 from quadriga.cli.local.run import LocalRun
+from quadriga.cli.local.secured_run import SecuredRun
 from quadriga.cli.local.service import ANY_PORT
 from quadriga.cli.options import AsJson, HttpAddress, JobFile, JobId, Overrides
+from quadriga.cli.slurm.entry import default_home, leave_to_first_task, open_run, requeued_job
 from quadriga.cli.terminal import job_text
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
 from quadriga.cli.terminal.continuing import as_options, command, note_how_to_fork
@@ -31,7 +33,13 @@ if TYPE_CHECKING:
 
 WorkerCount = Annotated[
     int | None,
-    typer.Option("--workers", metavar="N", min=1, max=64, help="Local workers. Default: 1."),
+    typer.Option(
+        "--workers",
+        metavar="N",
+        min=1,
+        max=64,
+        help="Local workers. Default: 1, or under Slurm one on each node.",
+    ),
 ]
 CpuDevices = Annotated[
     int | None,
@@ -80,14 +88,18 @@ def run(
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a job on this machine. Run it again to continue after an interruption."""
+    """Train a job on this machine or in a Slurm allocation. Run it again to continue."""
     # Imported here so that the other commands do not pay for YAML and tar.
     from quadriga.client.forking import prepare_fork
     from quadriga.client.submission import prepare
 
     if continues and start_over:
         raise InputError("--continue and --start-over ask for opposite things. Give one of them.")
-    run_home = Home.at(home) if home else Home.default_for(job_file.parent)
+    run_home = (
+        Home.at(home) if home else default_home(job_file, overrides or (), continues=continues)
+    )
+    if continued_after_requeue(run_home, workers, cpu_devices, history, as_json, http, checkpoints):
+        return
     outputs = [*run_home.contents, *(Path(path) for path in (history, checkpoints) if path)]
     submission = prepare(job_file, overrides=overrides or (), exclude=outputs)
     spec = submission.spec
@@ -100,11 +112,8 @@ def run(
     options = as_options({"--set": overrides, "--home": run_home.path, "--workers": workers})
     options += as_options({"--cpu-devices": cpu_devices, "--checkpoints": checkpoints})
     with run_home.lock() as lock:
-        if isinstance(lock, str):
-            raise InputError(
-                f"Another run is live in {run_home.path}. Give this one its own --home."
-            )
-        with LocalRun(run_home, lock, http, checkpoints) as local:
+        held = _held(run_home, lock)
+        with open_run(run_home, held, http, checkpoints) as local:
             parent = _job_to_continue(local, trust) if continues else None
             local.start_workers(
                 workers, cpu_devices, with_parents_secrets(spec, parent) if parent else spec
@@ -127,6 +136,46 @@ def run(
             note_how_to_fork(status, ["--job", str(job_file), *options])
 
     finish(status, run_home, as_json, note_how_to_continue, is_repeatable=not start_over)
+
+
+def continued_after_requeue(
+    home: Home,
+    workers: int | None,
+    cpu_devices: int | None,
+    history: Path | None,
+    as_json: bool,
+    http: str = ANY_PORT,
+    checkpoints: str | None = None,
+) -> bool:
+    """After a requeue, goes on with the job that this command began, whatever it would do now."""
+    leave_to_first_task()
+    if not (id := requeued_job(home)):
+        return False
+    with home.lock() as lock, open_run(home, _held(home, lock), http, checkpoints) as local:
+        local.connect()
+        status = local.client.job(id).status()
+        if status.state == "SUCCEEDED":
+            note(f"Job {id} had succeeded before Slurm started this script again.")
+            write_history(local.client.job(id), history)
+        else:
+            spec = as_first_asked(status, parse_spec(status.spec))
+            local.start_workers(workers, cpu_devices, spec)
+            local.wait_for_workers()
+            resources = fit(spec, local.devices)
+            local.prepare_for_job(status)
+            status = local.run_to_end(local.resume(id, resources), history)
+    finish(status, home, as_json, lambda: note_how_to_fork(status, ["--home", str(home.path)]))
+    return True
+
+
+def _held(home: Home, lock: HomeLock | str) -> HomeLock:
+    if isinstance(lock, str):
+        other = SecuredRun.find(home.path)
+        where = f", in Slurm job {other.slurm_job}" if other else ""
+        raise InputError(
+            f"Another run is live in {home.path}{where}. Give this one its own --home."
+        )
+    return lock
 
 
 def _job_to_continue(local: LocalRun, trust: bool) -> JobStatus | None:
@@ -269,10 +318,12 @@ def resume(
     changes: dict[str, Any] = {"allow_changed_data": allow_changed_data, "overrides": overrides}
     changes["epochs"] = epochs
     if home := target.open_home():
+        if continued_after_requeue(home, workers, cpu_devices, history, as_json):
+            return
         with home.lock() as lock:
             if not isinstance(lock, str):
                 check_writable(history)
-                with LocalRun(home, lock) as local:
+                with open_run(home, lock) as local:
                     # The workers offer the job's secrets, so they start only once it is known.
                     local.connect()
                     earlier = local.client.job(id).status()

@@ -13,13 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+from quadriga.cli.local.secured_run import SecuredRun, remove_traces
 from quadriga.wire.errors import InputError
+from quadriga.wire.security.credentials import NO_CREDENTIALS, Credentials
 from quadriga.wire.security.homes import PRIVATE_FILE, PRIVATE_FOLDER, make_private, restrict
 
 _LOCK_WAIT_SECONDS = 30.0
 _DEFAULT_HOMES = Path("~/.quadriga/runs")
 _RUN_FOLDERS = ("compile-cache", "logs", "workers")
-_NAMES = ("checkpoints", *_RUN_FOLDERS, "run.lock")
+_NAMES = ("checkpoints", *_RUN_FOLDERS, "run.lock", "slurm")
 _DATABASE_FILES = "quadriga.db*"
 
 
@@ -118,6 +120,11 @@ class Home:
         with (self.path / "run.lock").open("a+") as file:
             yield self._acquire(file) or HomeLock(file)
 
+    def credentials(self) -> Credentials:
+        """Returns what it takes to call the live run."""
+        run = SecuredRun.find(self.path)
+        return run.credentials() if run else NO_CREDENTIALS
+
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
         try:
@@ -130,17 +137,31 @@ class Home:
     def _acquire(self, lock: TextIO) -> str | None:
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while time.monotonic() < deadline:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                lock.seek(0)
-                if address := lock.read():
-                    return address
-                time.sleep(0.05)
-            else:
+            is_held = self._try_to_lock(lock)
+            run = SecuredRun.find(self.path)
+            if is_held and not (run and run.is_live_elsewhere):
                 lock.truncate(0)
+                remove_traces(self.path)
                 return None
+            if is_held:
+                fcntl.flock(lock, fcntl.LOCK_UN)
+            lock.seek(0)
+            if address := run.grpc if run else lock.read():
+                return address
+            time.sleep(0.05)
         raise InputError(f"Another quadriga command is using {self.path}. Let it finish first.")
+
+    def _try_to_lock(self, lock: TextIO) -> bool:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise InputError(
+                f"Cannot lock {self.path}: {error.strerror}. Give a --home on a file system with "
+                "locks, which Lustre has only if it is mounted with `flock`."
+            ) from None
+        return True
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,10 @@ def check_offered(spec: JobSpec, environment: Mapping[str, str]) -> None:
 def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
     """Returns the job's resources, with a device count if it had none. Raises InputError."""
     wanted, counts = spec.resources, _placeable_counts(devices)
-    if devices.platform != "cpu" and devices.workers > 1:
+    if devices.platform != "cpu" and devices.workers > devices.hosts:
         raise InputError(
             f"{devices.workers} workers would all take the same {devices.platform} devices. "
-            "Use one worker, or add --cpu-devices."
+            "Use one worker on each machine, or add --cpu-devices."
         )
     if wanted.platform not in (None, devices.platform):
         fix = "--cpu-devices" if wanted.platform == "cpu" else "--set resources.platform=null"
@@ -49,10 +49,11 @@ def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
     if not any(wanted.fewest <= option <= wanted.most for option in usable):
         is_cpu = devices.platform == "cpu"
         more = f"Add --cpu-devices {wanted.fewest}, or change" if is_cpu else "Change"
+        up_to = "up to " * (devices.total < devices.workers * devices.per_worker)
         raise InputError(
             f"The job needs {count(wanted.fewest, 'device')}, and "
-            f"{count(devices.workers, 'worker')} of {count(devices.per_worker, 'device')} can give "
-            f"it {one_of(sorted(counts))}. {more} its resources."
+            f"{count(devices.workers, 'worker')} of {up_to}{count(devices.per_worker, 'device')} "
+            f"can give it {one_of(sorted(counts))}. {more} its resources."
         )
     return wanted
 
@@ -89,6 +90,7 @@ def _placeable_counts(devices: LocalDevices) -> set[int]:
     """Returns the possible device counts. A job takes equally many from each of its workers."""
     return {
         workers * each
-        for workers in range(1, devices.workers + 1)
-        for each in range(1, devices.per_worker + 1)
+        for counts in devices.by_kind or [[devices.per_worker] * devices.workers]
+        for workers, most in enumerate(sorted(counts, reverse=True), start=1)
+        for each in range(1, most + 1)
     }

@@ -13,14 +13,13 @@ import typer
 from quadriga.cli.children import ChildDiedError
 from quadriga.cli.local.history_file import write_history
 from quadriga.cli.local.home import Home, HomeLock
-from quadriga.cli.local.service import ANY_PORT, LocalService
+from quadriga.cli.local.service import ANY_PORT, LocalService, Service
 from quadriga.cli.terminal.job_text import as_killed, count
 from quadriga.cli.terminal.output import EXIT_JOB_UNFINISHED, note
 from quadriga.cli.terminal.watch import note_page, watch_job
 from quadriga.client import Client, CoordinatorError, Job, JobStatus, WorkerStatus
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec, ResourceSpec, parse_spec
-from quadriga.wire.security.credentials import NO_CREDENTIALS
 
 _POLL_SECONDS = 0.05
 _HEALTH_SECONDS = 1.0
@@ -43,7 +42,7 @@ class LocalRun(contextlib.ExitStack):
         self._seen_log_sequence = 0
         for number in (signal.SIGINT, signal.SIGTERM):
             self.callback(signal.signal, number, signal.signal(number, self._count_interrupt))
-        self._service = LocalService(home, http, checkpoints)
+        self._service = self._open_service(http, checkpoints)
         self.callback(self._service.close)
 
     @property
@@ -51,15 +50,15 @@ class LocalRun(contextlib.ExitStack):
         return self._interrupts > 0
 
     def start_workers(self, count: int | None, cpu_devices: int | None, spec: JobSpec) -> None:
-        self._service.start_workers(count or 1, cpu_devices, spec.secrets)
+        self._service.start_workers(count, cpu_devices, spec.secrets)
 
     def connect(self) -> None:
         http_address = self._service.wait_for_coordinator(self._exit_if_interrupted)
         self.client = self.enter_context(
-            Client(self._service.address, credentials=NO_CREDENTIALS, outage_seconds=2)
+            Client(self._service.address, credentials=self._service.credentials, outage_seconds=2)
         )
         self.enter_context(self._lock.publishing(self._service.address))
-        self._metrics_url = f"http://{http_address}/metrics"
+        self._metrics = f" Metrics: http://{http_address}/metrics" if http_address else ""
 
     def wait_for_workers(self) -> None:
         self.devices = self._service.wait_for_workers(self._exit_if_interrupted)
@@ -68,9 +67,8 @@ class LocalRun(contextlib.ExitStack):
         """Cancels what earlier runs left unfinished, and returns once the workers take jobs."""
         devices = self.devices
         each = count(devices.per_worker, f"{devices.platform} device")
-        note(
-            f"Started {count(devices.workers, 'worker')} with {each}. Metrics: {self._metrics_url}"
-        )
+        up_to = "up to " * (devices.total < devices.workers * devices.per_worker)
+        note(f"Started {count(devices.workers, 'worker')} with {up_to}{each}.{self._metrics}")
         for job in self.client.jobs(["QUEUED", "RUNNING"]):
             self.client.job(job.id).cancel()
             if not continued or job.id != continued.id:
@@ -132,6 +130,9 @@ class LocalRun(contextlib.ExitStack):
             self._service.stop_workers(give_up=lambda: self._interrupts > 1)
         return status
 
+    def _open_service(self, http: str, checkpoints: str | None) -> Service:
+        return LocalService(self.home, http, checkpoints)
+
     def _follow(self, job: Job) -> JobStatus:
         is_stopping, checked_at, known = False, time.monotonic(), job.status()
 
@@ -184,7 +185,7 @@ class LocalRun(contextlib.ExitStack):
         workers = self.client.workers()
         return [worker for worker in workers if (worker.last_seen_time or 0) > self._start_time]
 
-    def _count_interrupt(self, *_: object) -> None:
+    def _count_interrupt(self, number: int, *_: object) -> None:
         self._interrupts += 1
 
     def _exit_if_interrupted(self) -> None:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL
-from typing import Any
+from typing import Any, Protocol
 
 from quadriga.cli.children import PYTHON_MODULE, Child, ChildDiedError
 from quadriga.cli.local.home import Home
 from quadriga.wire.errors import InputError
-from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES
+from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES, NO_CREDENTIALS, Credentials
 
 ANY_PORT = "127.0.0.1:0"
 _TICK_SECONDS = 0.02
@@ -29,9 +29,39 @@ class LocalDevices:
     per_worker: int
     are_chosen: bool = True
     """Whether the user asked for a number of CPU devices, or for several workers."""
+    hosts: int = 1
+    by_kind: tuple[tuple[int, ...], ...] = ()
+    """Each worker's count by kind of device, if they may differ. `per_worker` is the most."""
+
+    @property
+    def total(self) -> int:
+        return sum(map(sum, self.by_kind)) or self.workers * self.per_worker
 
 
-class _Server(Child):
+class Service(Protocol):
+    """A coordinator and its workers: `LocalService`, or one that spans a Slurm allocation."""
+
+    address: str
+    credentials: Credentials
+
+    def wait_for_coordinator(self, tick: Callable[[], None]) -> str | None: ...
+
+    def start_workers(
+        self, count: int | None, cpu_devices: int | None, secrets: Sequence[str]
+    ) -> None: ...
+
+    def wait_for_workers(self, tick: Callable[[], None]) -> LocalDevices: ...
+
+    def check(self) -> None: ...
+
+    def stop_workers(self, give_up: Callable[[], bool]) -> None: ...
+
+    def end_workers(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Server(Child):
     """A coordinator or a worker, whose output goes to a log file."""
 
     def __init__(self, title: str, arguments: Sequence[object], log: Path) -> None:
@@ -88,30 +118,28 @@ class LocalService:
 
     def __init__(self, home: Home, http: str = ANY_PORT, checkpoints: str | None = None) -> None:
         self._home = home
-        self.address = _free_address()
+        self.address, self.credentials = _free_address(), NO_CREDENTIALS
         arguments = ["coordinator", "--listen", self.address, "--http", http, "--home", home.path]
         if checkpoints:
             arguments += ["--checkpoints", checkpoints]
-        self._coordinator = _Server("The coordinator", arguments, home.log("coordinator"))
-        self._workers: list[_Server] = []
+        self._coordinator = Server("The coordinator", arguments, home.log("coordinator"))
+        self._workers: list[Server] = []
         self._are_devices_chosen = False
 
     def close(self) -> None:
         self.end_workers()
         self._coordinator.close()
 
-    def start_workers(self, count: int, cpu_devices: int | None, secrets: Sequence[str]) -> None:
-        shared: list[object] = ["--coordinator", self.address, "--host", "127.0.0.1"]
-        shared += ["--compile-cache", self._home.compile_cache]
+    def start_workers(
+        self, count: int | None, cpu_devices: int | None, secrets: Sequence[str]
+    ) -> None:
+        count = count or 1
         self._are_devices_chosen = bool(cpu_devices) or count > 1
-        if cpu_devices:
-            shared += ["--cpu-devices", cpu_devices]
-        for name in secrets:
-            shared += ["--secret", name]
         for index in range(count):
             id = f"local-{index}"
-            arguments = ["worker", "--id", id, "--home", self._home.worker(index), *shared]
-            self._workers.append(_Server(f"Worker {id}", arguments, self._home.log(id)))
+            arguments = worker_arguments(self._home, id, index, self.address, cpu_devices, secrets)
+            arguments += ["--host", "127.0.0.1"]
+            self._workers.append(Server(f"Worker {id}", arguments, self._home.log(id)))
 
     def wait_for_coordinator(self, tick: Callable[[], None] = lambda: None) -> str:
         """Returns the address of its /metrics."""
@@ -143,6 +171,18 @@ class LocalService:
             while not worker.has_ended(_TICK_SECONDS):
                 if give_up() or time.monotonic() > deadline:
                     return
+
+
+def worker_arguments(
+    home: Home, id: str, index: int, address: str, cpu_devices: int | None, secrets: Sequence[str]
+) -> list[object]:
+    arguments: list[object] = ["worker", "--id", id, "--home", home.worker(index)]
+    arguments += ["--coordinator", address, "--compile-cache", home.compile_cache]
+    if cpu_devices:
+        arguments += ["--cpu-devices", cpu_devices]
+    for name in secrets:
+        arguments += ["--secret", name]
+    return arguments
 
 
 def _free_address() -> str:

@@ -50,8 +50,8 @@ _ITSELF = Caller("coordinator", Role.WORKER)
 class Authorizer:
     """Knows the tokens. `authorize` may run on any thread, the rest only on the event loop."""
 
-    def __init__(self, *, is_open: bool) -> None:
-        self.is_open = is_open
+    def __init__(self, *, is_open: bool, is_personal: bool = False) -> None:
+        self.is_open, self._is_personal = is_open, is_personal
         # The keys are hashes. Threads may read the mapping since it is replaced and never changed.
         self.tokens: Mapping[str, Token] = {}
         # The coordinator calls itself with this token, which is never stored.
@@ -113,7 +113,8 @@ class Authorizer:
         if known := self.tokens.get(sha256):
             if known.is_revoked:
                 raise UnauthenticatedError(_REVOKED)
-            return Caller(known.name, known.role, known)
+            # A home's jobs have no user, whether or not the run that made them was secured.
+            return Caller("" if self._is_personal else known.name, known.role, known)
         if sha256 == self._own_hash:
             return _ITSELF
         raise UnknownTokenError(

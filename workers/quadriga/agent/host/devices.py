@@ -54,7 +54,7 @@ def find_devices(cpu_devices: int | None, environ: Mapping[str, str]) -> Devices
             f"JAX_PLATFORMS is {platforms!r}, but JAX finds no such device here. Check the driver, "
             "and that this install or image has the cuda12, cuda13 or tpu extra."
         )
-    return Devices("cpu", "cpu", cpu_devices or _usable_cores())
+    return Devices("cpu", "cpu", cpu_devices or _usable_cores(environ))
 
 
 def jax_version() -> str:
@@ -126,7 +126,7 @@ def _has_tpu() -> bool:
     return any(any(Path("/dev").glob(nodes)) for nodes in ("accel[0-9]*", "vfio/[0-9]*"))
 
 
-def _usable_cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def _usable_cores(environ: Mapping[str, str]) -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    given = environ.get("SLURM_CPUS_ON_NODE", "")  # Not every site binds a job to its CPUs.
+    return min(cores, int(given) or cores) if given.isdecimal() else cores

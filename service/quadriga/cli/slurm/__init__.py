@@ -1,0 +1,1 @@
+"""Spans a Slurm allocation with one run. See docs/researcher/slurm.md."""

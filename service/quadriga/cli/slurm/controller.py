@@ -1,0 +1,118 @@
+"""Asks Slurm's controller about the job and its nodes, through scontrol and sinfo."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+from dataclasses import dataclass
+
+from quadriga.cli.slurm.allocation import Allocation, SlurmJob, nodes_by_gpus
+from quadriga.wire.errors import InputError
+from quadriga.wire.transport.channels import is_loopback
+
+_TIMEOUT_SECONDS = 120.0
+
+
+class SlurmError(InputError):
+    """One of Slurm's commands is missing or has failed."""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: str
+    gpus: int | None
+    """What the job was given. It is None where that is not Slurm's to say, or not ours to ask."""
+
+
+def show_job(allocation: Allocation) -> SlurmJob:
+    return SlurmJob.parse(_ask("scontrol", "show", "job", allocation.id))
+
+
+def requeue(allocation: Allocation) -> None:
+    _ask("scontrol", "requeue", allocation.id)
+
+
+def is_own_node(allocation: Allocation) -> bool:
+    """Tells whether the run keeps to the resources that this process has, and needs no srun."""
+    has_one_node = os.environ.get("SLURM_JOB_NUM_NODES") == "1" and "SLURMD_NODENAME" in os.environ
+    return allocation.step_tasks == 1 or (has_one_node and not shutil.which("srun"))
+
+
+def find_nodes(allocation: Allocation) -> list[Node]:
+    if is_own_node(allocation):
+        name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        if "SLURM_GPUS_ON_NODE" in os.environ or not shutil.which("sinfo"):
+            return [Node(name, socket.gethostname(), None)]
+        return _describe(name, gpus=0)
+    groups = nodes_by_gpus(_ask("scontrol", "--details", "show", "job", allocation.id))
+    nodes = [node for gpus, names in groups.items() for node in _describe(names, gpus)]
+    if allocation.step_tasks:
+        own = _ask("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()
+        nodes = [node for node in nodes if node.name in own]
+    if not nodes:
+        raise SlurmError(
+            f"Slurm job {allocation.id} has no nodes. To train on this machine instead, unset "
+            "SLURM_JOB_ID."
+        )
+    return nodes
+
+
+def own_address(nodes: list[Node]) -> str:
+    """Returns this machine's address on the cluster's network.
+
+    Its own name often resolves to loopback, so it takes the route to the nodes or the controller.
+    """
+    routes = (_address_towards(node.address) for node in nodes[:2])
+    if found := next(filter(None, routes), None):
+        return found
+    with contextlib.suppress(SlurmError):
+        configuration = _ask("scontrol", "show", "config")
+        if match := re.search(r"^SlurmctldHost\S* *= (?:\S+\()?([^\s)]+)", configuration, re.M):
+            found = _address_towards(match[1])
+    return found or "127.0.0.1"
+
+
+def _describe(names: str, gpus: int) -> list[Node]:
+    lines = _ask("sinfo", "--all", "--noheader", "--Node", f"--nodes={names}", "--format=%N %o %G")
+    # A node has a line for each of its partitions.
+    found = {name: rest for name, *rest in map(str.split, lines.splitlines())}
+    return [
+        Node(name, address, gpus if gpus or "gpu" in offered else None)
+        for name, (address, offered) in found.items()
+    ]
+
+
+def _address_towards(host: str) -> str | None:
+    with contextlib.suppress(OSError):
+        found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+        family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # Only looks up the route; nothing is sent.
+            return None if is_loopback(own := str(probe.getsockname()[0])) else own
+    return None
+
+
+def _ask(*command: str) -> str:
+    # Variables such as SINFO_PARTITION would filter the answer.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SINFO_")}
+    try:
+        done = subprocess.run(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+            check=False,
+            start_new_session=True,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        problem = getattr(error, "strerror", "Slurm does not answer")
+    else:
+        if not done.returncode:
+            return done.stdout
+        problem = (done.stderr or done.stdout).strip() or f"status {done.returncode}"
+    raise SlurmError(f"`{' '.join(command)}` failed: {problem}.")
