@@ -7,13 +7,14 @@ takes them. Those do not depend on the devices or on restarts, so neither do the
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from quadriga.train.checkpoints.continuity.first_model import FirstModel
+from quadriga.train.checkpoints.continuity.first_model import FirstModel, describe, remade
+from quadriga.train.checkpoints.format import Manifest
 from quadriga.train.checkpoints.resuming import reading
 from quadriga.train.checkpoints.tables import read_table, table_name, write_table
 from quadriga.train.core.errors import TaskError, explained, last_line_of
@@ -22,10 +23,9 @@ from quadriga.train.data.loader import DataLoader
 from quadriga.train.data.shuffle import Indices
 from quadriga.train.data.sources.precomputed import PrecomputedSource, Table
 from quadriga.train.models.layout import Leaves
-from quadriga.train.planning.plan import Plan
+from quadriga.train.planning.init import InitialModel
 from quadriga.train.reporting.observer import Observer
 from quadriga.train.step.evaluation import Evaluator
-from quadriga.train.step.program_cache import ProgramCache
 from quadriga.train.step.trainer import Trainer
 from quadriga.v1 import trainer_pb2
 from quadriga.wire.errors import InputError
@@ -38,26 +38,48 @@ _Part = tuple[Indices, np.ndarray]
 """Some examples, and their values."""
 
 
-def precomputes(plan: Plan) -> bool:
-    loaders = (plan.data.train, *plan.data.eval_sets.values())
-    return any(isinstance(loader.source, PrecomputedSource) for loader in loaders)
-
-
 @dataclass
 class Precomputing:
-    """Every rank calls `run` at the same point, and ends up with the same values."""
+    """Every rank calls `around` at the same point, and ends up with the same values."""
 
     trainer: Trainer
     gang: Gang
     observer: Observer
     root: Folder | None
-    programs: ProgramCache | None
     steps: range
     """Those that this attempt is to take."""
     saves: bool = True
     _compile_seconds: float = field(default=0.0, init=False)
 
-    def run(self, first: FirstModel, make_model: Callable[[], Leaves]) -> None:
+    def around(
+        self,
+        place_state: Callable[[], tuple[str, Collection[str]]],
+        initial: InitialModel,
+        saved: Manifest | None,
+    ) -> FirstModel | None:
+        """Calls `place_state`, and fills in the data before or after it. Returns the model used.
+
+        `place_state` starts the trainer, or loads the checkpoint `saved`. It returns the checkpoint
+        that the weights are from, if any, and the leaves that did not come from `init`.
+        """
+        trainer, plan = self.trainer, self.trainer.plan
+        loaders = (plan.data.train, *plan.data.eval_sets.values())
+        if all(loader.source.precomputed_field is None for loader in loaders):
+            place_state()
+            return None
+        if saved and saved.first_model:
+            # Before the state is loaded, so that the devices never hold both models.
+            first = FirstModel(**saved.first_model)
+            made_of = first, plan, initial, trainer.mesh, self.gang, self.root
+            self._run(first, lambda: remade(*made_of))
+            place_state()
+            return first
+        checkpoint, given = place_state()  # A fork of a job without such data starts here too.
+        first = describe(trainer.state.model, given, checkpoint, plan.spec)
+        self._run(first, lambda: trainer.state.model)
+        return first
+
+    def _run(self, first: FirstModel, make_model: Callable[[], Leaves]) -> None:
         """Calls `make_model` only if the job's folder lacks some value."""
         data = self.trainer.plan.data
 
@@ -73,22 +95,28 @@ class Precomputing:
 
         if isinstance(source := data.train.source, PrecomputedSource):
             table, file = self._open(data.train, source, first)
-            parts = self._of_training(source.field, table, functools.partial(model, source.field))
+            parts = self._of_training(
+                source.precomputed_field, table, functools.partial(model, source.precomputed_field)
+            )
             self._fill(source, table, file, parts)
         for name, loader in data.eval_sets.items():
             if isinstance(source := loader.source, PrecomputedSource):
                 table, file = self._open(loader, source, first)
                 is_whole = table.is_known.all()
-                parts = iter(()) if is_whole else self._of_set(name, source.field, table, model)
+                parts = (
+                    iter(())
+                    if is_whole
+                    else self._of_set(name, source.precomputed_field, table, model)
+                )
                 self._fill(source, table, file, parts)
 
     def _open(
         self, loader: DataLoader, source: PrecomputedSource, first: FirstModel
     ) -> tuple[Table, str]:
-        like, size = self.trainer.plan.data.sample.get(source.field), source.size or 0
-        like = loader.microbatch(1, 0, None)[source.field] if like is None else like
+        like, size = self.trainer.plan.data.sample.get(source.precomputed_field), source.size or 0
+        like = loader.microbatch(1, 0, None)[source.precomputed_field] if like is None else like
         table = Table(np.zeros((size, *like.shape[1:]), like.dtype), np.zeros(size, bool))
-        made_of = source.label, source.field, source.fingerprint, table.values.shape
+        made_of = source.label, source.precomputed_field, source.fingerprint, table.values.shape
         file = table_name(*first.identity, *made_of, str(like.dtype))
         if self.root and self.gang.is_leader:
             with reading(self.root):
@@ -112,8 +140,8 @@ class Precomputing:
             compiling = self._compile_seconds
             after = f", after {compiling:.1f} s of compiling" if compiling else ""
             self.observer.on_note(
-                f"Computed {source.field} for {count:,} examples of {source.label} in "
-                f"{seconds - compiling:.1f} s{after}."
+                f"Computed {source.precomputed_field} for {count:,} examples of {source.label} "
+                f"in {seconds - compiling:.1f} s{after}."
             )
 
         with explained():
@@ -134,7 +162,7 @@ class Precomputing:
         loader, mesh, sizes = plan.data.train, trainer.mesh, plan.parallel.microbatching
         collectives, lengths = plan.model.has_collectives, set()
         evaluator = Evaluator(
-            plan.model.objective, loader, mesh, collectives, "train_data", programs=self.programs
+            plan.model.objective, loader, mesh, collectives, "train_data", programs=trainer.programs
         )
         missing = np.count_nonzero(~table.is_known)
         for step in self.steps:

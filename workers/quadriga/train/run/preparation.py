@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import NoReturn
 
-from quadriga.train.checkpoints.continuity import first_model, metadata, same_training
+from quadriga.train.checkpoints.continuity import metadata, same_training
 from quadriga.train.checkpoints.continuity.data_succession import following_plain_data
 from quadriga.train.checkpoints.continuity.first_model import FirstModel
 from quadriga.train.checkpoints.format import Manifest
@@ -27,7 +27,7 @@ from quadriga.train.run import eval_checks, legs, lint
 from quadriga.train.run.assignment import Attempt
 from quadriga.train.run.early_stopping import has_stopped
 from quadriga.train.run.kept_init import kept_or_computed_model
-from quadriga.train.run.precomputing import Precomputing, precomputes
+from quadriga.train.run.precomputing import Precomputing
 from quadriga.train.run.stop_request import StopRequest
 from quadriga.train.run.streaming import Streaming
 from quadriga.train.step.multi_step import most_steps_per_dispatch
@@ -194,23 +194,18 @@ class Preparation:
 
         Returns the checkpoint that `init_from` has led to, and the model that such data is from.
         """
-        plan, gang, attempt = trainer.plan, self.gang, self.attempt
-        work = Precomputing(trainer, gang, self.caller, attempt.location, trainer.programs, steps)
-        source, first = "", None
-        if restored:
-            if precomputes(plan) and (recorded := restored.stored.manifest.first_model):
-                # Before the state is loaded, so that the devices never hold both models.
-                first = FirstModel(**recorded)
-                made_of = first, plan, initial, trainer.mesh, gang, attempt.location
-                work.run(first, lambda: first_model.remade(*made_of))
-            self._load(trainer, restored, takes_over)
-            checkpoint, given = restored.stored.folder.url, set(trainer.state.model)
-        else:
+        source = ""
+
+        def place() -> tuple[str, set[str]]:
+            nonlocal source
+            if restored:
+                self._load(trainer, restored, takes_over)
+                return restored.stored.folder.url, set(trainer.state.model)
             source, given = self._start(trainer, initial)
-            checkpoint = source
-        if precomputes(plan) and not first:  # A fork of a job without such data starts here.
-            first = first_model.describe(trainer.state.model, given, checkpoint, plan.spec)
-            work.run(first, lambda: trainer.state.model)
+            return source, given
+
+        work = Precomputing(trainer, self.gang, self.caller, self.attempt.location, steps)
+        first = work.around(place, initial, restored.stored.manifest if restored else None)
         return source, first
 
     def _load(self, trainer: Trainer, restored: Restored, takes_over: bool) -> None:

@@ -19,7 +19,6 @@ from quadriga.train.data.fields import HostBatch
 from quadriga.train.data.loader import DataLoader, ModelAt, lay_out
 from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
-from quadriga.train.data.sources.precomputed import PrecomputedSource
 from quadriga.train.models.layout import Leaves
 from quadriga.train.parallel.fsdp import WeightGatherer
 from quadriga.train.parallel.mesh import DeviceMesh
@@ -122,7 +121,7 @@ class Evaluator:
         """`name` is the evaluation set's. `Collect` is computed if it `collects`, or the data is
         `Precomputed`."""
         self._label = eval_label(name)
-        self._collects = collects or isinstance(loader.source, PrecomputedSource)
+        self._collects = collects or loader.source.precomputed_field is not None
         self.loader, self._objective, self._mesh = loader, objective, mesh
         size, devices = loader.microbatching.microbatch_size, loader.microbatching.devices
         examples = loader.source.size or 0

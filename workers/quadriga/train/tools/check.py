@@ -23,7 +23,6 @@ from quadriga.train.core.tree_paths import natural_order
 from quadriga.train.data.loader import DataLoader
 from quadriga.train.data.microbatches import Microbatching
 from quadriga.train.data.sources import open_source
-from quadriga.train.data.sources.precomputed import PrecomputedSource
 from quadriga.train.models.layout import Leaves, ModelLayout
 from quadriga.train.parallel.footprint import footprint_of, limit_bytes
 from quadriga.train.planning.hyperparameters import hyperparameters_of, pack, unpack
@@ -153,11 +152,9 @@ def run_eagerly(task: Task, spec: JobSpec) -> dict[str, Any]:
         key = microbatch_key(stream_key(spec.seed, KeyStream.TRAIN_LOSS), 1, 0)
 
         def measure(batch: dict[str, jax.Array]) -> dict[str, Metric]:
-            if isinstance(source, PrecomputedSource):
+            if field := source.precomputed_field:
                 collected = objective(leaves, batch, key, jnp.int32(0), train=False).collected
-                batch = batch | {
-                    name: collected[name] for name in collected.keys() & {source.field}
-                }
+                batch = batch | {name: collected[name] for name in collected.keys() & {field}}
             result = objective(leaves, batch, key, jnp.int32(1), train=True)
             return {metric_names.LOSS: result.loss, **result.aux}
 

@@ -12,12 +12,11 @@ import numpy as np
 
 from quadriga.train.checkpoints.continuity import metadata
 from quadriga.train.checkpoints.continuity.data_succession import following_plain_data
-from quadriga.train.checkpoints.continuity.first_model import FirstModel, describe, remade
 from quadriga.train.checkpoints.format import Manifest, read_manifest
 from quadriga.train.checkpoints.index import checkpoint_ids
 from quadriga.train.checkpoints.parts import DamagedCheckpointError
 from quadriga.train.checkpoints.reading import Contents
-from quadriga.train.core.arrays import SavedState
+from quadriga.train.core.arrays import SavedState, Weights
 from quadriga.train.core.gang import Gang
 from quadriga.train.core.keys import KeyStream, microbatch_key, stream_key
 from quadriga.train.core.norms import squares_by_layer
@@ -25,14 +24,13 @@ from quadriga.train.core.task import Task
 from quadriga.train.data.loader import DataLoader
 from quadriga.train.data.position import START
 from quadriga.train.data.sources.base import ReadRequest
-from quadriga.train.data.sources.precomputed import PrecomputedSource
 from quadriga.train.models.layout import Leaves
 from quadriga.train.planning.objective import Batch
 from quadriga.train.planning.plan import Plan, make_plan, model_for_data
 from quadriga.train.planning.tracing import as_only_device
 from quadriga.train.reporting.observer import Observer
 from quadriga.train.run import streaming
-from quadriga.train.run.precomputing import Precomputing, precomputes
+from quadriga.train.run.precomputing import Precomputing
 from quadriga.train.run.task_loader import load_task
 from quadriga.train.step.trainer import Trainer
 from quadriga.train.tools.command import run_command
@@ -99,11 +97,13 @@ def explain(
     trainer = Trainer(plan, initial, devices)
     start = nearest[0].step if nearest else 0
     steps = range(start + 1, step + 1)
-    precomputing = Precomputing(trainer, gang, Observer(), location, None, steps, saves=False)
-    if recorded := nearest[0].first_model if nearest else {}:
-        first = FirstModel(**recorded)
-        precomputing.run(first, lambda: remade(first, plan, initial, trainer.mesh, gang, location))
-    if nearest:
+
+    def place_state() -> tuple[str, Weights]:
+        if not nearest:
+            source = metadata.resolve_init_from(spec, gang)
+            given = metadata.first_weights(task, source, plan.model.layout, initial.leaves)
+            trainer.start(gang, given)
+            return source or "", given
         manifest, saved = nearest
         given = metadata.whole_model(plan, manifest, saved["model"], initial.leaves)
         saved = {**saved, "model": given}
@@ -112,13 +112,10 @@ def explain(
         else:
             trainer.load(saved, location.url, manifest.job.get("precision"))
         streaming.seek(plan, manifest)
-    else:
-        source = metadata.resolve_init_from(spec, gang)
-        given = metadata.first_weights(task, source, plan.model.layout, initial.leaves)
-        trainer.start(gang, given)
-    if precomputes(plan) and not recorded:
-        leaves = trainer.state.model
-        precomputing.run(describe(leaves, given, "", spec), lambda: leaves)
+        return location.url, given
+
+    precomputing = Precomputing(trainer, gang, Observer(), location, steps, saves=False)
+    precomputing.around(place_state, initial, nearest[0] if nearest else None)
     with contextlib.closing(trainer.batches(steps)) as batches:
         for _ in range(start + 1, step):
             trainer.step(next(batches).result()).fetch_metrics()
@@ -194,7 +191,7 @@ def _one_by_one(plan: Plan, leaves: Leaves, step: int, length: int | None) -> li
     for microbatch, batch in enumerate(batches):
         for row, index in enumerate(loader.indices(step, microbatch).tolist()):
             rows = {name: column[[row] * copies] for name, column in batch.items()}
-            if isinstance(loader.source, PrecomputedSource):
+            if loader.source.precomputed_field:
                 rows = _read_alone(plan.data.train, np.full(copies, index))
             loss, norms = measure(leaves, rows, microbatch)
             norms = np.asarray(norms, np.float64) / copies
@@ -204,7 +201,6 @@ def _one_by_one(plan: Plan, leaves: Leaves, step: int, length: int | None) -> li
 
 
 def _read_alone(loader: DataLoader, indices: np.ndarray) -> Batch:
-    """For data that may pack a microbatch's examples across its rows, as `dpo` does."""
     rows = loader.source.read(ReadRequest(indices, loader.seed, KeyStream.TRAIN_DATA, 0))
     padding = loader.padding
     return padding.only(padding.lengths[-1]).pad(rows, str) if padding else rows

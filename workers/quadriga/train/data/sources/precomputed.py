@@ -29,11 +29,12 @@ class PrecomputedSource(Source):
     """Its `Precomputed` holds an opened source."""
 
     precedence = 110
+    precomputed_field: str
 
     def __init__(self, data: Precomputed, fields: Fields) -> None:
         super().__init__(data, fields)
         self._source: Source = data.data
-        self.field, self.fingerprint = data.field, data.fingerprint
+        self.precomputed_field, self.fingerprint = data.field, data.fingerprint
         self.size, self.runs_user_code = self._source.size, self._source.runs_user_code
         self.ragged_columns = self._source.ragged_columns
         self.table: Table | None = None
@@ -51,12 +52,12 @@ class PrecomputedSource(Source):
 
     def read(self, request: ReadRequest) -> HostBatch:
         batch = self._source.read(request)
-        if self.field not in batch:
+        if self.precomputed_field not in batch:
             self._fields.refuse(
-                f"is Precomputed in the field {self.field!r}. Give each example zeros under that "
-                "name, and have the loss take it."
+                f"is Precomputed in the field {self.precomputed_field!r}. Give each example zeros "
+                "under that name, and have the loss take it."
             )
         if self.table is None or request.random_stream == KeyStream.DATA_IDENTITY:
             return batch
         assert self.table.is_known[request.indices].all()
-        return batch | {self.field: self.table.values[request.indices]}
+        return batch | {self.precomputed_field: self.table.values[request.indices]}
