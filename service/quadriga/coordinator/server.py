@@ -22,6 +22,7 @@ from quadriga.coordinator.api.access_service import AccessService
 from quadriga.coordinator.api.agent_service import PROBE, AgentService
 from quadriga.coordinator.api.authorization import AuthorizationInterceptor
 from quadriga.coordinator.api.job_service import JobService
+from quadriga.coordinator.api.sweep_service import SweepService
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.python_gc import start_periodic_gc
@@ -31,6 +32,7 @@ from quadriga.coordinator.web.open_pages import OpenPages
 from quadriga.v1.access_service_pb2_grpc import add_AccessServiceServicer_to_server
 from quadriga.v1.agent_service_pb2_grpc import AgentServiceStub, add_AgentServiceServicer_to_server
 from quadriga.v1.job_service_pb2_grpc import add_JobServiceServicer_to_server
+from quadriga.v1.sweep_service_pb2_grpc import add_SweepServiceServicer_to_server
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import NO_CREDENTIALS, Credentials
 from quadriga.wire.transport.channels import SERVER_OPTIONS, join_address, open_aio_channel
@@ -39,7 +41,12 @@ from quadriga.wire.transport.http_port import AsgiApp, listen, serve_in_backgrou
 if TYPE_CHECKING:
     from quadriga.v1.agent_service_pb2_grpc import AgentServiceAsyncStub
 
-SERVICES = ("quadriga.v1.JobService", "quadriga.v1.AgentService", "quadriga.v1.AccessService")
+SERVICES = (
+    "quadriga.v1.JobService",
+    "quadriga.v1.SweepService",
+    "quadriga.v1.AgentService",
+    "quadriga.v1.AccessService",
+)
 SHUTDOWN_SECONDS = 3.0
 SELF_CALL_SECONDS = 10.0
 
@@ -114,6 +121,7 @@ async def _serve(
     url = f"{'https' if security else 'http'}://{http_address}/"
     url_for_clients = url if clients_reach(settings.http[0], settings.listen[0]) else ""
     add_JobServiceServicer_to_server(JobService(election, settings, url_for_clients), server)
+    add_SweepServiceServicer_to_server(SweepService(election, settings, url_for_clients), server)
     # Lead before serving, so that whoever has seen the addresses finds a ready coordinator.
     await election.try_to_lead()
     # Only now is it certain that no other coordinator serves this SQLite database.

@@ -14,9 +14,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from quadriga.agent.monitoring import routes as worker_routes
 from quadriga.coordinator.api import permissions
 from quadriga.coordinator.web import routes
+from quadriga.v1.sweep_service_pb2 import CancelSweepRequest, SubmitSweepRequest
+from quadriga.v1.sweep_service_pb2_grpc import SweepServiceStub
 from quadriga.wire.security.tokens import new_token
 from tests.support.service.agent_process import AgentProcess
 from tests.support.service.secured import JOB, https_get
+from tests.support.service.sweep_story import sweep_spec
 
 STRANGERS = {"no token", "wrong", "revoked"}
 ADMINS, WORKERS = {"admin"}, {"worker"}
@@ -25,7 +28,7 @@ USERS = OWNERS | {"another user"}
 VIEWERS = USERS | {"viewer"}
 ANYONE = VIEWERS | WORKERS | STRANGERS
 
-# A request's `id` names a job of "user".
+# A request's `id` names a job or a sweep of "user".
 RPCS = {
     "/grpc.health.v1.Health/Check": ANYONE,
     "/grpc.health.v1.Health/Watch": ANYONE,
@@ -47,6 +50,13 @@ RPCS = {
     "/quadriga.v1.JobService/ProfileJob": OWNERS,
     "/quadriga.v1.JobService/DeleteJob": OWNERS,
     "/quadriga.v1.JobService/DrainWorker": ADMINS,
+    "/quadriga.v1.SweepService/GetSweep": VIEWERS,
+    "/quadriga.v1.SweepService/ListSweeps": VIEWERS,
+    "/quadriga.v1.SweepService/WatchSweep": VIEWERS,
+    "/quadriga.v1.SweepService/SubmitSweep": USERS,
+    "/quadriga.v1.SweepService/CancelSweep": OWNERS,
+    "/quadriga.v1.SweepService/ResumeSweep": OWNERS,
+    "/quadriga.v1.SweepService/DeleteSweep": OWNERS,
     "/quadriga.v1.AgentService/Reconcile": WORKERS,
     "/quadriga.v1.AccessService/WhoAmI": VIEWERS | WORKERS,
     "/quadriga.v1.AccessService/CreateToken": ADMINS,
@@ -159,7 +169,12 @@ def test_an_rpc_lets_in_only_those_in_its_row(secured, tokens, channels, served,
     user, verdicts = secured.client(tokens["user"]), {}
     for caller, channel in channels.items():
         request = GetMessageClass(served[path].input_type)()
-        if hasattr(request, "id"):
+        if hasattr(request, "id") and "SweepService" in path:
+            spec = sweep_spec({"seed": [1]}, {"resources": {"labels": {"worker": "none"}}})
+            stub = SweepServiceStub(channels["user"])
+            request.id = stub.SubmitSweep(SubmitSweepRequest(spec=spec)).sweep.id
+            stub.CancelSweep(CancelSweepRequest(id=request.id))
+        elif hasattr(request, "id"):
             job = user.submit(JOB | {"resources": {"labels": {"worker": "none"}}})
             request.id = job.cancel().id
         code = code_of(channel, path, request)

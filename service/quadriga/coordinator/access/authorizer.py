@@ -34,12 +34,12 @@ class Caller(NamedTuple):
     # It is None if the coordinator checks no tokens, and in the coordinator's calls to itself.
     token: Token | None = None
 
-    def check_owns(self, job_id: str, job_user: str) -> None:
+    def check_owns(self, job_id: str, job_user: str, kind: str = "Job") -> None:
         """Raises ForbiddenError unless the caller is the job's user or an admin."""
         if self.role is not Role.ADMIN and self.name != job_user:
             owner = f"belongs to {job_user}" if job_user else "was submitted without a token"
             raise ForbiddenError(
-                f"Job {job_id} {owner}, and you are {self.name}. Ask its user or an admin."
+                f"{kind} {job_id} {owner}, and you are {self.name}. Ask its user or an admin."
             )
 
 

@@ -78,7 +78,7 @@ async def find_sweep(leader: ClusterView, sweep_id: str) -> Sweep:
 
 async def find_own_sweep(leader: Leader, sweep_id: str) -> Sweep:
     sweep = await find_sweep(leader, sweep_id)
-    current_caller().check_owns(sweep.id, sweep.user)
+    current_caller().check_owns(sweep.id, sweep.user, "Sweep")
     return sweep
 
 

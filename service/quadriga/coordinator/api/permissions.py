@@ -25,6 +25,13 @@ REQUIRED_ROLES: dict[str, tuple[Role, ...]] = {
     "/quadriga.v1.JobService/DeleteJob": (Role.USER,),  # Own jobs
     "/quadriga.v1.JobService/ProfileJob": (Role.USER,),  # Own jobs
     "/quadriga.v1.JobService/DrainWorker": (Role.ADMIN,),
+    "/quadriga.v1.SweepService/GetSweep": (Role.VIEWER,),
+    "/quadriga.v1.SweepService/ListSweeps": (Role.VIEWER,),
+    "/quadriga.v1.SweepService/WatchSweep": (Role.VIEWER,),
+    "/quadriga.v1.SweepService/SubmitSweep": (Role.USER,),
+    "/quadriga.v1.SweepService/CancelSweep": (Role.USER,),  # Own sweeps
+    "/quadriga.v1.SweepService/ResumeSweep": (Role.USER,),  # Own sweeps
+    "/quadriga.v1.SweepService/DeleteSweep": (Role.USER,),  # Own sweeps
     "/quadriga.v1.AgentService/Reconcile": (Role.WORKER,),
     "/quadriga.v1.AccessService/WhoAmI": (Role.VIEWER, Role.WORKER),
     "/quadriga.v1.AccessService/CreateToken": (Role.ADMIN,),
