@@ -23,6 +23,7 @@ from tests.support.files import write_files
 from tests.support.infrastructure.s3 import running_s3
 from tests.support.released_home import contents
 from tests.support.service.coordinator_process import CoordinatorProcess
+from tests.support.service.sweep_story import SweepStory
 from tests.support.service.trainer_events import exited, started, steps
 from tests.support.waiting import wait_until
 
@@ -101,6 +102,29 @@ def test_every_path_follows_the_home(make_home, tmp_path, folder, relocated):
         assert source.training.best_checkpoint.path == tuning.spec.init_from == f"{location}/{BEST}"
         assert tuning.checkpoint_location == f"{home}/{folder}/{tuning.id}"
         assert source.state == tuning.state == job_pb2.JOB_STATE_QUEUED
+
+
+@pytest.mark.parametrize(("root", "is_cancelled"), [("home/checkpoints", False), ("disk", True)])
+def test_a_copied_sweep_goes_on_unless_its_checkpoints_are_the_originals(
+    tmp_path, root, is_cancelled
+):
+    story, home = SweepStory(), tmp_path / "home"
+    story.join("a", devices=1)
+    source = f"{tmp_path}/{root}/source"
+    sweep = story.sweep({"args.x": [1, 2, 3]}, job={"init_from": source})
+    write_files(Path(source), {"index": ""})
+    for job in story.cluster.jobs.values():
+        job.home, job.checkpoint_location = str(home), f"{tmp_path}/{root}/{job.id}"
+    with opened(home) as (_, writer):
+        writer.migrate()
+        writer.commit(batch_of(story.cluster.changes))
+
+    jobs_in(copy := copied(home))
+    with opened(copy) as (reader, _):
+        (found,) = reader.sweeps_with_ids([sweep.id])
+    assert found.cancel_requested == is_cancelled
+    assert story.trial_states(found) == ["cancelled" if is_cancelled else "queued"] * 2
+    assert found.spec.init_from == (source if is_cancelled else f"{copy}/checkpoints/source")
 
 
 @pytest.mark.parametrize("root", ["home/checkpoints", "disk/checkpoints"])

@@ -1,6 +1,8 @@
 """Sweeps over real gRPC, with agents that the test plays."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import grpc
 import pytest
@@ -118,6 +120,33 @@ def test_a_bad_range_and_a_spec_of_the_other_kind_are_refused(coordinator, sweep
     assert "Submit it as a job" in refusal(sweeps.stub.SubmitSweep, plain)
     swept = job_service_pb2.SubmitJobRequest(spec=sweep_spec({"args.x": [1]}))
     assert "Submit it as a sweep" in refusal(coordinator.jobs.SubmitJob, swept)
+
+
+@pytest.mark.slow
+def test_the_trials_of_a_sweep_that_ended_long_ago_can_be_resumed_and_deleted(start_coordinator):
+    coordinator = start_coordinator()
+    agent = PlayedAgent(coordinator, "a", devices=1)
+    sweep = Sweeps(coordinator).submit(agent, [1, 2], stop_early=False)
+    complete(agent)
+    coordinator.cancel(second := next_trial(agent)[0])
+    agent.say(second, exited("STOPPED"))
+    sweep = Sweeps(coordinator).ended(sweep)
+
+    def much_later(coordinator):
+        coordinator.kill()
+        with closing(sqlite3.connect(coordinator.home / "quadriga.db")) as database:
+            database.executescript("UPDATE jobs SET end_time = 1; UPDATE sweeps SET end_time = 1")
+        agent.connect(coordinator := start_coordinator())
+        return coordinator
+
+    coordinator = much_later(coordinator)
+    assert Sweeps(coordinator).get(sweep) == sweep
+    coordinator.jobs.ResumeJob(job_service_pb2.ResumeJobRequest(id=second.id))
+    complete(agent, 0.5)
+    assert Sweeps(coordinator).ended(sweep).best.job_id == second.id
+    coordinator = much_later(coordinator)
+    coordinator.jobs.DeleteJob(job_service_pb2.DeleteJobRequest(id=second.id))
+    assert Sweeps(coordinator).get(sweep).best == sweep.best
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import optuna
@@ -29,8 +29,8 @@ from quadriga.wire.jobs.sweep_spec import Choices, Dimension, Parameters, Range,
 MIN_RANDOM_TRIALS, MAX_RANDOM_TRIALS = 4, 10
 # How often a setting that has been tried is drawn again.
 REDRAWS = 8
-# A drawn number has this many digits, so that what is shown can be typed again.
-DIGITS = 4
+# A drawn number has few digits, so that what is shown can be typed again. A large sweep needs more.
+DIGITS, LARGE_SWEEP_DIGITS, LARGE_SWEEP_TRIALS = 4, 6, 100
 
 _DIRECTIONS: dict[str, Any] = {"min": "minimize", "max": "maximize"}
 # Where SuccessiveHalvingPruner notes the value with which a trial reached its first rung.
@@ -49,7 +49,8 @@ def propose(sweep: SweepSpec, trials: Sequence[Trial], count: int) -> list[Param
     study = optuna.create_study(direction=_DIRECTIONS[sweep.direction])
     if sweep.method == "bayes":
         told = (t for t in trials if t.state != job_pb2.TRIAL_STATE_CANCELLED)
-        study.add_trials(_frozen(trial, space, distributions) for trial in told)
+        draws = {key: _drawing(dimension) for key, dimension in space.items()}
+        study.add_trials(_frozen(trial, draws, distributions) for trial in told)
     tried, proposed = {_identity(trial.parameters) for trial in trials}, []
     for number in range(len(trials), len(trials) + count):
         for candidate in _candidates(sweep, study, distributions, number):
@@ -80,6 +81,7 @@ def _candidates(
 ) -> Iterator[Parameters]:
     """Yields the sampler's choice, then random ones, and then, if they are finite, all."""
     space, seeds = sweep.space, random.Random(f"{sweep.seed}/{number}")
+    digits = DIGITS if sweep.total <= LARGE_SWEEP_TRIALS else LARGE_SWEEP_DIGITS
     for draw in range(REDRAWS):
         if sweep.method == "bayes" and not draw:
             random_trials = min(max(sweep.total // 4, MIN_RANDOM_TRIALS), MAX_RANDOM_TRIALS)
@@ -89,13 +91,13 @@ def _candidates(
         else:
             study.sampler = optuna.samplers.RandomSampler(seeds.getrandbits(32))
         drawn = study.ask(distributions).params
-        yield {key: _value(space[key], drawn[key]) for key in space}
+        yield {key: _value(space[key], drawn[key], digits) for key in space}
     if sweep.size < math.inf:
         yield from (_grid_point(space, index) for index in _grid_order(sweep))
 
 
 def _frozen(
-    trial: Trial, space: dict[str, Dimension], distributions: dict[str, BaseDistribution]
+    trial: Trial, draws: dict[str, Callable[[Any], Any]], distributions: dict[str, BaseDistribution]
 ) -> FrozenTrial:
     """Optuna ranks pruned trials by their rung and value, and those with neither last."""
     state, value, reached = TrialState.PRUNED, None, {}
@@ -110,7 +112,7 @@ def _frozen(
         state=state,
         value=value,
         intermediate_values=reached,
-        params={key: _drawn(space[key], trial.parameters[key]) for key in space},
+        params={key: draw(trial.parameters[key]) for key, draw in draws.items()},
         distributions=distributions,
     )
 
@@ -126,22 +128,27 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
     return FloatDistribution(dimension.min, dimension.max, dimension.log)
 
 
-def _value(dimension: Dimension, drawn: Any) -> Any:
+def _value(dimension: Dimension, drawn: Any, digits: int) -> Any:
     if isinstance(dimension, Choices) or dimension.step:
         return dimension.at(drawn)
-    return drawn if dimension.is_integer else _rounded(dimension, drawn)
+    return drawn if dimension.is_integer else _rounded(dimension, drawn, digits)
 
 
-def _drawn(dimension: Dimension, value: Any) -> Any:
+def _drawing(dimension: Dimension) -> Callable[[Any], Any]:
+    """Returns the inverse of `_value`."""
     if isinstance(dimension, Choices):
         # Comparing values would take true for 1.
-        return [_identity(choice) for choice in dimension.values].index(_identity(value))
-    return round((value - dimension.min) / dimension.step) if dimension.step else value
+        indices = {_identity(choice): index for index, choice in enumerate(dimension.values)}
+        return lambda value: indices[_identity(value)]
+    if step := dimension.step:
+        first, last = dimension.min, int(dimension.size) - 1
+        return lambda value: min(round((value - first) / step), last)
+    return lambda value: value
 
 
-def _rounded(span: Range, number: float) -> float:
+def _rounded(span: Range, number: float, digits: int) -> float:
     scale = min(span.max - span.min, number if span.log else math.inf)
-    rounded = round(number, DIGITS - 1 - math.floor(math.log10(scale)))
+    rounded = round(number, digits - 1 - math.floor(math.log10(scale)))
     return float(min(max(rounded, span.min), span.max))
 
 
