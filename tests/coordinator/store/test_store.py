@@ -108,8 +108,9 @@ def test_a_run_of_steps_or_scattered_ones_are_read_in_order(story, job, commit, 
 def test_the_specs_to_search_come_newest_first(story, job, commit, reader):
     waiting = story.submit(840, name="waiting")
     commit()
-    assert reader.newest_specs([]) == [(waiting.id, waiting.spec), (job.id, job.spec)]
-    assert reader.newest_specs([job_pb2.JOB_STATE_RUNNING]) == [(job.id, job.spec)]
+    assert [entry.id for entry in reader.job_entries([], None)] == [waiting.id, job.id]
+    [entry] = reader.job_entries([job_pb2.JOB_STATE_RUNNING], 5)
+    assert (entry.id, entry.spec) == (job.id, job.spec.SerializeToString())
 
 
 def test_pages_are_bounded_in_bytes(story, job, commit, reader):

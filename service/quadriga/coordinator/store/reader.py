@@ -34,6 +34,16 @@ class Snapshot(NamedTuple):
     sweeps: list[Sweep]
 
 
+class Entry(NamedTuple):
+    """A job or a sweep in the web page's list."""
+
+    number: int
+    id: str
+    state: JobState
+    # Still serialized, since only a search reads it.
+    spec: bytes
+
+
 class StoreReader:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -95,12 +105,26 @@ class StoreReader:
             query = query.where(jobs.c.state.in_(states))
         return self._column(query)
 
-    def newest_specs(self, states: Collection[JobState]) -> list[tuple[str, spec_pb2.JobSpec]]:
-        """Returns the id and settings of every job in these states, for the web page's search."""
-        query = select(jobs.c.id, jobs.c.spec).order_by(jobs.c.number.desc())
+    def job_entries(self, states: Collection[JobState], limit: int | None) -> list[Entry]:
+        """Lists the newest jobs in these states, or in any, that are no trials."""
+        is_trial = exists().where(trials.c.job_id == jobs.c.id)
+        query = select(jobs.c.number, jobs.c.id, jobs.c.state, jobs.c.spec).where(~is_trial)
         if states:
             query = query.where(jobs.c.state.in_(states))
-        return [(job_id, spec_pb2.JobSpec.FromString(spec)) for job_id, spec in self._rows(query)]
+        return [
+            Entry(*row) for row in self._rows(query.order_by(jobs.c.number.desc()).limit(limit))
+        ]
+
+    def sweep_entries(self) -> list[Entry]:
+        query = select(sweeps.c.number, sweeps.c.id, sweeps.c.record, sweeps.c.spec)
+        return [
+            Entry(number, sweep_id, decode(Sweep, record, spec=spec_pb2.JobSpec()).state, spec)
+            for number, sweep_id, record, spec in self._rows(query)
+        ]
+
+    def trial_job_counts(self) -> dict[JobState, int]:
+        query = select(jobs.c.state, func.count()).join(trials, trials.c.job_id == jobs.c.id)
+        return dict(self._rows(query.group_by(jobs.c.state)))
 
     def sweeps_with_ids(self, sweep_ids: Collection[str]) -> list[Sweep]:
         return self._sweeps(sweeps.c.id.in_(sweep_ids))

@@ -17,7 +17,7 @@ from quadriga.coordinator.web.curve import Curve
 from quadriga.coordinator.web.downsampling import Downsampled, HistoryState, curve_names, state_of
 from quadriga.coordinator.web.to_json import json_response, number
 from quadriga.v1.job_pb2 import StepMetrics
-from quadriga.wire.metric_names import GRAD_NORM, PARAM_NORM, UPDATE_RATIO
+from quadriga.wire.metric_names import GRAD_NORM, LOSS, PARAM_NORM, UPDATE_RATIO
 
 MAX_POINTS = 800
 MAX_COLUMNS = 256
@@ -27,8 +27,12 @@ _OVERALL = {GRAD_NORM: GRAD_NORM, PARAM_NORM: PARAM_NORM, UPDATE_RATIO: PARAM_NO
 
 
 def curves(context: PageContext, request: Request) -> Response:
+    """Returns every metric's curve, or with a `metric` only that one's and the loss's."""
     history = _History(context, request)
-    result = history.downsample(MAX_POINTS)
+    if metric := request.query_params.get("metric"):
+        history.keep_only({metric, LOSS})
+    points = query.whole_number(request, "points", MAX_POINTS, least=1)
+    result = history.downsample(min(points, MAX_POINTS))
     columns = {name: _columns(curve, result.stride) for name, curve in result.curves.items()}
     left_out = history.curve_count - len(columns)
     shown = {name: c for name, c in columns.items() if c["first"] or c["non_finite"]}
@@ -63,6 +67,9 @@ class _History:
         self._number, self.state, self.curve_count = context.on_loop(
             _read_state(self._view, self._job_id)
         )
+
+    def keep_only(self, names: set[str]) -> None:
+        self.state, self.curve_count = self.state._replace(names=tuple(sorted(names))), len(names)
 
     def downsample(self, max_spans: int) -> Downsampled:
         cache = self._context.curve_caches.of(self._job_id)

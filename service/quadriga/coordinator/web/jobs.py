@@ -1,6 +1,8 @@
 """JSON for the list of jobs, for one job and its log, and for a comparison."""
 
+import asyncio
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -9,17 +11,21 @@ from starlette.responses import Response
 
 from quadriga.coordinator.api import messages, validation
 from quadriga.coordinator.api.lookup import find_job
+from quadriga.coordinator.api.statuses import StatusError
+from quadriga.coordinator.api.sweep_messages import sweep_message
 from quadriga.coordinator.leader import ClusterView
 from quadriga.coordinator.model.entities import Job, JobState, job_state_name
-from quadriga.coordinator.store.reader import LOG_PAGE_LINES, StoreReader
-from quadriga.coordinator.web import query
+from quadriga.coordinator.store.reader import LOG_PAGE_LINES, Entry, StoreReader
+from quadriga.coordinator.web import query, sweeps
 from quadriga.coordinator.web.context import PageContext
 from quadriga.coordinator.web.to_json import json_response, number, plain
 from quadriga.v1 import job_pb2
 from quadriga.v1.spec_pb2 import JobSpec
+from quadriga.v1.sweep_service_pb2 import Sweep
 from quadriga.wire import metric_names
 from quadriga.wire.errors import InputError, without_frames
 from quadriga.wire.jobs.labels import Variant, differences, labels, main_metric
+from quadriga.wire.jobs.spec import JOB_ID
 from quadriga.wire.jobs.spec_message import set_fields, spec_keys
 
 PAGE_SIZE = 50
@@ -37,37 +43,52 @@ _LEFT_OUT_OF_LISTS: Final = ("spec", "metrics", "attempts", "events", "seconds_s
 
 
 def listing(context: PageContext, request: Request) -> Response:
-    """Lists jobs newest first, or queued ones in the order in which they will start."""
+    """Lists jobs and sweeps newest first, or queued jobs in the order in which they will start."""
     tabs = _LIVE_TABS if context.is_live else _TABS_WITHOUT_RUN
     state = query.choice(request, "state", tabs, default="")
     start = (query.whole_number(request, "page", 1, least=1) - 1) * PAGE_SIZE
     words = request.query_params.get("search", "").casefold().split()
     view = context.view()
     states = tabs.get(state, [])
-    counts = context.on_loop(_counts(view, tabs))
+    all_sweeps = context.on_loop(view.read(StoreReader.sweep_entries))
+    counts = context.on_loop(_counts(view, tabs, all_sweeps))
     if state and not states:
-        job_ids, total = [], 0
+        ids, total = [], 0
     elif state == "queued":
-        job_ids = _matching(context.on_loop(_queue(view)), words)
-        total = len(job_ids)
-    elif words:
-        job_ids = _matching(context.on_loop(view.read(StoreReader.newest_specs, states)), words)
-        total = len(job_ids)
+        ids = _matching(context.on_loop(_queue(view)), words)
+        total = len(ids)
     else:
-        newest = view.read(StoreReader.newest_job_ids, None, states, start + PAGE_SIZE)
-        job_ids = context.on_loop(newest)
-        total = counts[state] if state else sum(counts.values())
-    page = context.on_loop(_messages(view, job_ids[start : start + PAGE_SIZE]))
+        limit = None if words else start + PAGE_SIZE
+        entries = context.on_loop(view.read(StoreReader.job_entries, states, limit))
+        entries += [sweep for sweep in all_sweeps if not states or sweep.state in states]
+        entries.sort(reverse=True)
+        if words:
+            ids = _matching([(one.id, JobSpec.FromString(one.spec)) for one in entries], words)
+            ids = ids or context.on_loop(_trial_with_id(view, " ".join(words), states))
+            total = len(ids)
+        else:
+            ids, total = [one.id for one in entries], counts[state or "all"]
+    shown = ids[start : start + PAGE_SIZE]
+    page = context.on_loop(_messages(view, shown))
     # Oldest first, as in `quadriga list`, so that both give the values of `env` the same numbers.
     by_age = sorted(page, key=lambda message: message.create_time.ToNanoseconds())
     told = dict(zip((job.id for job in by_age), labels(list(map(_variant, by_age))), strict=True))
-    rows = [_row(message, context) | {"label": told[message.id]} for message in page]
-    return json_response({"jobs": rows, "total": total, "page_size": PAGE_SIZE, "counts": counts})
+    rows = {message.id: _row(message, context) | {"label": told[message.id]} for message in page}
+    sweep_ids = [one for one in shown if one not in rows]
+    for message in context.on_loop(_sweep_messages(view, sweep_ids)):
+        rows[message.id] = sweeps.row(message, is_live=context.is_live)
+    listed = [rows[one] for one in shown if one in rows]
+    all_count = counts.pop("all")
+    paging = {"total": total, "page_size": PAGE_SIZE}
+    return json_response({"jobs": listed, **paging, "counts": counts, "all_count": all_count})
 
 
 def one(context: PageContext, request: Request) -> Response:
-    async def look(view: ClusterView) -> tuple[job_pb2.Job, dict[str, Any]]:
-        job = await find_job(view, request.query_params.get("id", ""))
+    """Answers for a sweep's id too, so that the page can go on to that sweep's."""
+    job_id, view = request.query_params.get("id", ""), context.view()
+
+    async def look() -> tuple[job_pb2.Job, dict[str, Any]]:
+        job = await find_job(view, job_id)
         now = time.time() if context.is_live else _last_heard(job)
         message = messages.job_message(view.cluster, job, now)
         more = _standing(message, context)
@@ -82,7 +103,14 @@ def one(context: PageContext, request: Request) -> Response:
         await view.durable()
         return message, more
 
-    message, more = context.on_loop(look(context.view()))
+    try:
+        message, more = context.on_loop(look())
+    except StatusError:
+        if context.on_loop(view.find_sweeps([job_id])):
+            return json_response({"is_sweep": True})
+        raise
+    if message.HasField("trial"):
+        more["trial"] = plain(message.trial) | {"settings": sweeps.trial_settings(message.trial)}
     attempts = [plain(one) | _exception(one.detail) for one in message.attempts]
     more |= _exception(message.error) | ({"attempts": attempts} if attempts else {})
     return json_response(plain(message) | more)
@@ -126,9 +154,29 @@ def _matching(specs: Sequence[tuple[str, JobSpec]], words: Sequence[str]) -> lis
     return [job_id for job_id, text in texts if all(word in text for word in words)]
 
 
-async def _counts(view: ClusterView, tabs: _Tabs) -> dict[str, int]:
-    counts = view.cluster.job_counts
-    return {name: sum(counts[state] for state in states) for name, states in tabs.items()}
+async def _counts(view: ClusterView, tabs: _Tabs, all_sweeps: Sequence[Entry]) -> dict[str, int]:
+    """Counts each tab's entries, and "all". Only the queue lists a sweep's trials singly."""
+    trials = Counter(await view.read(StoreReader.trial_job_counts))
+    jobs = Counter(view.cluster.job_counts)
+    entries = jobs - trials + Counter(sweep.state for sweep in all_sweeps)
+    return {"all": entries.total()} | {
+        name: sum((jobs if name == "queued" else entries)[state] for state in states)
+        for name, states in tabs.items()
+    }
+
+
+async def _trial_with_id(view: ClusterView, text: str, states: Sequence[JobState]) -> list[str]:
+    found = await view.find_jobs([text]) if JOB_ID.fullmatch(text) else []
+    return [job.id for job in found if not states or job.state in states]
+
+
+async def _sweep_messages(view: ClusterView, sweep_ids: list[str]) -> list[Sweep]:
+    page = []
+    for sweep in await view.find_sweeps(sweep_ids):
+        page.append(sweep_message(sweep, with_trials=False))
+        await asyncio.sleep(0)  # Ranking a thousand trials takes long enough to hold up calls.
+    await view.durable()
+    return page
 
 
 async def _queue(view: ClusterView) -> list[tuple[str, JobSpec]]:

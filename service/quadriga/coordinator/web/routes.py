@@ -18,7 +18,7 @@ from quadriga.coordinator.access.owner import check_is_owner
 from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.leader import UnavailableError
 from quadriga.coordinator.store.read_only import UnreadableError
-from quadriga.coordinator.web import charts, jobs, media, probes, workers
+from quadriga.coordinator.web import charts, jobs, media, probes, sweeps, workers
 from quadriga.coordinator.web.context import CoordinatorContext, PageContext
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.tokens import Role
@@ -91,6 +91,7 @@ ROUTES = {
     "/discovery/workers": Endpoint(probes.worker_targets, Role.VIEWER, is_for_monitoring=True),
     "/api/jobs": Endpoint(jobs.listing, Role.VIEWER),
     "/api/job": Endpoint(jobs.one, Role.VIEWER),
+    "/api/sweep": Endpoint(sweeps.one, Role.VIEWER),
     "/api/comparison": Endpoint(jobs.comparison, Role.VIEWER),
     "/api/closing": Endpoint(_closing, Role.VIEWER),
     "/api/log": Endpoint(jobs.log, Role.VIEWER),

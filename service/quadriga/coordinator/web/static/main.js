@@ -14,6 +14,7 @@ import { compareView } from "./views/compare.js";
 import { jobView } from "./views/job.js";
 import { jobsView } from "./views/jobs.js";
 import { signInView } from "./views/sign_in.js";
+import { sweepView } from "./views/sweep.js";
 import { workersView } from "./views/workers.js";
 
 const main = document.querySelector("main");
@@ -22,6 +23,7 @@ let shown = { path: null, leaving: new AbortController() };
 
 function viewAt([section = "jobs", id]) {
   if (section === "jobs") return id ? (signal) => jobView(signal, id) : jobsView;
+  if (section === "sweeps" && id) return (signal) => sweepView(signal, id);
   if (section === "workers") return workersView;
   if (section === "compare") return compareView;
   return () => empty("There is no such page", "Choose Jobs or Workers above.");

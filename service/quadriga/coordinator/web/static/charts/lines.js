@@ -4,7 +4,7 @@
 import { themed } from "../lib/theme.js";
 import { labeller, valueScale } from "./scales.js";
 
-const MARGIN = 52;
+export const MARGIN = 52;
 const DOT_SPACING = 14;
 
 /** Adds `steps`, where each point is drawn, and `smooth`. */
@@ -65,7 +65,7 @@ function valueRange(frame, lines, isLog, trimsOutliers) {
   return [low, high];
 }
 
-function drawGrid({ context, left, right }, y) {
+export function drawGrid({ context, left, right }, y) {
   const label = labeller(y.ticks);
   context.textAlign = "right";
   for (const value of y.ticks) {
@@ -76,7 +76,7 @@ function drawGrid({ context, left, right }, y) {
   }
 }
 
-function drawAbsence({ context, left, right, bottom }, sentence) {
+export function drawAbsence({ context, left, right, bottom }, sentence) {
   context.fillText(sentence, (left + right) / 2, bottom / 2);
 }
 

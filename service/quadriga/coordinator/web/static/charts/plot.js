@@ -31,10 +31,7 @@ export class Plot {
       this.#cursor,
       this.#readout,
     );
-    const resizing = new ResizeObserver(() => this.draw());
-    resizing.observe(this.element);
-    signal.addEventListener("abort", () => resizing.disconnect());
-    addEventListener("themechange", () => this.draw(), { signal });
+    onStale(this.element, signal, () => this.draw());
     steps.addEventListener("cursor", () => this.#showCursor(), { signal });
     Object.assign(this.element, {
       onpointerdown: (event) => this.#press(event),
@@ -49,14 +46,9 @@ export class Plot {
   }
 
   draw() {
+    const context = blankCanvas(this.#canvas);
+    if (!context) return;
     const { clientWidth: width, clientHeight: height } = this.element;
-    if (!width) return;
-    this.#canvas.width = Math.round(width * devicePixelRatio);
-    this.#canvas.height = Math.round(height * devicePixelRatio);
-    const context = this.#canvas.getContext("2d");
-    context.scale(devicePixelRatio, devicePixelRatio);
-    context.font = `11px ${themed("sans")}`;
-    context.textBaseline = "middle";
     this.#frame = new Frame(context, width, height, this.steps.range);
     this.paint(this.#frame);
     this.#showCursor();
@@ -134,11 +126,37 @@ export class Plot {
     this.#cursor.style.left = `${x}px`;
     if (!content) return;
     fill(this.#readout, content);
-    const { offsetWidth: width, offsetHeight: height } = this.#readout;
-    const left = x + 14 + width <= frame.right ? x + 14 : x - 14 - width;
-    const top = clamp((this.#pointerY ?? 0) - height / 2, 0, frame.bottom - height);
-    this.#readout.style.transform = `translate(${Math.max(0, left)}px, ${top}px)`;
+    placeReadout(this.#readout, x, this.#pointerY ?? 0);
   }
+}
+
+/** Calls `draw` whenever the element's size or the theme changes. */
+export function onStale(element, signal, draw) {
+  const resizing = new ResizeObserver(draw);
+  resizing.observe(element);
+  signal.addEventListener("abort", () => resizing.disconnect());
+  addEventListener("themechange", draw, { signal });
+}
+
+/** Clears a canvas and fits it to its parent. Gives its context, or null while it is hidden. */
+export function blankCanvas(canvas) {
+  const { clientWidth: width, clientHeight: height } = canvas.parentElement;
+  if (!width) return null;
+  canvas.width = Math.round(width * devicePixelRatio);
+  canvas.height = Math.round(height * devicePixelRatio);
+  const context = canvas.getContext("2d");
+  context.scale(devicePixelRatio, devicePixelRatio);
+  context.font = `11px ${themed("sans")}`;
+  context.textBaseline = "middle";
+  return context;
+}
+
+/** Puts a read-out beside a point of its plot, on the side that has room. */
+export function placeReadout(readout, x, y) {
+  const { offsetWidth: width, offsetHeight: height, parentElement: plot } = readout;
+  const left = x + 14 + width <= plot.clientWidth - 8 ? x + 14 : x - 14 - width;
+  const top = clamp(y - height / 2, 0, plot.clientHeight - AXIS_HEIGHT - height);
+  readout.style.transform = `translate(${Math.max(0, left)}px, ${top}px)`;
 }
 
 /** The geometry of one drawing. Each step is as wide as any other, the first and last too. */

@@ -15,6 +15,11 @@ export function totalSteps({ spec: { steps, epochs } }) {
   return steps ? whole(steps) : `${epochs} epoch${epochs === 1 ? "" : "s"}`;
 }
 
+/** A trial that its sweep stopped, or found diverged, is a cancelled or failed job. */
+export function stateOf({ state, trial }) {
+  return ["stopped", "diverged"].includes(trial?.state) ? trial.state : state;
+}
+
 export function eventTitle({ kind }) {
   return kind === "non_finite" ? "Not finite" : words(kind ?? "event");
 }

@@ -1,11 +1,11 @@
 // The top of a job's page.
 
 import { metricTitle } from "../charts/metrics.js";
-import { jobLink, link } from "../lib/address.js";
+import { jobLink, link, sweepLink } from "../lib/address.js";
 import { h } from "../lib/dom.js";
 import { compact, count, duration, moment, number, percent, whole } from "../lib/format.js";
 import { badge, progress, stat } from "../lib/parts.js";
-import { deviceCount, secondsLeft, totalSteps } from "./facts.js";
+import { deviceCount, secondsLeft, stateOf, totalSteps } from "./facts.js";
 
 export function summary(job) {
   const parameters = job.setup?.trained_parameters;
@@ -18,8 +18,9 @@ export function summary(job) {
   ];
   const compare = h("a.button", { href: link("jobs", { pick: job.id }) }, "Compare with…");
   return [
-    h("header.heading", h("h1", job.spec.name), badge(job.state), h("div.tools", compare)),
+    h("header.heading", h("h1", job.spec.name), badge(stateOf(job)), h("div.tools", compare)),
     h("p.byline", h("code", job.id), ` · ${facts.filter(Boolean).join(" · ")}`, origin(job)),
+    h("div", job.trial && trial(job)),
     h("div", notice(job)),
     h(
       "div.card.standing",
@@ -27,6 +28,20 @@ export function summary(job) {
       progress(job),
     ),
   ];
+}
+
+function trial({ trial: { sweep_id: sweepId, number: place, settings } }) {
+  const sweep = h("a", { href: sweepLink(sweepId) }, "sweep ", h("code", sweepId));
+  const labels = settings.map((setting) => [" ", h("code.label", setting)]);
+  return h("p.trial", h("b", `Trial ${place}`), " of ", sweep, " ", labels);
+}
+
+function stoppedTrial({ id, trial, error }) {
+  const hasDiverged = trial?.state === "diverged" && !error;
+  if (hasDiverged) return h("p.notice", h("b", "It diverged. "), trial.reason);
+  if (trial?.state !== "stopped") return null;
+  const advice = [" ", h("code", `quadriga resume ${id}`), " continues it."];
+  return h("p.notice", h("b", "Its sweep stopped it early. "), trial.reason, advice);
 }
 
 function origin({ id, forked_from: parent }) {
@@ -45,6 +60,7 @@ function notice(job) {
     job.state === "interrupted" && interruption(job),
     job.error && failure(job),
     earlyStop(job),
+    stoppedTrial(job),
     job.lost_steps && lostNotice(job.lost_steps),
     job.expired && h("p.notice", "Its history and log were past their retention, and are gone."),
   ];

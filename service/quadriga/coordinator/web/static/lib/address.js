@@ -23,6 +23,7 @@ export function link(path, values = {}, search = new URLSearchParams()) {
 }
 
 export const jobLink = (id, values) => link(`jobs/${id}`, values);
+export const sweepLink = (id) => link(`sweeps/${id}`);
 
 /** The present address with some parameters changed. */
 export function changed(values) {

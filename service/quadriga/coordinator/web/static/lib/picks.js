@@ -1,10 +1,12 @@
 // The jobs to compare, as the address lists them. A job's place in that list is its colour, so one
 // that is removed leaves a gap.
 
-import { params } from "./address.js";
+import { change, link, params } from "./address.js";
+import { h } from "./dom.js";
+import { count } from "./format.js";
 
 /** As many as there are colours for. */
-export const MAX_COMPARED = 8;
+const MAX_COMPARED = 8;
 const GAP = "-";
 
 export class Picks {
@@ -28,4 +30,30 @@ export class Picks {
     const places = this.places.map((one) => (one === id ? GAP : one));
     return places.slice(0, places.findLastIndex((one) => one !== GAP) + 1);
   }
+}
+
+export function pickBox(id, name) {
+  const picks = new Picks("pick");
+  const isPicked = picks.ids.includes(id);
+  return h("input", {
+    type: "checkbox",
+    "aria-label": `Compare ${name}`,
+    title: `Compare up to ${MAX_COMPARED} jobs`,
+    checked: isPicked,
+    disabled: !isPicked && picks.ids.length >= MAX_COMPARED,
+    onchange: () => change({ pick: isPicked ? picks.without(id) : picks.with(id) }),
+  });
+}
+
+export function compareButtons() {
+  const { ids, places: job } = new Picks("pick");
+  if (!ids.length) return null;
+  return [
+    h("button.quiet", { onclick: () => change({ pick: null }) }, "Clear"),
+    h(
+      "a.button.primary",
+      { href: link("compare", { job }) },
+      `Compare ${count(ids.length, "job")}`,
+    ),
+  ];
 }

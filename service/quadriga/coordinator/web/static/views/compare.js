@@ -4,6 +4,7 @@ import { Board } from "../charts/board.js";
 import { Feed } from "../charts/feed.js";
 import { swatch } from "../charts/line_chart.js";
 import { metricTitle } from "../charts/metrics.js";
+import { stateOf } from "../job/facts.js";
 import { changed, jobLink, link, onNavigate } from "../lib/address.js";
 import { get, Refusal } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
@@ -105,12 +106,12 @@ function jobTable(answers, keys, picks, steps) {
   const winning = shared && bests.length > 1 ? Math[shared.mode](...bests) : NaN;
   const showsMain = shared?.name !== "loss";
   const cells = (job) => {
-    const { id, spec, state, step, metrics = {}, main_metric: main, values = [] } = job;
+    const { id, spec, step, metrics = {}, main_metric: main, values = [] } = job;
     const own = best(job, steps.range);
     const name = h("a.name", { href: jobLink(id) }, spec.name);
     return [
       h("td", swatch(picks.colour(id)), name, h("code.muted", id)),
-      h("td", badge(state)),
+      h("td", badge(stateOf(job))),
       h("td.number", whole(step)),
       h("td.number", number(metrics.loss)),
       showsMain && h("td.number", number(metrics[main.name]), !shared && h("small", main.name)),

@@ -1,6 +1,6 @@
 // One job: its standing, and a tab each for its curves, timeline, log and settings.
 
-import { onNavigate, param } from "../lib/address.js";
+import { onNavigate, param, sweepLink } from "../lib/address.js";
 import { connection, get, Refusal } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
@@ -62,7 +62,9 @@ export function jobView(signal, id) {
   }
 
   async function refresh(request) {
-    job = await get("job", { id }, request);
+    const answer = await get("job", { id }, request);
+    if (answer.is_sweep) return location.replace(sweepLink(id));
+    job = answer;
     failure = null;
     show();
     // When the run ends, this is the last chance for the other tabs too.

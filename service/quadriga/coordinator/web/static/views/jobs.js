@@ -1,13 +1,14 @@
 // The list of jobs, and the queue.
 
-import { deviceCount, secondsLeft, totalSteps } from "../job/facts.js";
-import { change, jobLink, link, onNavigate, param, wholeParam } from "../lib/address.js";
+import { deviceCount, secondsLeft, stateOf, totalSteps } from "../job/facts.js";
+import { jobLink, onNavigate, param, sweepLink, wholeParam } from "../lib/address.js";
 import { Answer } from "../lib/answer.js";
 import { fill, h } from "../lib/dom.js";
 import { count, duration, moment, number, whole, words } from "../lib/format.js";
 import { badge, empty, pager, progress, searchBox, table, tabs } from "../lib/parts.js";
-import { MAX_COMPARED, Picks } from "../lib/picks.js";
+import { compareButtons, pickBox } from "../lib/picks.js";
 import { poll } from "../lib/poll.js";
+import { trialsBar, trialsEnded } from "../sweep/progress.js";
 
 const STATES = ["running", "queued", "interrupted", "succeeded", "failed", "cancelled"];
 
@@ -32,7 +33,7 @@ export function jobsView(signal) {
       page.jobs.length ? jobTable(page.jobs) : nothingFound(state(), page),
       pager(page),
     ];
-    fill(filters, answer.data && stateTabs(answer.data.counts));
+    fill(filters, answer.data && stateTabs(answer.data));
     fill(actions, compareButtons());
     fill(list, answer.show("the jobs", draw));
   }
@@ -45,25 +46,11 @@ export function jobsView(signal) {
   return h("div", h("header.heading", h("h1", "Jobs"), actions, search), filters, list);
 }
 
-function stateTabs(counts) {
-  const all = Object.values(counts).reduce((sum, amount) => sum + amount);
+function stateTabs({ counts, all_count: all }) {
   const isShown = (state) => state !== "interrupted" || counts[state] || param("state") === state;
   const shown = STATES.filter(isShown);
   const choices = shown.map((state) => [state, words(state), h("small", whole(counts[state]))]);
   return tabs("state", [["", "All", h("small", whole(all))], ...choices], { page: null });
-}
-
-function compareButtons() {
-  const { ids, places: job } = new Picks("pick");
-  if (!ids.length) return null;
-  return [
-    h("button.quiet", { onclick: () => change({ pick: null }) }, "Clear"),
-    h(
-      "a.button.primary",
-      { href: link("compare", { job }) },
-      `Compare ${count(ids.length, "job")}`,
-    ),
-  ];
 }
 
 function nothingFound(state, { total }) {
@@ -75,36 +62,47 @@ function nothingFound(state, { total }) {
 
 function jobTable(jobs) {
   const headings = ["", "Job", "State", "Progress", "Loss#", "Main metric#", "Submitted#"];
-  return h("div.card.jobs", table(headings, jobs.map(jobRow)));
+  const row = (job) => (job.is_sweep ? sweepRow(job) : jobRow(job));
+  return h("div.card.jobs", table(headings, jobs.map(row)));
 }
 
 function jobRow(job) {
-  const picks = new Picks("pick");
-  const isPicked = picks.ids.includes(job.id);
-  const pick = isPicked ? picks.without(job.id) : picks.with(job.id);
-  const main = job.main_metric.name;
-  const box = h("input", {
-    type: "checkbox",
-    "aria-label": ["Compare", job.spec.name, ...job.label].join(" "),
-    title: `Compare up to ${MAX_COMPARED} jobs`,
-    checked: isPicked,
-    disabled: !isPicked && picks.ids.length >= MAX_COMPARED,
-    onchange: () => change({ pick }),
-  });
+  const [main, trial] = [job.main_metric.name, job.trial];
   return h(
     "tr",
-    h("td", box),
+    h("td", pickBox(job.id, [job.spec.name, ...job.label].join(" "))),
     h(
       "td",
       h("a.name", { href: jobLink(job.id) }, job.spec.name),
+      trial && h("a.kind", { href: sweepLink(trial.sweep_id) }, `Trial ${trial.number}`),
       job.label.map((setting) => [" ", h("code.label", setting)]),
       h("small", h("code", job.id), job.user && ` · ${job.user}`),
     ),
-    h("td", badge(job.state)),
+    h("td", badge(stateOf(job))),
     h("td", standing(job)),
     h("td.number", number(job.metrics.loss)),
     h("td.number", number(job.metrics[main]), main in job.metrics && h("small", main)),
     h("td.number.muted", moment(job.create_time)),
+  );
+}
+
+function sweepRow(sweep) {
+  const { id, user, counts, best_value: best } = sweep;
+  const running = counts.running && ` · ${whole(counts.running)} running`;
+  return h(
+    "tr",
+    h("td"),
+    h(
+      "td",
+      h("a.name", { href: sweepLink(id) }, sweep.name),
+      h("span.kind", "Sweep"),
+      h("small", h("code", id), user && ` · ${user}`),
+    ),
+    h("td", badge(sweep.state)),
+    h("td", trialsBar(sweep), h("small", trialsEnded(sweep), running)),
+    h("td.number", number(null)),
+    h("td.number", number(best), best !== null && h("small", `best ${sweep.metric}`)),
+    h("td.number.muted", moment(sweep.create_time)),
   );
 }
 

@@ -57,6 +57,13 @@ function totals({ counts, devices }) {
   return h("div.card.standing", h("dl.stats", stats));
 }
 
+function confinement({ confines, confinement_gap: gap }) {
+  if (!gap) return null;
+  const title = confines ? "Confines jobs in part" : "Cannot confine jobs";
+  const summary = h("summary", { class: !confines && "bad" }, title);
+  return h("details.confinement", summary, h("small", gap));
+}
+
 function workerRow(worker, { job_names: names, now }) {
   const { info, state, reason, device_jobs: holders = {} } = worker;
   const { slice } = info;
@@ -81,7 +88,7 @@ function workerRow(worker, { job_names: names, now }) {
   return h(
     "tr",
     h("td", h("span.name", info.id), h("small", host.filter(Boolean).join(" · "))),
-    h("td", badge(state), h("small", reason, silence)),
+    h("td", badge(state), h("small", reason, silence), confinement(info)),
     h(
       "td",
       h(
