@@ -35,7 +35,8 @@ REWARD = "reward"
 NEVER_CARRIED_OVER = frozenset({SKIPPED, GRAD_NOISE_SCALE})
 
 # Prefixes, as in grad_norm/LAYER and eval/METRIC.
-FAMILIES = frozenset({GRAD_NORM, PARAM_NORM, UPDATE_RATIO, EVAL})
+NORMS = (GRAD_NORM, PARAM_NORM, UPDATE_RATIO)
+FAMILIES = frozenset({*NORMS, EVAL})
 
 BUILT_IN = FAMILIES | {
     STEP,
@@ -73,6 +74,11 @@ def usual_mode(name: str) -> Literal["min", "max"] | None:
     if _LOWER_IS_BETTER.fullmatch(last):
         return "min"
     return "max" if _HIGHER_IS_BETTER.fullmatch(last) else None
+
+
+def layer_of(name: str) -> str | None:
+    family, _, layer = name.partition("/")
+    return layer if layer and family in NORMS else None
 
 
 def is_aux(name: str) -> bool:

@@ -67,7 +67,7 @@ def test_it_tells_what_differs_and_shows_a_jobs_text_as_text(start, diff):
     a, first = start({"task.py": "x = 1\n", "job.yaml": "env: {KEY: hunter2}"})
     files = {"task.py": "x = 2 # \x1b[2J\n", "a\nHistory": ""}
     b, second = start(files, env={"KEY": "hunter2"}, args={"size": "4\nCode"})
-    first.train(range(6, 21), **NORMS)
+    first.train(range(6, 21), **NORMS, **{"accuracy": 1, "grad_norm/x": 1, "param_norm/x": 1})
     second.train(range(6, 9), **NORMS | {"grad_norm/head": 4.000001})
     second.train([9], **NORMS | {"grad_norm/head": math.nan})
     text = diff(a.id[:9], b.id[:9])
@@ -82,6 +82,7 @@ def test_it_tells_what_differs_and_shows_a_jobs_text_as_text(start, diff):
     assert "Up to step 5 they are identical, bit for bit." in lines
     assert "They are inexact from step 6, by 2.5e-07, as from rounding." in lines
     assert "That stays within 2.5e-07, and then jumps past the tolerance of 0.1%." in lines
+    assert lines[-2:] == ["Only A has accuracy.", "Only A has norms of x."]
     assert "hunter2" not in text and "\x1b" not in text
     found = json.loads(diff(a.id, b.id, "--json", "--tolerance", "0"), parse_constant=pytest.fail)
     assert (found["a"]["id"], found["history"]["first_beyond"]["step"]) == (a.id, 6)

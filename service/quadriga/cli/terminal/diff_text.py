@@ -21,6 +21,7 @@ from quadriga.client.diff.report import (
     Stage,
 )
 from quadriga.wire.errors import listed
+from quadriga.wire.metric_names import layer_of
 from quadriga.wire.terminal_text import escape_controls
 
 _STAGES: dict[Stage, str] = {
@@ -153,8 +154,12 @@ def _history(diff: JobDiff, full: bool) -> Iterator[str]:
             if job.step > history.last_step:
                 yield f"{label} goes on to step {job.step}."
     for label, job, only in (("A", diff.a, history.only_a), ("B", diff.b, history.only_b)):
-        if only:
-            yield f"Only {label} has {_names(only, full)}."
+        layers = {name: layer for name in only if (layer := layer_of(name))}
+        layers = {name: layer for name, layer in layers.items() if layer not in history.layers}
+        if others := [name for name in only if name not in layers]:
+            yield f"Only {label} has {_names(others, full)}."
+        if layers:
+            yield f"Only {label} has norms of {_names(dict.fromkeys(layers.values()), full)}."
         yield from _rollbacks(label, job)
 
 

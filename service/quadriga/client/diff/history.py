@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from quadriga.client.diff.report import HistoryDiff, Parting, Reading, Stage
 from quadriga.wire import metric_names as names
+from quadriga.wire.metric_names import NORMS, layer_of
 from quadriga.wire.step_blocks import StepBlock
 
 # A value near zero is mostly rounding error, so differences are relative to no less than these:
@@ -19,8 +20,13 @@ SMALLEST_SCALE = 1e-3
 SMALLEST_LAYER_SHARE = 1e-2
 
 _STAGES: tuple[Stage, ...] = get_args(Stage)
-_NORMS = (names.GRAD_NORM, names.PARAM_NORM, names.UPDATE_RATIO)
-_OF_UPDATE = (names.LEARNING_RATE, names.CLIPPED, names.SKIPPED, *_NORMS[1:])
+_OF_UPDATE = (
+    names.LEARNING_RATE,
+    names.CLIPPED,
+    names.SKIPPED,
+    names.PARAM_NORM,
+    names.UPDATE_RATIO,
+)
 _TIMING = re.compile(r"(?:^|[/_])(?:seconds|secs?|second|ms|time|elapsed|latency|throughput)$")
 
 _Table = NDArray[np.float64]
@@ -40,11 +46,6 @@ class _Aligned(NamedTuple):
 def is_compared(name: str) -> bool:
     """Timings differ in any two runs, and the noise scale's estimate with the microbatches."""
     return name != names.GRAD_NOISE_SCALE and bool(layer_of(name) or not _TIMING.search(name))
-
-
-def layer_of(name: str) -> str | None:
-    family, _, layer = name.partition("/")
-    return layer if layer and family in _NORMS else None
 
 
 def compare_histories(
@@ -133,8 +134,8 @@ def _relative_differences(table: _Aligned) -> _Table:
     sizes = np.where(is_finite, np.maximum(abs(a), abs(b)), 0)
     floors = np.zeros_like(sizes)
     families = np.array([name.partition("/")[0] for name in table.names])
-    floors[:, ~np.isin(families, [*_NORMS, names.LEARNING_RATE])] = SMALLEST_SCALE
-    for family in _NORMS:
+    floors[:, ~np.isin(families, [*NORMS, names.LEARNING_RATE])] = SMALLEST_SCALE
+    for family in NORMS:
         of_layers = (families == family) & np.array([name != family for name in table.names])
         largest = sizes[:, of_layers].max(axis=1, keepdims=True, initial=0)
         floors[:, of_layers] = SMALLEST_LAYER_SHARE * largest
