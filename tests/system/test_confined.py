@@ -46,3 +46,4 @@ def test_users_build_on_each_others_checkpoints_but_compile_for_themselves(
         refused = bob.submit(tiny.file, overrides=overrides).wait(timeout=120)
         assert refused.state == "FAILED"
         assert "Permission denied" in refused.error
+        assert "Jobs on this cluster are confined" in refused.error

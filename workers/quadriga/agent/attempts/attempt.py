@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import os
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -40,6 +41,11 @@ from quadriga.wire.bundles import archive
 from quadriga.wire.device_faults import device_fault
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.homes import PRIVATE_FOLDER
+
+CONFINED_ADVICE = (
+    "Jobs on this cluster are confined: they write only to their own folder, $TMPDIR and ~. The "
+    "operator can open other paths with `quadriga worker --writable` or `--readable`."
+)
 
 T = TypeVar("T")
 
@@ -128,6 +134,8 @@ class Attempt:
         if self._reads:
             self._reads.close()
         self._diagnose_devices(last_event.exited)
+        if self._worker.confinement.abi and os.strerror(errno.EACCES) in last_event.exited.detail:
+            last_event.exited.detail = f"{last_event.exited.detail.rstrip()}\n{CONFINED_ADVICE}"
         await self._diagnose_full_disk(last_event.exited)
         outcome = Outcome.Name(last_event.exited.outcome).removeprefix("OUTCOME_")
         log.info("Ended %s: %s", self.key, outcome)

@@ -68,10 +68,11 @@ def _create(checkpoints: Path) -> None:
 
 
 def _give_up(descriptor: int, outcome: str, detail: str) -> NoReturn:
-    from quadriga.v1.trainer_pb2 import Exited, TrainerEvent  # They load protobuf.
+    from quadriga.v1.job_pb2 import Outcome  # They load protobuf.
+    from quadriga.v1.trainer_pb2 import Exited, TrainerEvent
     from quadriga.wire.transport.framing import frame
 
-    exited = Exited(outcome=f"OUTCOME_{outcome}", detail=detail)
+    exited = Exited(outcome=Outcome.Value(f"OUTCOME_{outcome}"), detail=detail)
     os.write(descriptor, frame(TrainerEvent(exited=exited)))
     os._exit(1)
 

@@ -58,8 +58,9 @@ def restrict(rules: Iterable[Rule], abi: int, *, scope_abstract_sockets: bool) -
     ruleset = libc.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     try:
         for path, access in rules:
-            with suppress(OSError):  # What is gone or out of reach gets no access.
-                _allow(ruleset, path, access & handled)
+            if access & handled:
+                with suppress(OSError):  # What is gone or out of reach gets no access.
+                    _allow(ruleset, path, access & handled)
         libc.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         libc.call("syscall", _RESTRICT_SELF, ruleset, 0)
     finally:

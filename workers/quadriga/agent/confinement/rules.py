@@ -39,7 +39,8 @@ _ROOT, _DEV, _CONFIGURATION = Path("/"), Path("/dev"), Path("/etc/quadriga")
 def rules_for(request: Request, home: Path) -> Iterator[Rule]:
     """`home` is that of the worker's account."""
     hidden = _hidden(request, home)
-    libraries = _resolved([sys.prefix, sys.base_prefix, site.getuserbase(), *sys.path])
+    own_source = Path(__file__).parents[2]  # An editable install leaves it out of sys.path.
+    libraries = _resolved([sys.prefix, sys.base_prefix, site.getuserbase(), own_source, *sys.path])
     # Anyone may fork any job or start from its weights, so all checkpoints can be read.
     checkpoints = _resolved([Path(request.checkpoints).parent] if request.checkpoints else [])
     for root in {_ROOT, *libraries, *checkpoints, *_resolved(request.readable)}:
