@@ -13,7 +13,8 @@ from quadriga.client import CoordinatorError, InputError
 
 # The commands in each module of `commands`, in the order of --help.
 _COMMANDS = {
-    "run": "run resume",
+    "run": "run",
+    "resume": "resume",
     "fork": "fork",
     "ui": "ui",
     "jobs": "submit status wait watch logs metrics cancel delete list profile",

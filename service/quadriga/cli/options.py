@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, as `list` shows it.")]
+JobOrSweepId = Annotated[
+    str, typer.Argument(metavar="ID", help="A job's or a sweep's id, or the start of it.")
+]
 JobFile = Annotated[
     Path,
     typer.Argument(metavar="JOB", help="A YAML or JSON job file. Its folder travels with it."),

@@ -18,8 +18,11 @@ from quadriga.client.records import (
     LogLine,
     LostSteps,
     TokenStatus,
+    Trial,
     WorkerStatus,
 )
+from quadriga.client.sweep import Sweep
+from quadriga.client.sweep_records import SweepStatus, SweepSummary
 from quadriga.wire.errors import InputError
 
 __all__ = [
@@ -37,7 +40,11 @@ __all__ = [
     "Media",
     "NotFoundError",
     "StateError",
+    "Sweep",
+    "SweepStatus",
+    "SweepSummary",
     "TokenStatus",
+    "Trial",
     "UnreachableError",
     "WorkerStatus",
 ]

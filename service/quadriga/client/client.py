@@ -1,16 +1,18 @@
-"""Submits and finds jobs, lists and drains workers, and manages tokens."""
+"""Submits and finds jobs and sweeps, lists and drains workers, and manages tokens."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from quadriga.client.connection import Connection
-from quadriga.client.errors import NotFoundError, StateError
+from quadriga.client.errors import NotFoundError, StateError, UnsupportedError
 from quadriga.client.job import Job
 from quadriga.client.records import (
     FINAL_STATES,
@@ -21,10 +23,13 @@ from quadriga.client.records import (
     token_status,
     worker_status,
 )
+from quadriga.client.sweep import Sweep
+from quadriga.client.sweep_records import SweepSummary, sweep_summary
 from quadriga.v1 import access_service_pb2 as access_rpc
 from quadriga.v1 import job_pb2
 from quadriga.v1 import job_service_pb2 as rpc
-from quadriga.wire.errors import InputError, suggest
+from quadriga.v1 import sweep_service_pb2 as sweep_rpc
+from quadriga.wire.errors import InputError, listed, suggest
 from quadriga.wire.jobs.spec import JOB_ID, JobSpec
 from quadriga.wire.jobs.spec_message import spec_to_message
 from quadriga.wire.security.credentials import Credentials, find_credentials
@@ -37,6 +42,9 @@ if TYPE_CHECKING:
 
 _PAGE_SIZE = 200
 _TRANSFER_TIMEOUT_SECONDS = 1800.0
+_ID_PREFIX = re.compile(r"[0-9a-f]{4,11}")
+
+T = TypeVar("T")
 
 
 class Client:
@@ -80,15 +88,17 @@ class Client:
         folder: Path | str | None = None,
         overrides: Overrides = (),
         request_id: str | None = None,
-    ) -> Job:
+    ) -> Job | Sweep:
         """Queues a job file with its folder, or a dict of the same keys with `folder`.
 
-        Submitting again under the same `request_id` gives the first job, not a second one.
+        With a `sweep` section it gives a Sweep. Submitting again under the same `request_id` gives
+        the first job or sweep, not a second one.
         """
         # Imported here so that commands which submit nothing do not pay for YAML and tar.
         from quadriga.client.submission import prepare
 
-        return self.send(prepare(job, folder, overrides), request_id)
+        submission = prepare(job, folder, overrides)
+        return (self.send_sweep if submission.spec.sweep else self.send)(submission, request_id)
 
     def send(self, submission: Submission, request_id: str | None = None) -> Job:
         """Queues a job that `prepare` has already checked and packed."""
@@ -97,11 +107,22 @@ class Client:
             spec=spec_to_message(self._with_job_id_resolved(submission.spec)),
             bundle_digest=submission.bundle_digest,
         )
-        try:
-            return self._queue(request)
-        except StateError:  # The coordinator does not have this bundle yet.
-            self.upload(submission.bundle)
-            return self._queue(request)
+        response = self._with_bundle(
+            submission, lambda: self._connection.ask(lambda stub: stub.SubmitJob, request)
+        )
+        return self.job(response.job.id)
+
+    def send_sweep(self, submission: Submission, request_id: str | None = None) -> Sweep:
+        """Starts a sweep that `prepare` has already checked and packed."""
+        request = sweep_rpc.SubmitSweepRequest(
+            request_id=request_id or str(uuid.uuid4()),
+            spec=spec_to_message(self._with_job_id_resolved(submission.spec)),
+            bundle_digest=submission.bundle_digest,
+        )
+        response = self._with_bundle(
+            submission, lambda: self._connection.ask(lambda stub: stub.sweeps.SubmitSweep, request)
+        )
+        return self.sweep(response.sweep.id)
 
     def send_fork(
         self,
@@ -111,6 +132,11 @@ class Client:
         request_id: str | None = None,
     ) -> Job:
         """Queues a fork that `prepare_fork` has already checked and packed."""
+        if submission.spec.sweep:
+            raise InputError(
+                "A fork is one job, and this has a sweep section. Add --set sweep=null, or sweep "
+                f"from the job's weights with init_from: {id}."
+            )
         request = rpc.ForkJobRequest(
             id=id,
             request_id=request_id or str(uuid.uuid4()),
@@ -125,6 +151,55 @@ class Client:
     def job(self, id: str) -> Job:
         """Returns a handle on a job. An unknown id is reported at the handle's first use."""
         return Job(self, self._connection, id)
+
+    def sweep(self, id: str) -> Sweep:
+        """Returns a handle on a sweep. An unknown id is reported at the handle's first use."""
+        return Sweep(self._connection, id)
+
+    def find(self, id: str) -> Job | Sweep:
+        """Returns the job or sweep with this id, or the only one whose id starts with it."""
+        try:
+            (job := self.job(id)).status()
+            return job
+        except NotFoundError as error:
+            missing = error
+        with contextlib.suppress(NotFoundError, UnsupportedError):
+            (sweep := self.sweep(id)).summary()
+            return sweep
+        if not _ID_PREFIX.fullmatch(id):
+            raise missing
+        found: list[Job | Sweep] = [self.job(j.id) for j in self.iter_jobs() if j.id.startswith(id)]
+        found += [self.sweep(s.id) for s in self.iter_sweeps() if s.id.startswith(id)]
+        if len(found) > 1:
+            raise InputError(f"{id} starts {listed([one.id for one in found])}. Give more of it.")
+        if not found:
+            raise missing
+        return found[0]
+
+    def find_job(self, id: str) -> Job:
+        """Does as `find`, and refuses a sweep with the id of its best trial."""
+        if isinstance(found := self.find(id), Job):
+            return found
+        best = found.summary().best
+        advice = f"Its best trial is job {best.job_id}." if best else "No trial is complete."
+        raise InputError(
+            f"{found.id} is a sweep, and this needs one job. {advice} "
+            f"`quadriga status {found.id}` lists its trials."
+        )
+
+    def sweeps(self, states: Iterable[str] = ()) -> list[SweepSummary]:
+        """Lists all sweeps, or those in `states`, newest first, with `best` but no `trials`."""
+        return list(self.iter_sweeps(states))
+
+    def iter_sweeps(self, states: Iterable[str] = ()) -> Iterator[SweepSummary]:
+        """Yields what `sweeps` lists, fetching a page at a time."""
+        request = sweep_rpc.ListSweepsRequest(page_size=100)
+        wanted = set(map(_state_number, states))
+        with contextlib.suppress(UnsupportedError):  # An older coordinator has none.
+            for page in self._connection.pages(lambda stub: stub.sweeps.ListSweeps, request):
+                yield from (
+                    sweep_summary(s) for s in page.sweeps if not wanted or s.state in wanted
+                )
 
     def delete(self, id: str, *, checkpoints: bool = False) -> JobStatus:
         """Does the same as `job(id).delete()`."""
@@ -177,9 +252,9 @@ class Client:
         response = self._connection.ask(lambda stub: stub.access.WhoAmI, access_rpc.WhoAmIRequest())
         return token_status(response.token) if response.HasField("token") else None
 
-    def is_own(self, job: JobStatus) -> bool:
+    def is_own(self, job: JobStatus | SweepSummary) -> bool:
         """Tells whether this caller is known to have submitted the job, and its parents."""
-        origin = job.forked_from
+        origin = job.forked_from if isinstance(job, JobStatus) else None
         if origin and origin.has_others_code:
             return False
         since = origin.root_create_time if origin else job.create_time
@@ -218,8 +293,12 @@ class Client:
             raise InputError(f"init_from: job {source.id} has no checkpoint yet.")
         return dataclasses.replace(spec, init_from=source.checkpoint.rpartition("/")[0])
 
-    def _queue(self, request: rpc.SubmitJobRequest) -> Job:
-        return self.job(self._connection.ask(lambda stub: stub.SubmitJob, request).job.id)
+    def _with_bundle(self, submission: Submission, submit: Callable[[], T]) -> T:
+        try:
+            return submit()
+        except StateError:  # The coordinator does not have this bundle yet.
+            self.upload(submission.bundle)
+            return submit()
 
 
 def _state_number(state: str) -> job_pb2.JobState.ValueType:

@@ -17,11 +17,13 @@ from quadriga.client.errors import (
     NotFoundError,
     StateError,
     UnreachableError,
+    UnsupportedError,
 )
 from quadriga.v1.access_service_pb2 import WhoAmIRequest
 from quadriga.v1.access_service_pb2_grpc import AccessServiceStub
 from quadriga.v1.job_service_pb2 import ListWorkersRequest
 from quadriga.v1.job_service_pb2_grpc import JobServiceStub
+from quadriga.v1.sweep_service_pb2_grpc import SweepServiceStub
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import Credentials
 from quadriga.wire.security.local_users import Listener, numeric_hosts, who_listens
@@ -67,6 +69,7 @@ class Stub(JobServiceStub):
         super().__init__(channel)
         self.address = address
         self.access = AccessServiceStub(channel)
+        self.sweeps = SweepServiceStub(channel)
 
 
 class Connection:
@@ -145,6 +148,10 @@ class Connection:
                         yield response
                     return
                 except grpc.RpcError as error:
+                    if error.code() is StatusCode.UNIMPLEMENTED:
+                        raise UnsupportedError(
+                            f"The coordinator at {stub.address} is too old for this. Upgrade it."
+                        ) from None
                     if error.code() not in _TRANSIENT:
                         raise _ERRORS.get(error.code(), CoordinatorError)(error.details()) from None
                     self._serving = None

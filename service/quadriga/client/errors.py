@@ -21,3 +21,7 @@ class CoordinatorError(RuntimeError):
 
 class UnreachableError(CoordinatorError, ConnectionError):
     """No coordinator is serving at any of the addresses."""
+
+
+class UnsupportedError(CoordinatorError):
+    """The coordinator is of a version that does not know the request."""

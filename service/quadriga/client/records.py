@@ -3,6 +3,7 @@
 Times are Unix seconds, and what is not known is None.
 """
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,21 @@ class ForkOrigin:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """A job as its sweep sees it."""
+
+    sweep_id: str
+    job_id: str
+    number: int
+    parameters: dict[str, Any]
+    state: str
+    value: float | None
+    step: int
+    steps: int | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
 class JobStatus:
     id: str
     name: str
@@ -91,6 +107,8 @@ class JobStatus:
     files_read: list[str]
     spec: dict[str, Any]
     submitted_spec: dict[str, Any]
+    parameters: dict[str, Any] | None = None
+    trial: Trial | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -136,6 +154,7 @@ class TokenStatus:
 def job_status(job: job_pb2.Job) -> JobStatus:
     lost = job.lost_steps
     submitted = job.submitted_spec if job.HasField("submitted_spec") else job.spec
+    trial = trial_record(job.trial) if job.HasField("trial") else None
     return JobStatus(
         id=job.id,
         name=job.spec.name,
@@ -165,13 +184,29 @@ def job_status(job: job_pb2.Job) -> JobStatus:
         goodput=job.goodput if job.HasField("goodput") else None,
         seconds_spent=dict(sorted(job.seconds_spent.items())),
         events=[_event(event) for event in job.events],
-        create_time=_unix_seconds(job.create_time),
-        end_time=_unix_seconds(job.end_time),
+        create_time=unix_seconds(job.create_time),
+        end_time=unix_seconds(job.end_time),
         request_id=job.request_id,
         bundle_digest=job.bundle_digest or None,
         files_read=list(job.files_read),
         spec=spec_keys(job.spec),
         submitted_spec=spec_keys(submitted),
+        parameters=trial.parameters if trial else None,
+        trial=trial,
+    )
+
+
+def trial_record(trial: job_pb2.Trial) -> Trial:
+    return Trial(
+        sweep_id=trial.sweep_id,
+        job_id=trial.job_id,
+        number=trial.number,
+        parameters=json.loads(trial.parameters_json or "{}"),
+        state=job_pb2.TrialState.Name(trial.state).removeprefix("TRIAL_STATE_"),
+        value=trial.value if trial.HasField("value") else None,
+        step=trial.step,
+        steps=trial.steps or None,
+        reason=trial.reason or None,
     )
 
 
@@ -181,7 +216,7 @@ def history_row(step: job_pb2.StepMetrics) -> dict[str, float]:
 
 
 def log_line(line: job_pb2.LogLine) -> LogLine:
-    return LogLine(line.sequence, line.attempt, line.rank, _unix_seconds(line.time), line.text)
+    return LogLine(line.sequence, line.attempt, line.rank, unix_seconds(line.time), line.text)
 
 
 def worker_status(worker: worker_pb2.Worker) -> WorkerStatus:
@@ -202,17 +237,17 @@ def worker_status(worker: worker_pb2.Worker) -> WorkerStatus:
         labels=dict(sorted(worker.info.labels.items())),
         secrets=list(worker.info.secrets),
         http=worker.info.http_address or None,
-        last_seen_time=_unix_seconds(worker.last_seen_time),
+        last_seen_time=unix_seconds(worker.last_seen_time),
     )
 
 
 def token_status(token: access_service_pb2.Token) -> TokenStatus:
-    times = map(_unix_seconds, (token.create_time, token.revoke_time))
+    times = map(unix_seconds, (token.create_time, token.revoke_time))
     return TokenStatus(token.id, token.name, token.role, *times)
 
 
 def _origin(origin: job_pb2.ForkOrigin) -> ForkOrigin:
-    time = _unix_seconds(origin.root_create_time)
+    time = unix_seconds(origin.root_create_time)
     return ForkOrigin(origin.id, origin.step, origin.has_others_code, time)
 
 
@@ -222,8 +257,8 @@ def _attempt(attempt: job_pb2.Attempt) -> Attempt:
         number=attempt.number,
         devices=sum(len(placement.devices) for placement in attempt.placements),
         workers={placement.worker_id: list(placement.devices) for placement in attempt.placements},
-        start_time=_unix_seconds(attempt.start_time),
-        end_time=_unix_seconds(attempt.end_time),
+        start_time=unix_seconds(attempt.start_time),
+        end_time=unix_seconds(attempt.end_time),
         restored_step=attempt.restored_step,
         last_step=attempt.last_step,
         outcome=outcome if attempt.outcome else None,
@@ -235,8 +270,8 @@ def _attempt(attempt: job_pb2.Attempt) -> Attempt:
 
 def _event(event: job_pb2.JobEvent) -> Event:
     kind = job_pb2.JobEventKind.Name(event.kind).removeprefix("JOB_EVENT_KIND_")
-    return Event(kind, event.step, _unix_seconds(event.time), event.message)
+    return Event(kind, event.step, unix_seconds(event.time), event.message)
 
 
-def _unix_seconds(time: Timestamp) -> float | None:
+def unix_seconds(time: Timestamp) -> float | None:
     return time.ToMicroseconds() / 1e6 or None

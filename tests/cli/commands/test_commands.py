@@ -251,3 +251,68 @@ def test_client_commands_load_no_heavy_package():
     code = "import sys; from quadriga.cli.main import make_app; make_app(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "numpy", "sqlalchemy", "rich", "yaml", "pathspec"} & set(loaded)
+
+
+@pytest.fixture
+def sweep(quadriga, cluster, tmp_path):
+    """The id of a sweep of three trials that take turns, and a worker that only they can use."""
+    worker = ScriptedWorker(cluster.address)
+    section = {"parameters": {"args.width": [8, 16, 32]}, "metric": "loss", "max_running": 1}
+    keys = JOB | {"resources": worker.resources, "sweep": section}
+    folder = write_files(tmp_path / "sweep", {"job.json": json.dumps(keys)})
+    return quadriga("submit", folder / "job.json").stdout.strip(), worker
+
+
+def run_trial(worker, outcome, loss=1.0, detail=""):
+    worker.assignment = None  # The next attempt is another job's first.
+    worker.start()
+    worker.train([10], loss=loss)
+    worker.save(10)
+    worker.exit(outcome, detail)
+
+
+def test_a_sweep_outlasts_a_failed_trial_and_names_its_best(quadriga, sweep):
+    id, worker = sweep
+    assert quadriga("wait", id, "--timeout", 0).status == 124
+    run_trial(worker, "SUCCEEDED", loss=2.0)
+    run_trial(worker, "FAILED", detail=TRACEBACK)
+    run_trial(worker, "SUCCEEDED", loss=0.5)
+
+    waited = quadriga("wait", id[:8], "--json")
+    ended, best = waited.json(), waited.json()["best"]
+    assert (waited.status, ended["id"], ended["state"]) == (0, id, "SUCCEEDED")
+    assert [job["trial"]["number"] for job in ended["trials"]] == [3, 1, 2]
+    widths = [job["parameters"]["args.width"] for job in ended["trials"]]
+    assert widths == [job["spec"]["args"]["width"] for job in ended["trials"]]
+    assert sorted(widths) == [8, 16, 32]
+    assert best == ended["trials"][0] == quadriga("status", best["id"], "--json").json()
+    assert quadriga("watch", id, "--json").json() == ended
+    for command in ("status", "watch"):
+        text = quadriga(command, id).stdout
+        assert "Trial 2 failed: ValueError: no \\x1b[2J\n" in text
+        assert (
+            f"Best: trial 3, job {best['id']}, with loss 0.5\n  args.width  {widths[0]}\n" in text
+        )
+        assert "/checkpoints/10" in text
+
+    for command in (["logs"], ["metrics"], ["fork"], ["explain", "--step", 1]):
+        refused = quadriga(*command, id)
+        assert refused.status == 2
+        assert f"best trial is job {best['id']}" in refused.stderr
+    assert "a sweep's best trial" in quadriga("export", id, "folder").stderr
+    assert id in quadriga("list").stdout
+    assert best["id"] not in quadriga("list").stdout
+    assert best["id"] in quadriga("list", "--trials").stdout
+    assert quadriga("list", "--sweeps", "--limit", 1, "--json").json()[0]["id"] == id
+
+    assert len(quadriga("delete", id, "--json").json()["trials"]) == 3
+    assert quadriga("status", id).status == quadriga("status", best["id"]).status == 2
+
+
+def test_a_sweep_is_cancelled_and_resumed_as_it_was(quadriga, job_file):
+    id = quadriga("submit", job_file, "--set", "sweep.parameters.seed=[1, 2]").stdout.strip()
+    assert quadriga("cancel", id, "--json").json()["state"] == "CANCELLED"
+    assert quadriga("wait", id).status == 1
+    assert "continues as it was" in quadriga("resume", id, "--steps", 20).stderr
+    assert quadriga("resume", id, "--json").json()["state"] in ("QUEUED", "RUNNING")
+    quadriga("cancel", id)

@@ -97,7 +97,8 @@ def fork(
             "--workers, --cpu-devices, --history and --checkpoints need a --home with no live run."
         )
     with target.connect() as client:
-        job = client.send_fork(id, prepare(client.job(id).status()), step, request_id)
+        parent = client.find_job(id).status()
+        job = client.send_fork(parent.id, prepare(parent), step, request_id)
         status = job.status()
         note(forked_line(status))
         if not as_json:
@@ -118,7 +119,7 @@ def _start_here(
     trust: bool,
 ) -> Job:
     local.connect()
-    parent = local.client.job(id).status()
+    parent = local.client.find_job(id).status()
     if not trust and not local.client.is_own(parent):
         ask_to_run_here(parent)
     asked = prepare(_as_asked(parent))

@@ -1,7 +1,8 @@
-"""The commands that submit jobs, look at them and stop them."""
+"""The commands that submit jobs and sweeps, look at them and stop them."""
 
 import contextlib
 import itertools
+import posixpath
 import shlex
 import shutil
 import time
@@ -11,12 +12,13 @@ from typing import Annotated
 
 import typer
 
-from quadriga.cli.connection import Cluster, ClusterOrHome
-from quadriga.cli.options import AsJson, JobFile, JobId, Overrides
-from quadriga.cli.terminal import job_text
-from quadriga.cli.terminal.continuing import as_options, note_how_to_fork
+from quadriga.cli.connection import Cluster, ClusterOrHome, ServiceClient
+from quadriga.cli.options import AsJson, JobFile, JobId, JobOrSweepId, Overrides
+from quadriga.cli.terminal import job_text, sweep_text
+from quadriga.cli.terminal.continuing import as_options, command, note_how_to_fork
 from quadriga.cli.terminal.job_list import job_table
 from quadriga.cli.terminal.output import (
+    EXIT_JOB_UNFINISHED,
     exit_unless_succeeded,
     note,
     show,
@@ -25,13 +27,15 @@ from quadriga.cli.terminal.output import (
     table,
 )
 from quadriga.cli.terminal.watch import note_page, watch_job
-from quadriga.client import Client, CoordinatorError, JobStatus
+from quadriga.cli.terminal.watch_sweep import note_how_to_go_on, watch_sweep
+from quadriga.client import Client, CoordinatorError, Job, JobStatus, Sweep, SweepStatus
 from quadriga.wire import metric_names
 from quadriga.wire.errors import InputError
 
 EXIT_TIMED_OUT = 124
 _CANCEL_WAIT_SECONDS = 10.0
 _TABLE_ROWS = 20
+_INTERRUPTED = "Its run was interrupted. The same `quadriga run`, or `resume`, continues it."
 
 Timeout = Annotated[
     float | None,
@@ -49,7 +53,7 @@ def submit(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a job, and print its id."""
+    """Queue a job or a sweep, and print its id."""
     with target.connect() as client:
         job = client.submit(job_file, overrides=overrides or (), request_id=request_id)
         if as_json:
@@ -59,30 +63,48 @@ def submit(
             note_page(job)
 
 
-def status(target: ClusterOrHome, id: JobId, as_json: AsJson = False) -> None:
-    """Show where a job stands, its attempts and its error."""
+def status(target: ClusterOrHome, id: JobOrSweepId, as_json: AsJson = False) -> None:
+    """Show where a job stands, its attempts and its error, or a sweep's ranking."""
     with target.connect() as client:
-        job = client.job(id).status()
-        if not client.has_workers:
-            job = job_text.as_killed(job)
-        show_result(job, as_json, job_text.describe)
+        found = client.find(id)
+        latest = found.status()
+        if isinstance(latest, SweepStatus):
+            show_result(latest, as_json, sweep_text.describe)
+        else:
+            latest = latest if client.has_workers else job_text.as_killed(latest)
+            show_result(latest, as_json, job_text.describe)
         if client.has_workers and not as_json:  # Without workers, its page ends with this command.
-            note_page(client.job(id))
+            note_page(found)
     if not as_json:
-        note_how_to_fork(job, as_options({"--home": target.home}) + target.options())
-    if not client.has_workers and not job.has_ended:
-        note("Its run was interrupted. The same `quadriga run`, or `resume`, continues it.")
+        _note_next_steps(target, latest)
+    if not client.has_workers and not latest.has_ended:
+        note(_INTERRUPTED)
 
 
-def wait(target: Cluster, id: JobId, timeout: Timeout = None, as_json: AsJson = False) -> None:
-    """Wait quietly for a job to end, and show how it did."""
+def wait(
+    target: ClusterOrHome, id: JobOrSweepId, timeout: Timeout = None, as_json: AsJson = False
+) -> None:
+    """Wait quietly for a job or a sweep to end, and show how it did."""
     with target.connect() as client, _exit_on_timeout():
+        found = _find_to_follow(client, id)
+        if isinstance(found, Sweep):
+            _finish(target, found.wait(timeout), as_json)
+            return
         reason = None
-        for job in client.job(id).watch(timeout):
+        for job in found.watch(timeout):
             if job.wait_reason != reason and _waits_for_repair(client, job):
                 note(f"Queued: {job.wait_reason}")
             reason = job.wait_reason
         _finish(target, job, as_json)
+
+
+def _find_to_follow(client: ServiceClient, id: str) -> Job | Sweep:
+    """Exits where no run is live, since waiting would have no end."""
+    found = client.find(id)
+    if not client.has_workers and not found.status().has_ended:
+        note(_INTERRUPTED)
+        raise typer.Exit(EXIT_JOB_UNFINISHED)
+    return found
 
 
 def _waits_for_repair(client: Client, job: JobStatus) -> bool:
@@ -95,16 +117,20 @@ def _waits_for_repair(client: Client, job: JobStatus) -> bool:
     return False
 
 
-def watch(target: Cluster, id: JobId, timeout: Timeout = None, as_json: AsJson = False) -> None:
-    """Show a job's progress until it ends. With --json, print the job whenever it changes."""
+def watch(
+    target: ClusterOrHome, id: JobOrSweepId, timeout: Timeout = None, as_json: AsJson = False
+) -> None:
+    """Show a job's progress or a sweep's ranking until it ends. With --json, print each change."""
     with target.connect() as client, _exit_on_timeout():
-        job = client.job(id)
+        found = _find_to_follow(client, id)
         if as_json:
-            for update in job.watch(timeout):
+            for update in found.watch(timeout):
                 show_json(update)
             exit_unless_succeeded(update)
+        elif isinstance(found, Sweep):
+            _finish(target, watch_sweep(found, timeout=timeout), as_json)
         else:
-            _finish(target, watch_job(job, timeout=timeout), as_json)
+            _finish(target, watch_job(found, timeout=timeout), as_json)
 
 
 def logs(
@@ -115,7 +141,7 @@ def logs(
 ) -> None:
     """Print what a job's trainers printed."""
     with target.connect() as client:
-        for line in client.job(id).logs(follow and client.has_workers):
+        for line in client.find_job(id).logs(follow and client.has_workers):
             show_result(line, as_json, job_text.log_text)
 
 
@@ -135,7 +161,7 @@ def metrics(
 ) -> None:
     """Print a job's history: a short table, or with --json every metric of every step."""
     with target.connect() as client:
-        job = client.job(id)
+        job = client.find_job(id)
         if as_json:
             for row in job.iter_metrics(max_points=points or 0):
                 show_json(row)
@@ -143,39 +169,47 @@ def metrics(
             show(_history_table(job.metrics(max_points=points or _TABLE_ROWS)))
 
 
-def cancel(target: Cluster, id: JobId, as_json: AsJson = False) -> None:
-    """Make a job save and stop. `resume` continues it."""
+def cancel(target: ClusterOrHome, id: JobOrSweepId, as_json: AsJson = False) -> None:
+    """Make a job, or all trials of a sweep, save and stop. `resume` continues it."""
     with target.connect() as client:
-        job = client.job(id)
-        job.cancel()
+        found = client.find(id)
+        latest = found.cancel()
         try:
-            # Waits for the job to stop, so that a `resume` can follow at once.
-            latest = job.wait(_CANCEL_WAIT_SECONDS)
+            # Waits for it to stop, so that a `resume` can follow at once.
+            if client.has_workers:
+                latest = found.wait(_CANCEL_WAIT_SECONDS)
         except TimeoutError:
-            latest = job.status()
-            note(f"It is still saving. `quadriga wait {id}` returns once it has stopped.")
-    show_result(latest, as_json, job_text.summarize)
+            latest = found.status()
+            waiting = command("wait", found.id, *_place(target))
+            note(f"It is still saving. `{waiting}` returns once it has stopped.")
+    show_result(latest, as_json, _summary)
 
 
 def delete(
     target: ClusterOrHome,
-    id: JobId,
+    id: JobOrSweepId,
     checkpoints: Annotated[
         bool, typer.Option("--checkpoints", help="Delete its checkpoints too.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Remove a job that has ended, with its log and history. Its checkpoints stay unless asked."""
+    """Remove an ended job or sweep, with its log and history. Its checkpoints stay unless asked."""
     with target.connect() as client:
-        job = client.delete(id, checkpoints=checkpoints)
-    if as_json:
-        show_json(job)
-    elif checkpoints:
-        show(f"Deleted job {id} and its checkpoints.")
-    elif job.checkpoint:
-        show(f"Deleted job {id}. Its checkpoints stay in {job.checkpoint_location}.")
+        gone = client.find(id).delete(checkpoints=checkpoints)
+    if isinstance(gone, SweepStatus):
+        what = f"sweep {gone.id} with {job_text.count(len(gone.trials), 'trial')}"
+        saved = (job.checkpoint_location for job in gone.trials if job.checkpoint)
+        location = posixpath.dirname(next(saved, ""))
     else:
-        show(f"Deleted job {id}.")
+        what, location = f"job {gone.id}", gone.checkpoint_location if gone.checkpoint else ""
+    if as_json:
+        show_json(gone)
+    elif checkpoints:
+        show(f"Deleted {what} and its checkpoints.")
+    elif location:
+        show(f"Deleted {what}. Its checkpoints stay in {location}.")
+    else:
+        show(f"Deleted {what}.")
 
 
 def profile(
@@ -198,7 +232,7 @@ def profile(
             raise InputError(
                 f"No run is live in {target.home}. Only a running job can be profiled."
             )
-        path = client.job(id).profile(steps)
+        path = client.find_job(id).profile(steps)
     if output:
         path = _copy_trace(path, output)
     if as_json:
@@ -218,19 +252,49 @@ def list_jobs(
     limit: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=2**31, help="Only the newest N.")
     ] = None,
+    only_sweeps: Annotated[bool, typer.Option("--sweeps", help="Only sweeps.")] = False,
+    with_trials: Annotated[
+        bool, typer.Option("--trials", help="List the sweeps' trials too, as --json does.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List jobs, newest first, with the settings that tell those of one name apart."""
+    """List sweeps and jobs, newest first, with the settings that tell those of one name apart."""
     with target.connect() as client:
-        jobs = list(itertools.islice(client.iter_jobs(states or ()), limit))
-    width = shutil.get_terminal_size().columns
-    show_result(jobs, as_json, lambda found: job_table(found, width, time.time()))
+        found = () if only_sweeps else client.iter_jobs(states or ())
+        shown = (job for job in found if with_trials or as_json or not job.trial)
+        jobs = list(itertools.islice(shown, limit))
+        listed = client.iter_sweeps(states or ()) if only_sweeps or not as_json else ()
+        sweeps = list(itertools.islice(listed, limit))
+    if as_json:
+        show_json(sweeps if only_sweeps else jobs)
+        return
+    tables = [sweep_text.sweep_table(sweeps, time.time())] if sweeps or only_sweeps else []
+    if jobs or not tables:
+        tables.append(job_table(jobs, shutil.get_terminal_size().columns, time.time()))
+    show("\n\n".join(tables))
 
 
-def _finish(target: Cluster, job: JobStatus, as_json: bool) -> None:
-    show_result(job, as_json, job_text.summarize)
-    note_how_to_fork(job, target.options())
-    exit_unless_succeeded(job)
+def _finish(target: ClusterOrHome, ended: JobStatus | SweepStatus, as_json: bool) -> None:
+    show_result(ended, as_json, _summary)
+    _note_next_steps(target, ended)
+    exit_unless_succeeded(ended)
+
+
+def _summary(latest: JobStatus | SweepStatus) -> str:
+    if isinstance(latest, SweepStatus):
+        return sweep_text.summarize(latest)
+    return job_text.summarize(latest)
+
+
+def _note_next_steps(target: ClusterOrHome, latest: JobStatus | SweepStatus) -> None:
+    if isinstance(latest, SweepStatus):
+        note_how_to_go_on(latest, _place(target))
+    else:
+        note_how_to_fork(latest, _place(target))
+
+
+def _place(target: ClusterOrHome) -> list[str]:
+    return as_options({"--home": target.home}) + target.options()
 
 
 @contextlib.contextmanager

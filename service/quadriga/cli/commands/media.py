@@ -29,7 +29,7 @@ def media(
         raise InputError(f"--output {output} is not an empty folder. Name a new one.")
     path = None
     with target.connect() as client:
-        for item in client.job(id).iter_media(name=name, step=step):
+        for item in client.find_job(id).iter_media(name=name, step=step):
             try:
                 path = item.save(output)
             except OSError as error:

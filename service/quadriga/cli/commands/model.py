@@ -15,11 +15,11 @@ import typer
 from quadriga.cli.children import PYTHON_MODULE, Child, ChildDiedError
 from quadriga.cli.connection import ClusterOrHome
 from quadriga.cli.options import AsJson, JobFile, JobId, Overrides
-from quadriga.cli.terminal import model_text
+from quadriga.cli.terminal import model_text, sweep_text
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
-from quadriga.cli.terminal.output import EXIT_BAD_INPUT, note, show_result
-from quadriga.wire.errors import InputError
-from quadriga.wire.jobs.spec import spec_to_dict
+from quadriga.cli.terminal.output import EXIT_BAD_INPUT, note, show, show_result
+from quadriga.wire.errors import InputError, suggest
+from quadriga.wire.jobs.spec import JOB_ID, JobSpec, spec_to_dict
 from quadriga.wire.security.credentials import CREDENTIAL_VARIABLES
 
 LanguageModel = Annotated[
@@ -65,12 +65,42 @@ def check(
     """Trace a job without training it: its parameters, memory, metrics and mistakes."""
     # Imported here so that the other commands do not pay for YAML and tar.
     from quadriga.client.submission import prepare
+    from quadriga.wire.jobs.trial_specs import probes, trial_spec
 
     spec = prepare(job_file, overrides=overrides or ()).spec
-    request: dict[str, Any] = {"job": spec_to_dict(spec), "eager": eager, "compiles": compiles}
+    parameters = probes(spec.sweep)[0] if spec.sweep else {}
+    job = trial_spec(spec, parameters) if spec.sweep else spec
+    request: dict[str, Any] = {"job": spec_to_dict(job), "eager": eager, "compiles": compiles}
     request["device_bytes"] = device_memory and round(device_memory * 1e9)
-    report = _run("quadriga.train.tools.check", request, job_file.parent, spec.env, as_json)
+    report = _run("quadriga.train.tools.check", request, job_file.parent, job.env, as_json)
+    if spec.sweep:
+        report["sweep"] = _sweep_report(spec, parameters, report)
     show_result(report, as_json, model_text.eager_report if eager else model_text.check_report)
+    if spec.sweep and not as_json:
+        show(f"\n{sweep_text.check_text(report['sweep'])}")
+
+
+def _sweep_report(
+    spec: JobSpec, checked: Mapping[str, Any], trial: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Raises InputError if the report on a `trial` shows that nothing could rank them."""
+    sweep, metrics = spec.sweep, trial.get("metrics")
+    assert sweep
+    # An on_eval that was not tried may yet report the metric.
+    is_known = metrics and not any("on_eval was not tried" in w for w in trial["warnings"])
+    if metrics and is_known and sweep.metric not in metrics:
+        raise InputError(
+            f"sweep.metric is {sweep.metric!r}, which the job does not report. "
+            f"{suggest(sweep.metric, metrics)}"
+        )
+    return {
+        "trials": sweep.total,
+        "method": sweep.method,
+        "metric": sweep.metric,
+        "mode": sweep.direction,
+        "stops_early": sweep.stop_early and bool(spec.eval_every),
+        "checked": checked,
+    }
 
 
 def explain(
@@ -84,7 +114,7 @@ def explain(
     from quadriga.wire.bundles.archive import unpack
 
     with target.connect() as client:
-        job = client.job(id).status()
+        job = client.find_job(id).status()
         if step > job.step:
             raise InputError(f"Job {job.id} has only reached step {job.step}.")
         if (origin := job.forked_from) and step <= origin.step:
@@ -93,7 +123,7 @@ def explain(
             )
         is_trusted = trust or client.is_own(job)
         bundle = client.bundle(job.bundle_digest) if job.bundle_digest else None
-        recorded = client.job(id).iter_metrics(after_step=step - 1)
+        recorded = client.job(job.id).iter_metrics(after_step=step - 1)
         recorded_loss = next(recorded, {}).get("loss")
     if not is_trusted:
         ask_to_run_here(job)
@@ -208,6 +238,11 @@ def _run_lm_tool(
     """Passes the command's parameters to the tool by name, and shows its result."""
     request = dict(invocation.params)
     as_json = request.pop("as_json")
+    if JOB_ID.fullmatch(id := request["checkpoint"]) and not Path(id).exists():
+        raise InputError(
+            f"{id} looks like an id, and this takes a checkpoint's path. `quadriga status {id}` "
+            "shows that of a job, or of a sweep's best trial."
+        )
     result = _run(module, request, Path(), {}, as_json)
     if as_json or to_text:
         show_result(result, as_json, to_text or str)

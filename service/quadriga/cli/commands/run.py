@@ -1,31 +1,31 @@
-"""The commands that train on this machine: `run`, and `resume` with --home."""
+"""The command that trains on this machine, and how it and its relatives end."""
 
 import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from quadriga.cli.connection import ClusterOrHome
+from quadriga.cli.commands.run_sweep import command_for_best, finish_sweep, resume_here
 from quadriga.cli.local.fork import start_fork, with_parents_secrets
-from quadriga.cli.local.history_file import check_writable, write_history
+from quadriga.cli.local.history_file import check_writable, write_history, write_sweep_history
 from quadriga.cli.local.home import Home, HomeLock
 from quadriga.cli.local.resources import as_first_asked, check_offered, fit, new_request_id
 from quadriga.cli.local.run import LocalRun
 from quadriga.cli.local.secured_run import SecuredRun
 from quadriga.cli.local.service import ANY_PORT
-from quadriga.cli.options import AsJson, HttpAddress, JobFile, JobId, Overrides
+from quadriga.cli.options import AsJson, HttpAddress, JobFile, Overrides
 from quadriga.cli.slurm.entry import default_home, leave_to_first_task, open_run, requeued_job
 from quadriga.cli.terminal import job_text
 from quadriga.cli.terminal.consent import Trust, ask_to_run_here
 from quadriga.cli.terminal.continuing import as_options, command, note_how_to_fork
-from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json, show_result
-from quadriga.client import Job, JobStatus
-from quadriga.wire.errors import InputError, listed, stopped_early_advice, without_frames
-from quadriga.wire.jobs.spec import JobSpec, parse_spec, spec_to_dict
+from quadriga.cli.terminal.output import exit_unless_succeeded, note, show, show_json
+from quadriga.client import Job, JobStatus, Sweep
+from quadriga.wire.errors import InputError, listed, without_frames
+from quadriga.wire.jobs.spec import JobSpec, parse_spec
 
 if TYPE_CHECKING:
     from quadriga.cli.local.run_choice import Choice
@@ -88,8 +88,9 @@ def run(
     trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a job on this machine or in a Slurm allocation. Run it again to continue."""
+    """Train a job or a sweep on this machine or in a Slurm allocation. Run it again to continue."""
     # Imported here so that the other commands do not pay for YAML and tar.
+    from quadriga.cli.local.sweep import start_sweep
     from quadriga.client.forking import prepare_fork
     from quadriga.client.submission import prepare
 
@@ -103,6 +104,11 @@ def run(
     outputs = [*run_home.contents, *(Path(path) for path in (history, checkpoints) if path)]
     submission = prepare(job_file, overrides=overrides or (), exclude=outputs)
     spec = submission.spec
+    if continues and spec.sweep:
+        raise InputError(
+            "--continue forks one job, and this is a sweep. Without it, the same command continues "
+            "an interrupted sweep. To go on from a trial, use `quadriga fork`."
+        )
     with _naming_in_errors(job_file):
         check_offered(spec, os.environ)
     check_writable(history)
@@ -113,6 +119,16 @@ def run(
     options += as_options({"--cpu-devices": cpu_devices, "--checkpoints": checkpoints})
     with run_home.lock() as lock:
         held = _held(run_home, lock)
+        if spec.sweep:
+            with open_run(run_home, held, http, checkpoints) as local:
+                local.start_workers(workers, cpu_devices, spec)
+                local.connect()
+                local.wait_for_workers()
+                sweep = start_sweep(local, job_file, submission, start_over=start_over)
+                ended = local.run_sweep_to_end(sweep, history)
+            run_best = command_for_best(ended, spec, job_file, options)
+            finish_sweep(ended, run_home, as_json, run_best, is_repeatable=not start_over)
+            return
         with open_run(run_home, held, http, checkpoints) as local:
             parent = _job_to_continue(local, trust) if continues else None
             local.start_workers(
@@ -153,7 +169,16 @@ def continued_after_requeue(
         return False
     with home.lock() as lock, open_run(home, _held(home, lock), http, checkpoints) as local:
         local.connect()
-        status = local.client.job(id).status()
+        if isinstance(found := local.client.find(id), Sweep):
+            if (ended := found.status()).state == "SUCCEEDED":
+                note(f"Sweep {id} had succeeded before Slurm started this script again.")
+                write_sweep_history(local.client, found, history)
+            else:
+                resume_here(local, found, workers, cpu_devices, trust=True)
+                ended = local.run_sweep_to_end(found, history)
+            finish_sweep(ended, home, as_json)
+            return True
+        status = found.status()
         if status.state == "SUCCEEDED":
             note(f"Job {id} had succeeded before Slurm started this script again.")
             write_history(local.client.job(id), history)
@@ -182,6 +207,11 @@ def _job_to_continue(local: LocalRun, trust: bool) -> JobStatus | None:
     local.connect()
     if not (newest := next(local.client.iter_jobs(), None)):
         note(f"{local.home.path} has no job to continue, so this one starts from the beginning.")
+    elif newest.trial:
+        raise InputError(
+            f"The newest job in {local.home.path} is a trial of a sweep. Choose one from "
+            f"`{local.home.command('status', newest.trial.sweep_id)}`, and use `quadriga fork`."
+        )
     elif not trust and not local.client.is_own(newest):
         ask_to_run_here(newest)
     return newest
@@ -281,96 +311,6 @@ def _check_database_is_there(home: Home) -> None:
             f"{home.path} has checkpoints, but its quadriga.db is missing. Put that back, or add "
             "--start-over."
         )
-
-
-def resume(
-    target: ClusterOrHome,
-    id: JobId,
-    steps: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=2**31 - 1, help="A new total of steps.")
-    ] = None,
-    epochs: Annotated[
-        float | None, typer.Option(metavar="N", help="A new total of epochs, in place of steps.")
-    ] = None,
-    devices: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, max=2**31 - 1, help="Continue on this many devices."),
-    ] = None,
-    allow_changed_data: Annotated[
-        bool, typer.Option("--allow-changed-data", help="Even if the training data has changed.")
-    ] = False,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Change parallelism, precision, microbatch_size or deterministic. Repeatable.",
-        ),
-    ] = None,
-    workers: WorkerCount = None,
-    cpu_devices: CpuDevices = None,
-    history: HistoryFile = None,
-    trust: Trust = False,
-    as_json: AsJson = False,
-) -> None:
-    """Continue a job from its newest checkpoint. With --home, train it here as `run` does."""
-    overrides = overrides or []
-    changes: dict[str, Any] = {"allow_changed_data": allow_changed_data, "overrides": overrides}
-    changes["epochs"] = epochs
-    if home := target.open_home():
-        if continued_after_requeue(home, workers, cpu_devices, history, as_json):
-            return
-        with home.lock() as lock:
-            if not isinstance(lock, str):
-                check_writable(history)
-                with open_run(home, lock) as local:
-                    # The workers offer the job's secrets, so they start only once it is known.
-                    local.connect()
-                    earlier = local.client.job(id).status()
-                    if not trust and not local.client.is_own(earlier):
-                        ask_to_run_here(earlier)
-                    spec = _spec_to_resume(earlier, steps, epochs, devices, overrides)
-                    local.start_workers(workers, cpu_devices, spec)
-                    local.wait_for_workers()
-                    resources = fit(spec, local.devices)
-                    local.prepare_for_job(earlier)
-                    job = local.resume(id, resources, steps, **changes)
-                    status = local.run_to_end(job, history)
-                options = {"--home": home.path, "--workers": workers, "--cpu-devices": cpu_devices}
-                finish(status, home, as_json, lambda: note_how_to_fork(status, as_options(options)))
-                return
-    if workers or cpu_devices or history:
-        raise InputError("--workers, --cpu-devices and --history need a --home with no live run.")
-    with target.connect() as client:
-        status = client.job(id).resume(steps, resources={"devices": devices}, **changes)
-    if home:
-        note("A run is live in that home. The job joins its queue, and stops when that run ends.")
-    show_result(status, as_json, lambda job: job.id)
-
-
-def _spec_to_resume(
-    job: JobStatus,
-    steps: int | None,
-    epochs: float | None,
-    devices: int | None,
-    overrides: list[str],
-) -> JobSpec:
-    from quadriga.wire.jobs.job_file import step_settings  # Late, since it loads YAML.
-
-    if job.stopped_early:
-        raise InputError(stopped_early_advice(job.id))
-    if job.state == "SUCCEEDED" and epochs is None and (steps or 0) <= (job.steps or 0):
-        option = "--epochs" if "epochs" in job.spec and not steps else "--steps"
-        raise InputError(f"Job {job.id} has done its {job.steps} steps. Give more with {option}.")
-    spec = as_first_asked(job, parse_spec(job.spec))
-    spec = dataclasses.replace(spec, **vars(step_settings(spec_to_dict(spec), overrides)))
-    if devices:
-        resources = dataclasses.replace(
-            spec.resources, devices=devices, min_devices=None, max_devices=None
-        )
-        spec = dataclasses.replace(spec, resources=resources)
-    check_offered(spec, os.environ)
-    return spec
 
 
 def finish(

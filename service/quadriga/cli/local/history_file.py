@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from quadriga.cli.terminal.output import to_json
-from quadriga.client import CoordinatorError, Job
+from quadriga.client import Client, CoordinatorError, Job, Sweep
 from quadriga.wire.errors import InputError
 
 
@@ -24,6 +24,19 @@ def write_history(job: Job, history: Path | None) -> None:
     if history:
         with _explaining_write_errors(history):
             write_atomically(history, (f"{to_json(row)}\n" for row in job.iter_metrics()))
+
+
+def write_sweep_history(client: Client, sweep: Sweep, history: Path | None) -> None:
+    """Writes one trial after the other. Each line says which `trial` and `job` it is of."""
+    if history:
+        trials = sorted((job.trial.number, job.id) for job in sweep.status().trials if job.trial)
+        rows = (
+            {"trial": number, "job": id} | row
+            for number, id in trials
+            for row in client.job(id).iter_metrics()
+        )
+        with _explaining_write_errors(history):
+            write_atomically(history, (f"{to_json(row)}\n" for row in rows))
 
 
 def write_atomically(path: Path, lines: Iterable[str]) -> None:

@@ -41,7 +41,7 @@ def fit(spec: JobSpec, devices: LocalDevices) -> ResourceSpec:
             f"{devices.platform}. Add {fix} to run it here."
         )
     if not wanted.is_sized:
-        most = most_devices_that_divide(spec, 1 if _takes_one(spec, devices) else max(counts))
+        most = most_devices_that_divide(spec, 1 if takes_one(spec, devices) else max(counts))
         while most not in counts:
             most = most_devices_that_divide(spec, most - 1)
         return dataclasses.replace(wanted, devices=most)
@@ -78,7 +78,7 @@ def is_from_run(job: JobStatus) -> bool:
     return job.request_id.startswith((f"{_FITTED}-", f"{_SIZED}-"))
 
 
-def _takes_one(spec: JobSpec, devices: LocalDevices) -> bool:
+def takes_one(spec: JobSpec, devices: LocalDevices) -> bool:
     """Each CPU device holds a copy of the state, and a large model's products use all cores."""
     has_base = bool(spec.args.get("pretrained") or spec.args.get("adapter"))
     is_fine_tune = spec.task in BUILT_IN_TASKS and has_base

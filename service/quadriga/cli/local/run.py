@@ -1,28 +1,41 @@
-"""Runs one job on a local coordinator and workers, up to its end or a Ctrl-C."""
+"""Runs one job or sweep on a local coordinator and workers, up to its end or a Ctrl-C."""
 
 import contextlib
 import dataclasses
+import functools
 import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import typer
 
 from quadriga.cli.children import ChildDiedError
-from quadriga.cli.local.history_file import write_history
+from quadriga.cli.local.history_file import write_history, write_sweep_history
 from quadriga.cli.local.home import Home, HomeLock
 from quadriga.cli.local.service import ANY_PORT, LocalService, Service
 from quadriga.cli.terminal.job_text import as_killed, count
 from quadriga.cli.terminal.output import EXIT_JOB_UNFINISHED, note
 from quadriga.cli.terminal.watch import note_page, watch_job
-from quadriga.client import Client, CoordinatorError, Job, JobStatus, WorkerStatus
+from quadriga.cli.terminal.watch_sweep import watch_sweep
+from quadriga.client import (
+    Client,
+    CoordinatorError,
+    Job,
+    JobStatus,
+    Sweep,
+    SweepStatus,
+    SweepSummary,
+    WorkerStatus,
+)
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec, ResourceSpec, parse_spec
 
 _POLL_SECONDS = 0.05
 _HEALTH_SECONDS = 1.0
+
+Status = TypeVar("Status", JobStatus, SweepStatus)
 
 
 class _KilledError(Exception):
@@ -63,22 +76,31 @@ class LocalRun(contextlib.ExitStack):
     def wait_for_workers(self) -> None:
         self.devices = self._service.wait_for_workers(self._exit_if_interrupted)
 
-    def prepare_for_job(self, continued: JobStatus | None) -> None:
+    def prepare_for_job(self, continued: JobStatus | SweepSummary | None) -> None:
         """Cancels what earlier runs left unfinished, and returns once the workers take jobs."""
         devices = self.devices
         each = count(devices.per_worker, f"{devices.platform} device")
         up_to = "up to " * (devices.total < devices.workers * devices.per_worker)
         note(f"Started {count(devices.workers, 'worker')} with {up_to}{each}.{self._metrics}")
+
+        def note_cancelled(kind: str, left: JobStatus | SweepSummary) -> None:
+            if not continued or left.id != continued.id:
+                note(
+                    f"Cancelled the unfinished {kind} {left.id} ({left.name}). To continue it "
+                    f"later: {self.home.command('resume', left.id)}"
+                )
+
+        # Sweeps first, or they would replace their cancelled trials.
+        for sweep in self.client.sweeps(["QUEUED", "RUNNING"]):
+            self.client.sweep(sweep.id).cancel()
+            note_cancelled("sweep", sweep)
         for job in self.client.jobs(["QUEUED", "RUNNING"]):
             self.client.job(job.id).cancel()
-            if not continued or job.id != continued.id:
-                note(
-                    f"Cancelled the unfinished job {job.id} ({job.name}). To continue it later: "
-                    f"{self.home.command('resume', job.id)}"
-                )
+            if not job.trial:
+                note_cancelled("job", job)
             if job.state == "RUNNING" and len(job.attempts[-1].workers) > devices.workers:
                 note("Waiting until the coordinator gives up on the earlier run's other workers.")
-        self._wait_until(lambda: len(self._joined_workers()) >= devices.workers)
+        self.wait_until(lambda: len(self._joined_workers()) >= devices.workers)
         self._check_worker_health()
         for worker in self._joined_workers():
             if worker.state != "READY":  # Quarantined or drained in an earlier run.
@@ -94,7 +116,7 @@ class LocalRun(contextlib.ExitStack):
     ) -> Job:
         """Resumes a job once it has ended. `changes` are further arguments of `Job.resume`."""
         job = self.client.job(id)
-        self._wait_until(lambda: job.status().has_ended)
+        self.wait_until(lambda: job.status().has_ended)
         status = job.status()
         if status.state == "SUCCEEDED" and steps is None and changes.get("epochs") is None:
             return job  # The earlier run finished the job but did not live to see it.
@@ -116,16 +138,26 @@ class LocalRun(contextlib.ExitStack):
 
     def run_to_end(self, job: Job, history: Path | None) -> JobStatus:
         """Follows the job to its end, and writes its history however it ends."""
-        note_page(job)
+        return self._run(job, lambda: self._follow(job), lambda: write_history(job, history))
+
+    def run_sweep_to_end(self, sweep: Sweep, history: Path | None) -> SweepStatus:
+        write = functools.partial(write_sweep_history, self.client, sweep, history)
+        return self._run(sweep, lambda: self._follow_sweep(sweep), write)
+
+    def _run(
+        self, followed: Job | Sweep, follow: Callable[[], Status], write: Callable[[], None]
+    ) -> Status:
+        note_page(followed)
         try:
-            status = self._follow(job)
+            status = follow()
         except ChildDiedError:
             with contextlib.suppress(CoordinatorError):
-                write_history(job, history)
-            note(f"To continue the job: {self.home.command('resume', job.id)}")
+                write()
+            kind = "job" if isinstance(followed, Job) else "sweep"
+            note(f"To continue the {kind}: {self.home.command('resume', followed.id)}")
             raise
         self._seen_log_sequence = 0
-        write_history(job, history)
+        write()
         if self._interrupts < 2 and self.client.jobs(["RUNNING"]):
             self._service.stop_workers(give_up=lambda: self._interrupts > 1)
         return status
@@ -134,45 +166,69 @@ class LocalRun(contextlib.ExitStack):
         return LocalService(self.home, http, checkpoints)
 
     def _follow(self, job: Job) -> JobStatus:
-        is_stopping, checked_at, known = False, time.monotonic(), job.status()
+        known = job.status()
 
         def check(status: JobStatus) -> None:
+            nonlocal known
+            known = status
             if status.state == "QUEUED" and not self._interrupts:
                 self._check_worker_health()
 
-        def tick() -> None:
-            nonlocal is_stopping, checked_at, known
-            self._service.check()
-            if not self._interrupts and time.monotonic() - checked_at >= _HEALTH_SECONDS:
-                checked_at, known = time.monotonic(), job.status()
-                check(known)
-            if self._interrupts and not is_stopping:
-                job.cancel()
-                # Wrappers such as timeout(1) deliver one signal twice.
-                is_stopping, self._interrupts = True, 1
-                note("Saving and stopping. Ctrl-C again stops at once, without saving.")
-            if self._interrupts > 1:
-                raise _KilledError
-
+        tick = self._ticker(job, lambda: check(job.status()))
         try:
             return watch_job(job, logs_after=self._seen_log_sequence, tick=tick, check=check)
         except _KilledError:
             self._service.end_workers()
             return as_killed(job.status())
         except CoordinatorError:
-            self._service.check()  # A dead coordinator is the better explanation.
-            self._stop_without_coordinator(known)
+            self._stop_without_coordinator()
+            note(
+                f"Steps from {(known.checkpoint_step or 0) + 1} on are lost, unless they could "
+                f"still be saved in {known.checkpoint_location}.\n"
+                f"To continue the job: {self.home.command('resume', known.id)}"
+            )
             raise
 
-    def _stop_without_coordinator(self, known: JobStatus) -> None:
+    def _follow_sweep(self, sweep: Sweep) -> SweepStatus:
+        def check() -> None:
+            if not sweep.summary().counts.get("running"):
+                self._check_worker_health()
+
+        try:
+            return watch_sweep(sweep, tick=self._ticker(sweep, check))
+        except _KilledError:
+            self._service.end_workers()
+            return sweep.status()
+        except CoordinatorError:
+            self._stop_without_coordinator()
+            note(f"To continue the sweep: {self.home.command('resume', sweep.id)}")
+            raise
+
+    def _ticker(self, followed: Job | Sweep, check: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that acts on Ctrl-C or a dead process, and now and then checks."""
+        is_stopping, checked_at = False, time.monotonic()
+
+        def tick() -> None:
+            nonlocal is_stopping, checked_at
+            self._service.check()
+            if not self._interrupts and time.monotonic() - checked_at >= _HEALTH_SECONDS:
+                checked_at = time.monotonic()
+                check()
+            if self._interrupts and not is_stopping:
+                followed.cancel()
+                # Wrappers such as timeout(1) deliver one signal twice.
+                is_stopping, self._interrupts = True, 1
+                note("Saving and stopping. Ctrl-C again stops at once, without saving.")
+            if self._interrupts > 1:
+                raise _KilledError
+
+        return tick
+
+    def _stop_without_coordinator(self) -> None:
         """Lets the trainers save although the coordinator has failed, as on a full database."""
+        self._service.check()  # A dead coordinator is the better explanation.
         note("The coordinator cannot go on. Saving and stopping.")
         self._service.stop_workers(give_up=lambda: self._interrupts > 1)
-        note(
-            f"Steps from {(known.checkpoint_step or 0) + 1} on are lost, unless they could still "
-            f"be saved in {known.checkpoint_location}.\n"
-            f"To continue the job: {self.home.command('resume', known.id)}"
-        )
 
     def _check_worker_health(self) -> None:
         """Raises InputError for an unhealthy worker, since no other will come to replace it."""
@@ -193,7 +249,7 @@ class LocalRun(contextlib.ExitStack):
             note("Stopped before training began.")
             raise typer.Exit(EXIT_JOB_UNFINISHED)
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
+    def wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._exit_if_interrupted()
             self._service.check()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -56,10 +55,11 @@ def choose(
         if job.bundle_digest in (None, submission.bundle_digest):
             return Choice(job, settings)
         try:
-            choice = _compare_files(job, files_of(job.bundle_digest), files)
+            old = files_of(job.bundle_digest)
         except NotFoundError:
-            choice = Choice(job, ["its files have expired"])
-        return dataclasses.replace(choice, differences=settings + choice.differences)
+            return Choice(job, [*settings, "its files have expired"])
+        differences, unread = compare_files(set(job.files_read), old, files)
+        return Choice(job, settings + differences, unread, [n for n in unread if n not in old])
 
     alike = [job for job in jobs if not any(_setting_differences(job, submission.spec))]
     same_name = [job for job in jobs if job.name == submission.spec.name]
@@ -97,11 +97,13 @@ def _setting_differences(job: JobStatus, spec: JobSpec) -> Iterator[str]:
     keys = [key for key in keys if asked.get(key) not in (first.get(key), now.get(key))]
     if {"steps", "epochs"} & {*keys} and spec.optimizer.schedule_steps == (spec.steps or None):
         keys = [key for key in keys if key != "optimizer.schedule_steps"]  # Its default is `steps`.
-    for key in keys:
-        if key.startswith("env."):  # Its value may be a password.
-            yield f"{key} has changed"
-        else:
-            yield f"{key} was {_shown(now.get(key))} and is {_shown(asked.get(key))}"
+    yield from (setting_change(key, now.get(key), asked.get(key)) for key in keys)
+
+
+def setting_change(key: str, was: str | None, now: str | None) -> str:
+    if key.removeprefix("sweep.parameters.").startswith("env."):  # Its value may be a password.
+        return f"{key} has changed"
+    return f"{key} was {_shown(was)} and is {_shown(now)}"
 
 
 def _settings(job: JobStatus, keys: Mapping[str, Any]) -> dict[str, str]:
@@ -115,12 +117,12 @@ def _shown(value: str | None) -> str:
     return value if len(value) <= _SHOWN_CHARACTERS else f"...{value[-_SHOWN_CHARACTERS:]}"
 
 
-def _compare_files(job: JobStatus, old: _Files, new: _Files) -> Choice:
+def compare_files(read: set[str], old: _Files, new: _Files) -> tuple[list[str], list[str]]:
+    """Describes the changes that matter to a task that has `read` these, and names the others."""
     changed = sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
-    seen = noticed(set(job.files_read), old, new, changed)
+    seen = noticed(read, old, new, changed)
     differences = [
         f"{name} {'is new' if name not in old else 'has changed' if name in new else 'is gone'}"
         for name in sorted(seen)
     ]
-    unread = [name for name in changed if name not in seen]
-    return Choice(job, differences, unread, [name for name in unread if name not in old])
+    return differences, [name for name in changed if name not in seen]

@@ -7,10 +7,11 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from quadriga.cli.local.home import Home, HomeLock
-from quadriga.cli.local.run import LocalRun
+from quadriga.cli.local.run import LocalRun, Status
 from quadriga.cli.slurm import controller, requeue
 from quadriga.cli.slurm.allocation import Allocation
 from quadriga.cli.slurm.file_systems import is_node_local
@@ -18,7 +19,7 @@ from quadriga.cli.slurm.node import WARNINGS
 from quadriga.cli.slurm.requeue import Next, Record
 from quadriga.cli.slurm.service import SlurmService
 from quadriga.cli.terminal.output import note
-from quadriga.client import CoordinatorError, Job, JobStatus
+from quadriga.client import CoordinatorError, Job, Sweep
 from quadriga.wire.errors import InputError
 
 # The limit can be changed at any time, and sites ask programs not to call the controller often.
@@ -63,10 +64,12 @@ class SlurmRun(LocalRun):
         super().connect()
         self._saved_at_start = self._saved_steps()
 
-    def run_to_end(self, job: Job, history: Path | None) -> JobStatus:
-        self._record = dataclasses.replace(self._record, job_id=job.id)
+    def _run(
+        self, followed: Job | Sweep, follow: Callable[[], Status], write: Callable[[], None]
+    ) -> Status:
+        self._record = dataclasses.replace(self._record, job_id=followed.id)
         self._record.write(self._record_file)
-        status = super().run_to_end(job, history)
+        status = super()._run(followed, follow, write)
         self._has_job_ended = status.state in ("SUCCEEDED", "FAILED")
         return status
 

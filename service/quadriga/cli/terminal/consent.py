@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from quadriga.cli.terminal.output import note
-from quadriga.client import JobStatus
+from quadriga.client import JobStatus, SweepSummary
 from quadriga.wire.errors import InputError
 
 Trust = Annotated[
@@ -15,14 +15,15 @@ Trust = Annotated[
 ]
 
 
-def ask_to_run_here(job: JobStatus) -> None:
+def ask_to_run_here(job: JobStatus | SweepSummary) -> None:
     """Returns if the user agrees at a terminal. Raises InputError."""
     origin = f"was submitted by {job.user}" if job.user else "may have been submitted by anyone"
-    if job.forked_from and job.forked_from.has_others_code:
+    if isinstance(job, JobStatus) and job.forked_from and job.forked_from.has_others_code:
         origin = "is a fork of another user's job"
     variables = ", ".join(sorted(job.spec.get("env", {})))
+    kind = "Job" if isinstance(job, JobStatus) else "Sweep"
     risk = (
-        f"Job {job.id} {origin}. This would run its code on this machine, as you"
+        f"{kind} {job.id} {origin}. This would run its code on this machine, as you"
         f"{f', with its own {variables}' if variables else ''}."
     )
     if not (sys.stdin and sys.stdin.isatty()):

@@ -49,7 +49,7 @@ def _variant(job: JobStatus) -> Variant:
 def _row(job: JobStatus, now: float) -> list[str]:
     name = main_metric(job.spec, job.metrics).name
     metric = f"{name} {job_text.number(job.metrics[name])}" if name in job.metrics else "-"
-    submitted = _short_time(job.create_time or now, now)
+    submitted = short_time(job.create_time or now, now)
     return [
         job.id,
         job.state,
@@ -61,7 +61,7 @@ def _row(job: JobStatus, now: float) -> list[str]:
     ]
 
 
-def _short_time(unix_seconds: float, now: float) -> str:
+def short_time(unix_seconds: float, now: float) -> str:
     """Gives the time for today, the day for this year, and else the date."""
     then, today = time.localtime(unix_seconds), time.localtime(now)
     if then.tm_year != today.tm_year:

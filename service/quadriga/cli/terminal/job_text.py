@@ -1,6 +1,7 @@
 """Formats a job's status, attempts and events as text."""
 
 import dataclasses
+import json
 import textwrap
 import time
 from collections.abc import Iterator, Mapping
@@ -158,7 +159,7 @@ def _result_rows(job: JobStatus) -> Iterator[tuple[str, str]]:
         "training": f"{training_text(job)}  {_metrics_text(aux)}".strip(),
         "at the start": _evaluation_text(job, initial=True),
         "evaluation": _evaluation_text(job),
-        "stopped early": job.stopped_early,
+        "stopped early": job.stopped_early or _stopped_by_sweep(job),
         "skipped": _skipped_text(job),
         "lost": lost_text(job),
         "checkpoint": job.checkpoint,
@@ -167,7 +168,14 @@ def _result_rows(job: JobStatus) -> Iterator[tuple[str, str]]:
     return ((label, text) for label, text in rows.items() if text)
 
 
+def _stopped_by_sweep(job: JobStatus) -> str | None:
+    return job.trial.reason if job.trial and job.trial.state == "STOPPED" else None
+
+
 def _setup_rows(job: JobStatus) -> Iterator[tuple[str, str]]:
+    if trial := job.trial:
+        values = " ".join(f"{key}={json.dumps(value)}" for key, value in trial.parameters.items())
+        yield "trial", f"{trial.number} of sweep {trial.sweep_id}, with {values}"
     if job.forked_from:
         yield "forked from", f"job {job.forked_from.id} at step {job.forked_from.step}"
     if job.init_from:

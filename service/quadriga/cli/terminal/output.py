@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import typer
 
-from quadriga.client import JobStatus
+from quadriga.client import JobStatus, SweepStatus
 from quadriga.wire.terminal_text import escape_controls
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
     return "\n".join(indent + line for line in lines)
 
 
-def exit_unless_succeeded(status: JobStatus) -> None:
+def exit_unless_succeeded(status: JobStatus | SweepStatus) -> None:
     if status.state != "SUCCEEDED":
         raise typer.Exit(EXIT_JOB_UNFINISHED)
 
