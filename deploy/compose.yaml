@@ -40,6 +40,7 @@ services:
     image: quadriga-coordinator
     pull_policy: build
     build: {context: .., target: coordinator}
+    # Add options for fair shares and quotas here, as in: --half-life-hours, "72"
     command: [--checkpoints, "${QUADRIGA_BUCKET:-/checkpoints}"]
     env_file: [credentials/coordinator.env, *bucket-keys]
     environment:

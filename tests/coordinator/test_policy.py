@@ -5,9 +5,9 @@ from quadriga.coordinator.settings import Policy, parse_policy
 from quadriga.wire.errors import InputError
 
 
-def parse(quotas=(), max_queued_jobs=None, retention_days=None):
+def parse(quotas=(), max_queued_jobs=None, retention_days=None, **others):
     return parse_policy(
-        quotas=quotas, max_queued_jobs=max_queued_jobs, retention_days=retention_days
+        quotas=quotas, max_queued_jobs=max_queued_jobs, retention_days=retention_days, **others
     )
 
 
@@ -26,6 +26,7 @@ def test_quotas_may_be_repeated_or_listed():
         ({"quotas": ["ada=-1"]}, "Use USER=DEVICES"),
         ({"quotas": ["=4"]}, "Use USER=DEVICES"),
         ({"quotas": ["ada=1", "ada=2"]}, "twice for ada"),
+        ({"half_life_hours": 0}, "--half-life-hours is 0"),
         ({"max_queued_jobs": 0}, "--max-queued is 0"),
         ({"retention_days": 0}, "leave it out to keep everything"),
         ({"retention_days": float("nan")}, "--retention-days is nan"),

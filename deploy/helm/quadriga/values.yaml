@@ -39,7 +39,8 @@ coordinator:
   service: {type: ClusterIP, annotations: {}}
   resources:
     requests: {cpu: "1", memory: 1Gi}
-  # It also takes the shared keys that are listed below.
+  # It also takes the shared keys that are listed below. Fair shares and quotas are set as in
+  #   extraArgs: [--half-life-hours, 72, --quota, 64]
 
 # Each pool has a name and one of:
 #   gpus: 8                           nvidia.com/gpu in each pod

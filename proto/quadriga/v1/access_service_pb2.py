@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n quadriga/v1/access_service.proto\x12\x0bquadriga.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x91\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x0f\n\rWhoAmIRequest\"f\n\x0eWhoAmIResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\x12\x31\n\rprivate_since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"@\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06sha256\x18\x03 \x01(\t\"8\n\x13\x43reateTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Q\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.quadriga.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"8\n\x13RevokeTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token2\xc5\x02\n\rAccessService\x12\x41\n\x06WhoAmI\x12\x1a.quadriga.v1.WhoAmIRequest\x1a\x1b.quadriga.v1.WhoAmIResponse\x12P\n\x0b\x43reateToken\x12\x1f.quadriga.v1.CreateTokenRequest\x1a .quadriga.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.quadriga.v1.ListTokensRequest\x1a\x1f.quadriga.v1.ListTokensResponse\x12P\n\x0bRevokeToken\x12\x1f.quadriga.v1.RevokeTokenRequest\x1a .quadriga.v1.RevokeTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n quadriga/v1/access_service.proto\x12\x0bquadriga.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x91\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x0f\n\rWhoAmIRequest\"f\n\x0eWhoAmIResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\x12\x31\n\rprivate_since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"@\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06sha256\x18\x03 \x01(\t\"8\n\x13\x43reateTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Q\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.quadriga.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\" \n\x12RevokeTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"8\n\x13RevokeTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Token\"8\n\x05Grant\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x03\x12\x0f\n\x07secrets\x18\x03 \x03(\t\"T\n\x0f\x41\x64\x64GrantRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x15\n\x08priority\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07secrets\x18\x03 \x03(\tB\x0b\n\t_priority\"5\n\x10\x41\x64\x64GrantResponse\x12!\n\x05grant\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Grant\"E\n\x12RevokeGrantRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x08\x12\x0f\n\x07secrets\x18\x03 \x03(\t\"8\n\x13RevokeGrantResponse\x12!\n\x05grant\x18\x01 \x01(\x0b\x32\x12.quadriga.v1.Grant\":\n\x11ListGrantsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Q\n\x12ListGrantsResponse\x12\"\n\x06grants\x18\x01 \x03(\x0b\x32\x12.quadriga.v1.Grant\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xaf\x04\n\rAccessService\x12\x41\n\x06WhoAmI\x12\x1a.quadriga.v1.WhoAmIRequest\x1a\x1b.quadriga.v1.WhoAmIResponse\x12P\n\x0b\x43reateToken\x12\x1f.quadriga.v1.CreateTokenRequest\x1a .quadriga.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.quadriga.v1.ListTokensRequest\x1a\x1f.quadriga.v1.ListTokensResponse\x12P\n\x0bRevokeToken\x12\x1f.quadriga.v1.RevokeTokenRequest\x1a .quadriga.v1.RevokeTokenResponse\x12G\n\x08\x41\x64\x64Grant\x12\x1c.quadriga.v1.AddGrantRequest\x1a\x1d.quadriga.v1.AddGrantResponse\x12P\n\x0bRevokeGrant\x12\x1f.quadriga.v1.RevokeGrantRequest\x1a .quadriga.v1.RevokeGrantResponse\x12M\n\nListGrants\x12\x1e.quadriga.v1.ListGrantsRequest\x1a\x1f.quadriga.v1.ListGrantsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,6 +50,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REVOKETOKENREQUEST']._serialized_end=650
   _globals['_REVOKETOKENRESPONSE']._serialized_start=652
   _globals['_REVOKETOKENRESPONSE']._serialized_end=708
-  _globals['_ACCESSSERVICE']._serialized_start=711
-  _globals['_ACCESSSERVICE']._serialized_end=1036
+  _globals['_GRANT']._serialized_start=710
+  _globals['_GRANT']._serialized_end=766
+  _globals['_ADDGRANTREQUEST']._serialized_start=768
+  _globals['_ADDGRANTREQUEST']._serialized_end=852
+  _globals['_ADDGRANTRESPONSE']._serialized_start=854
+  _globals['_ADDGRANTRESPONSE']._serialized_end=907
+  _globals['_REVOKEGRANTREQUEST']._serialized_start=909
+  _globals['_REVOKEGRANTREQUEST']._serialized_end=978
+  _globals['_REVOKEGRANTRESPONSE']._serialized_start=980
+  _globals['_REVOKEGRANTRESPONSE']._serialized_end=1036
+  _globals['_LISTGRANTSREQUEST']._serialized_start=1038
+  _globals['_LISTGRANTSREQUEST']._serialized_end=1096
+  _globals['_LISTGRANTSRESPONSE']._serialized_start=1098
+  _globals['_LISTGRANTSRESPONSE']._serialized_end=1179
+  _globals['_ACCESSSERVICE']._serialized_start=1182
+  _globals['_ACCESSSERVICE']._serialized_end=1741
 # @@protoc_insertion_point(module_scope)

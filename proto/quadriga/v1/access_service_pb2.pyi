@@ -224,3 +224,177 @@ class RevokeTokenResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["token", b"token"]) -> None: ...
 
 global___RevokeTokenResponse = RevokeTokenResponse
+
+@typing.final
+class Grant(google.protobuf.message.Message):
+    """What a user's jobs may ask for. An admin's jobs need no grant."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
+    user: builtins.str
+    """The name on the user's tokens."""
+    priority: builtins.int
+    """The highest priority. Everyone has 0."""
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the secrets, sorted."""
+
+    def __init__(
+        self,
+        *,
+        user: builtins.str = ...,
+        priority: builtins.int = ...,
+        secrets: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["priority", b"priority", "secrets", b"secrets", "user", b"user"]) -> None: ...
+
+global___Grant = Grant
+
+@typing.final
+class AddGrantRequest(google.protobuf.message.Message):
+    """What to add to a user's grant."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
+    user: builtins.str
+    """As in Grant."""
+    priority: builtins.int
+    """Replaces the user's highest priority. Above 0."""
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Join those that the user has."""
+
+    def __init__(
+        self,
+        *,
+        user: builtins.str = ...,
+        priority: builtins.int | None = ...,
+        secrets: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_priority", b"_priority", "priority", b"priority"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "priority", b"priority", "secrets", b"secrets", "user", b"user"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
+
+global___AddGrantRequest = AddGrantRequest
+
+@typing.final
+class AddGrantResponse(google.protobuf.message.Message):
+    """The result of adding."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRANT_FIELD_NUMBER: builtins.int
+    @property
+    def grant(self) -> global___Grant:
+        """All that the user now has."""
+
+    def __init__(
+        self,
+        *,
+        grant: global___Grant | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grant", b"grant"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["grant", b"grant"]) -> None: ...
+
+global___AddGrantResponse = AddGrantResponse
+
+@typing.final
+class RevokeGrantRequest(google.protobuf.message.Message):
+    """What to take from a user's grant. With neither `priority` nor `secrets`, everything."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
+    user: builtins.str
+    """As in Grant."""
+    priority: builtins.bool
+    """Whether to set the user's highest priority back to 0."""
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The secrets to take."""
+
+    def __init__(
+        self,
+        *,
+        user: builtins.str = ...,
+        priority: builtins.bool = ...,
+        secrets: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["priority", b"priority", "secrets", b"secrets", "user", b"user"]) -> None: ...
+
+global___RevokeGrantRequest = RevokeGrantRequest
+
+@typing.final
+class RevokeGrantResponse(google.protobuf.message.Message):
+    """The result of revoking."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRANT_FIELD_NUMBER: builtins.int
+    @property
+    def grant(self) -> global___Grant:
+        """What the user has left."""
+
+    def __init__(
+        self,
+        *,
+        grant: global___Grant | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grant", b"grant"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["grant", b"grant"]) -> None: ...
+
+global___RevokeGrantResponse = RevokeGrantResponse
+
+@typing.final
+class ListGrantsRequest(google.protobuf.message.Message):
+    """Asks for a page of grants."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """Default 50; at most 1,000."""
+    page_token: builtins.str
+    """From the previous response."""
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+
+global___ListGrantsRequest = ListGrantsRequest
+
+@typing.final
+class ListGrantsResponse(google.protobuf.message.Message):
+    """A page of grants."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRANTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def grants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Grant]:
+        """By user."""
+
+    def __init__(
+        self,
+        *,
+        grants: collections.abc.Iterable[global___Grant] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["grants", b"grants", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListGrantsResponse = ListGrantsResponse

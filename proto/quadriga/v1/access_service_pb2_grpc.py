@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AccessServiceStub(object):
-    """Tokens. Every call to a secured coordinator carries one, as `authorization: Bearer TOKEN`.
+    """Tokens and grants. Every call to a secured coordinator has a token, as `authorization: Bearer TOKEN`.
     UNAUTHENTICATED: it is missing, unknown or revoked. PERMISSION_DENIED: its role is too small.
     """
 
@@ -56,10 +56,25 @@ class AccessServiceStub(object):
                 request_serializer=quadriga_dot_v1_dot_access__service__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=quadriga_dot_v1_dot_access__service__pb2.RevokeTokenResponse.FromString,
                 _registered_method=True)
+        self.AddGrant = channel.unary_unary(
+                '/quadriga.v1.AccessService/AddGrant',
+                request_serializer=quadriga_dot_v1_dot_access__service__pb2.AddGrantRequest.SerializeToString,
+                response_deserializer=quadriga_dot_v1_dot_access__service__pb2.AddGrantResponse.FromString,
+                _registered_method=True)
+        self.RevokeGrant = channel.unary_unary(
+                '/quadriga.v1.AccessService/RevokeGrant',
+                request_serializer=quadriga_dot_v1_dot_access__service__pb2.RevokeGrantRequest.SerializeToString,
+                response_deserializer=quadriga_dot_v1_dot_access__service__pb2.RevokeGrantResponse.FromString,
+                _registered_method=True)
+        self.ListGrants = channel.unary_unary(
+                '/quadriga.v1.AccessService/ListGrants',
+                request_serializer=quadriga_dot_v1_dot_access__service__pb2.ListGrantsRequest.SerializeToString,
+                response_deserializer=quadriga_dot_v1_dot_access__service__pb2.ListGrantsResponse.FromString,
+                _registered_method=True)
 
 
 class AccessServiceServicer(object):
-    """Tokens. Every call to a secured coordinator carries one, as `authorization: Bearer TOKEN`.
+    """Tokens and grants. Every call to a secured coordinator has a token, as `authorization: Bearer TOKEN`.
     UNAUTHENTICATED: it is missing, unknown or revoked. PERMISSION_DENIED: its role is too small.
     """
 
@@ -92,6 +107,27 @@ class AccessServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddGrant(self, request, context):
+        """Lets a user's jobs take a priority or name secrets. NOT_FOUND: no token has that name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeGrant(self, request, context):
+        """Takes grants back, also from the user's queued jobs. Repeating the request changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListGrants(self, request, context):
+        """Lists the users who have grants, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AccessServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -115,6 +151,21 @@ def add_AccessServiceServicer_to_server(servicer, server):
                     request_deserializer=quadriga_dot_v1_dot_access__service__pb2.RevokeTokenRequest.FromString,
                     response_serializer=quadriga_dot_v1_dot_access__service__pb2.RevokeTokenResponse.SerializeToString,
             ),
+            'AddGrant': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddGrant,
+                    request_deserializer=quadriga_dot_v1_dot_access__service__pb2.AddGrantRequest.FromString,
+                    response_serializer=quadriga_dot_v1_dot_access__service__pb2.AddGrantResponse.SerializeToString,
+            ),
+            'RevokeGrant': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeGrant,
+                    request_deserializer=quadriga_dot_v1_dot_access__service__pb2.RevokeGrantRequest.FromString,
+                    response_serializer=quadriga_dot_v1_dot_access__service__pb2.RevokeGrantResponse.SerializeToString,
+            ),
+            'ListGrants': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListGrants,
+                    request_deserializer=quadriga_dot_v1_dot_access__service__pb2.ListGrantsRequest.FromString,
+                    response_serializer=quadriga_dot_v1_dot_access__service__pb2.ListGrantsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'quadriga.v1.AccessService', rpc_method_handlers)
@@ -124,7 +175,7 @@ def add_AccessServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AccessService(object):
-    """Tokens. Every call to a secured coordinator carries one, as `authorization: Bearer TOKEN`.
+    """Tokens and grants. Every call to a secured coordinator has a token, as `authorization: Bearer TOKEN`.
     UNAUTHENTICATED: it is missing, unknown or revoked. PERMISSION_DENIED: its role is too small.
     """
 
@@ -226,6 +277,87 @@ class AccessService(object):
             '/quadriga.v1.AccessService/RevokeToken',
             quadriga_dot_v1_dot_access__service__pb2.RevokeTokenRequest.SerializeToString,
             quadriga_dot_v1_dot_access__service__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddGrant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadriga.v1.AccessService/AddGrant',
+            quadriga_dot_v1_dot_access__service__pb2.AddGrantRequest.SerializeToString,
+            quadriga_dot_v1_dot_access__service__pb2.AddGrantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeGrant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadriga.v1.AccessService/RevokeGrant',
+            quadriga_dot_v1_dot_access__service__pb2.RevokeGrantRequest.SerializeToString,
+            quadriga_dot_v1_dot_access__service__pb2.RevokeGrantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListGrants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadriga.v1.AccessService/ListGrants',
+            quadriga_dot_v1_dot_access__service__pb2.ListGrantsRequest.SerializeToString,
+            quadriga_dot_v1_dot_access__service__pb2.ListGrantsResponse.FromString,
             options,
             channel_credentials,
             insecure,

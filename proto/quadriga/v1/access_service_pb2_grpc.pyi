@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class AccessServiceStub:
-    """Tokens. Every call to a secured coordinator carries one, as `authorization: Bearer TOKEN`.
+    """Tokens and grants. Every call to a secured coordinator has a token, as `authorization: Bearer TOKEN`.
     UNAUTHENTICATED: it is missing, unknown or revoked. PERMISSION_DENIED: its role is too small.
     """
 
@@ -49,8 +49,26 @@ class AccessServiceStub:
     FAILED_PRECONDITION: it is the last admin's token.
     """
 
+    AddGrant: grpc.UnaryUnaryMultiCallable[
+        quadriga.v1.access_service_pb2.AddGrantRequest,
+        quadriga.v1.access_service_pb2.AddGrantResponse,
+    ]
+    """Lets a user's jobs take a priority or name secrets. NOT_FOUND: no token has that name."""
+
+    RevokeGrant: grpc.UnaryUnaryMultiCallable[
+        quadriga.v1.access_service_pb2.RevokeGrantRequest,
+        quadriga.v1.access_service_pb2.RevokeGrantResponse,
+    ]
+    """Takes grants back, also from the user's queued jobs. Repeating the request changes nothing."""
+
+    ListGrants: grpc.UnaryUnaryMultiCallable[
+        quadriga.v1.access_service_pb2.ListGrantsRequest,
+        quadriga.v1.access_service_pb2.ListGrantsResponse,
+    ]
+    """Lists the users who have grants, by name."""
+
 class AccessServiceAsyncStub:
-    """Tokens. Every call to a secured coordinator carries one, as `authorization: Bearer TOKEN`.
+    """Tokens and grants. Every call to a secured coordinator has a token, as `authorization: Bearer TOKEN`.
     UNAUTHENTICATED: it is missing, unknown or revoked. PERMISSION_DENIED: its role is too small.
     """
 
@@ -80,8 +98,26 @@ class AccessServiceAsyncStub:
     FAILED_PRECONDITION: it is the last admin's token.
     """
 
+    AddGrant: grpc.aio.UnaryUnaryMultiCallable[
+        quadriga.v1.access_service_pb2.AddGrantRequest,
+        quadriga.v1.access_service_pb2.AddGrantResponse,
+    ]
+    """Lets a user's jobs take a priority or name secrets. NOT_FOUND: no token has that name."""
+
+    RevokeGrant: grpc.aio.UnaryUnaryMultiCallable[
+        quadriga.v1.access_service_pb2.RevokeGrantRequest,
+        quadriga.v1.access_service_pb2.RevokeGrantResponse,
+    ]
+    """Takes grants back, also from the user's queued jobs. Repeating the request changes nothing."""
+
+    ListGrants: grpc.aio.UnaryUnaryMultiCallable[
+        quadriga.v1.access_service_pb2.ListGrantsRequest,
+        quadriga.v1.access_service_pb2.ListGrantsResponse,
+    ]
+    """Lists the users who have grants, by name."""
+
 class AccessServiceServicer(metaclass=abc.ABCMeta):
-    """Tokens. Every call to a secured coordinator carries one, as `authorization: Bearer TOKEN`.
+    """Tokens and grants. Every call to a secured coordinator has a token, as `authorization: Bearer TOKEN`.
     UNAUTHENTICATED: it is missing, unknown or revoked. PERMISSION_DENIED: its role is too small.
     """
 
@@ -118,5 +154,29 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
         """Refuses a token for good, and ends the calls that it has open.
         FAILED_PRECONDITION: it is the last admin's token.
         """
+
+    @abc.abstractmethod
+    def AddGrant(
+        self,
+        request: quadriga.v1.access_service_pb2.AddGrantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[quadriga.v1.access_service_pb2.AddGrantResponse, collections.abc.Awaitable[quadriga.v1.access_service_pb2.AddGrantResponse]]:
+        """Lets a user's jobs take a priority or name secrets. NOT_FOUND: no token has that name."""
+
+    @abc.abstractmethod
+    def RevokeGrant(
+        self,
+        request: quadriga.v1.access_service_pb2.RevokeGrantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[quadriga.v1.access_service_pb2.RevokeGrantResponse, collections.abc.Awaitable[quadriga.v1.access_service_pb2.RevokeGrantResponse]]:
+        """Takes grants back, also from the user's queued jobs. Repeating the request changes nothing."""
+
+    @abc.abstractmethod
+    def ListGrants(
+        self,
+        request: quadriga.v1.access_service_pb2.ListGrantsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[quadriga.v1.access_service_pb2.ListGrantsResponse, collections.abc.Awaitable[quadriga.v1.access_service_pb2.ListGrantsResponse]]:
+        """Lists the users who have grants, by name."""
 
 def add_AccessServiceServicer_to_server(servicer: AccessServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -25,6 +25,7 @@ _COMMANDS = {
     "workers": "workers drain worker",
     "coordinator": "coordinator backup",
     "access": "secure whoami tokens",
+    "grants": "grants",
 }
 _MODULES = {name: module for module, names in _COMMANDS.items() for name in names.split()}
 

@@ -16,9 +16,11 @@ from quadriga.client.errors import NotFoundError, StateError, UnsupportedError
 from quadriga.client.job import Job
 from quadriga.client.records import (
     FINAL_STATES,
+    GrantStatus,
     JobStatus,
     TokenStatus,
     WorkerStatus,
+    grant_status,
     job_status,
     token_status,
     worker_status,
@@ -281,6 +283,28 @@ class Client:
         response = self._connection.ask(lambda stub: stub.access.RevokeToken, request)
         return token_status(response.token)
 
+    def grant(
+        self, user: str, *, priority: int | None = None, secrets: Sequence[str] = ()
+    ) -> GrantStatus:
+        """Lets a user's jobs take up to `priority`, and name `secrets` besides those they have."""
+        request = access_rpc.AddGrantRequest(user=user, priority=priority, secrets=_names(secrets))
+        return grant_status(self._connection.ask(lambda stub: stub.access.AddGrant, request).grant)
+
+    def revoke_grant(
+        self, user: str, *, priority: bool = False, secrets: Sequence[str] = ()
+    ) -> GrantStatus:
+        """Takes back the user's priority or some secrets, or with neither argument everything."""
+        request = access_rpc.RevokeGrantRequest(
+            user=user, priority=priority, secrets=_names(secrets)
+        )
+        response = self._connection.ask(lambda stub: stub.access.RevokeGrant, request)
+        return grant_status(response.grant)
+
+    def grants(self) -> list[GrantStatus]:
+        request = access_rpc.ListGrantsRequest(page_size=_PAGE_SIZE)
+        pages = self._connection.pages(lambda stub: stub.access.ListGrants, request)
+        return [grant_status(grant) for page in pages for grant in page.grants]
+
     def _with_job_id_resolved(self, spec: JobSpec) -> JobSpec:
         """Turns a job id in `init_from` into its checkpoint folder, which a retry finds again."""
         if not spec.init_from or not JOB_ID.fullmatch(spec.init_from):
@@ -299,6 +323,10 @@ class Client:
         except StateError:  # The coordinator does not have this bundle yet.
             self.upload(submission.bundle)
             return submit()
+
+
+def _names(secrets: Sequence[str]) -> Sequence[str]:
+    return [secrets] if isinstance(secrets, str) else secrets
 
 
 def _state_number(state: str) -> job_pb2.JobState.ValueType:

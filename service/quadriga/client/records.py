@@ -143,6 +143,13 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
+class GrantStatus:
+    user: str
+    priority: int
+    secrets: list[str]
+
+
+@dataclass(frozen=True)
 class TokenStatus:
     id: str
     name: str
@@ -239,6 +246,10 @@ def worker_status(worker: worker_pb2.Worker) -> WorkerStatus:
         http=worker.info.http_address or None,
         last_seen_time=unix_seconds(worker.last_seen_time),
     )
+
+
+def grant_status(grant: access_service_pb2.Grant) -> GrantStatus:
+    return GrantStatus(grant.user, grant.priority, list(grant.secrets))
 
 
 def token_status(token: access_service_pb2.Token) -> TokenStatus:

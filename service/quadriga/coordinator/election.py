@@ -11,6 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from quadriga.coordinator import media_thinning, relocation, retention, step_merging, sweeping
 from quadriga.coordinator.access.authorizer import Authorizer
 from quadriga.coordinator.leader import PING_SECONDS, Leader, UnavailableError
+from quadriga.coordinator.model.accounts import Accounts
 from quadriga.coordinator.model.entities import Worker
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.settings import Settings
@@ -80,7 +81,10 @@ class Election:
             await self._stand_by("This coordinator is a standby: another one leads.")
             return
         writer, snapshot = taken
-        cluster = Cluster(self._settings.worker_timeout_seconds, self._settings.policy.quotas)
+        policy = self._settings.policy
+        accounts = Accounts(policy.half_life_seconds)
+        accounts.admins = self.authorizer.admins()
+        cluster = Cluster(self._settings.worker_timeout_seconds, policy.quotas, accounts)
         cluster.restore(*snapshot, now=time.time())
         clocks.bound_pauses(cluster, time.time())
         self.leader = Leader(

@@ -9,6 +9,7 @@ from pathlib import Path
 from sqlalchemy import URL
 
 from quadriga.coordinator.access.tokens import FIRST_TOKENS_FILE, Token, read_first_tokens
+from quadriga.coordinator.model.accounts import DEFAULT_HALF_LIFE_SECONDS
 from quadriga.coordinator.scheduler.plan import Quotas
 from quadriga.coordinator.store.engine import database_url, sqlite_file
 from quadriga.wire.errors import InputError
@@ -30,6 +31,8 @@ class Policy:
     max_queued_jobs: int = DEFAULT_MAX_QUEUED_JOBS
     # None keeps everything.
     retention_seconds: float | None = None
+    # The time in which a user's past device-seconds lose half their weight.
+    half_life_seconds: float = DEFAULT_HALF_LIFE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,13 @@ def parse_settings(
 
 
 def parse_policy(
-    *, quotas: Sequence[str], max_queued_jobs: int | None, retention_days: float | None
+    *,
+    quotas: Sequence[str],
+    max_queued_jobs: int | None,
+    retention_days: float | None,
+    half_life_hours: float = DEFAULT_HALF_LIFE_SECONDS / 3600,
 ) -> Policy:
-    """Checks --quota, --max-queued and --retention-days. Raises InputError."""
+    """Checks --quota, --max-queued, --retention-days and --half-life-hours. Raises InputError."""
     if max_queued_jobs is None:
         max_queued_jobs = DEFAULT_MAX_QUEUED_JOBS
     if max_queued_jobs < 1:
@@ -120,8 +127,12 @@ def parse_policy(
             f"--retention-days is {retention_days:g}. Give more than 0, or leave it out to keep "
             "everything."
         )
+    if not 1e-6 <= half_life_hours <= 1e6:
+        raise InputError(
+            f"--half-life-hours is {half_life_hours:g}. Give 0.000001 to 1,000,000, such as 24."
+        )
     retention_seconds = None if retention_days is None else retention_days * DAY_SECONDS
-    return Policy(_parse_quotas(quotas), max_queued_jobs, retention_seconds)
+    return Policy(_parse_quotas(quotas), max_queued_jobs, retention_seconds, half_life_hours * 3600)
 
 
 def clients_reach(http_host: str, grpc_host: str) -> bool:

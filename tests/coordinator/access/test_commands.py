@@ -46,6 +46,23 @@ def test_a_new_user_gets_a_folder_submits_under_their_name_and_is_revoked(quadri
     assert "revoked" in quadriga("cancel", job_id, *as_her, status=2)
 
 
+def test_an_admin_grants_what_a_refusal_asks_for_and_takes_it_back(quadriga, tmp_path):
+    job_file, as_her = tmp_path / "job/job.json", ("--credentials", tmp_path / "gil")
+    job_file.parent.mkdir()
+    job_file.write_text(json.dumps(JOB | {"priority": 3, "secrets": ["KEY"]}))
+    quadriga("tokens", "create", "gil", "--out", tmp_path / "gil")
+    refusal = quadriga("submit", job_file, *as_her, status=2)
+    quadriga(*refusal.partition("run: quadriga ")[2].split())
+    assert "Highest priority: 3. Secrets: KEY." in quadriga("whoami", *as_her)
+    assert ["gil", "3", "KEY"] in map(str.split, quadriga("grants", "list").splitlines())
+    quadriga("cancel", quadriga("submit", job_file, *as_her).strip())
+
+    assert "no grant for KYE" in quadriga("grants", "revoke", "gil", "--secret", "KYE", status=2)
+    quadriga("grants", "revoke", "gil")
+    assert json.loads(quadriga("whoami", "--json", *as_her))["grant"]["secrets"] == []
+    assert "gil" not in quadriga("grants", "list")
+
+
 def test_a_printed_token_works_and_is_never_listed(quadriga, secured):
     token = quadriga("tokens", "create", "dashboard", "--role", "viewer").strip()
     own = ("--token", token, "--ca", secured.credentials / "user/ca.crt")
@@ -78,6 +95,8 @@ def test_secure_says_what_it_made_and_shows_no_token(quadriga, tmp_path):
 
 def test_every_command_that_calls_a_coordinator_takes_credentials():
     commands = typer.main.get_command(make_app()).commands
-    for name, command in (commands | commands["tokens"].commands).items():
+    for name, command in (
+        commands | commands["tokens"].commands | commands["grants"].commands
+    ).items():
         flags = {flag for parameter in command.params for flag in parameter.opts}
         assert "--coordinator" not in flags or "--credentials" in flags, name

@@ -62,6 +62,9 @@ RPCS = {
     "/quadriga.v1.AccessService/CreateToken": ADMINS,
     "/quadriga.v1.AccessService/ListTokens": ADMINS,
     "/quadriga.v1.AccessService/RevokeToken": ADMINS,
+    "/quadriga.v1.AccessService/AddGrant": ADMINS,
+    "/quadriga.v1.AccessService/RevokeGrant": ADMINS,
+    "/quadriga.v1.AccessService/ListGrants": VIEWERS,
 }
 # gRPC's health library brings this one along, and it has been given no rule.
 UNRULED = "/grpc.health.v1.Health/List"

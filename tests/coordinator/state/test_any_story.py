@@ -6,6 +6,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from quadriga.coordinator.model.accounts import Account
 from quadriga.coordinator.model.entities import Attempt, Job, Worker
 from quadriga.coordinator.scheduler.plan import Quotas
 from quadriga.coordinator.scheduler.planner import plan_scheduling_pass
@@ -30,6 +31,7 @@ class AnyStory(RuleBasedStateMachine):
         self.job_ids = []
         # What a database would hold: only what the cluster said had changed.
         self.stored_jobs, self.stored_attempts, self.stored_workers = {}, {}, {}
+        self.stored_accounts = {}
 
     @property
     def cluster(self):
@@ -57,7 +59,7 @@ class AnyStory(RuleBasedStateMachine):
         devices=st.sampled_from([1, 1, 2, 3, 4, 6, (1, 4), (2, 8), (3, 6)]),
         priority=st.integers(0, 2),
         zoned=st.booleans(),
-        user=st.sampled_from(["ada", "bo"]),
+        user=st.sampled_from(["ada", "bo", "cy"]),
     )
     def submit(self, devices, priority, zoned, user):
         resources = {"labels": {"zone": "x"}} if zoned else {}
@@ -109,10 +111,12 @@ class AnyStory(RuleBasedStateMachine):
     @rule()
     def restart_coordinator(self):
         counts, turn = self.cluster.job_counts, self.cluster.last_turn
+        usage = self.cluster.accounts.usage(self.story.now)
         self.story.cluster = Cluster(WORKER_TIMEOUT_SECONDS, QUOTAS)
-        self.cluster.restore(
-            self.load_workers(), self.load_jobs(), counts, turn, [], self.story.now
-        )
+        accounts = [decode(Account, text) for text in self.stored_accounts.values()]
+        stored = (self.load_workers(), self.load_jobs(), counts, turn, [], accounts)
+        self.cluster.restore(*stored, now=self.story.now)
+        assert self.cluster.accounts.usage(self.story.now) == usage
         self.story.settle()
 
     def load_workers(self):
@@ -134,6 +138,7 @@ class AnyStory(RuleBasedStateMachine):
         self.stored_jobs |= {n: (job.spec, encode(job)) for n, job in changes.jobs.items()}
         self.stored_attempts |= {key: encode(attempt) for key, attempt in changes.attempts.items()}
         self.stored_workers |= {id_: (w.info, encode(w)) for id_, w in changes.workers.items()}
+        self.stored_accounts |= {user: encode(of) for user, of in changes.accounts.items()}
         for job in self.cluster.jobs.values():
             assert self.stored_jobs[job.number][1] == encode(job)
             for attempt in job.attempts:
@@ -179,11 +184,10 @@ class AnyStory(RuleBasedStateMachine):
     def no_pass_is_overdue_and_every_wait_is_explained(self):
         cluster = self.cluster
         running = cluster.running.values()
-        plan = plan_scheduling_pass(
-            cluster.workers.values(), cluster.queue, running, 0, cluster.quotas
-        )
+        line = cluster.line(self.story.now)
+        plan = plan_scheduling_pass(cluster.workers.values(), line, running, 0, cluster.quotas)
         assert not plan.starts
-        for position, job in enumerate(cluster.queue, 1):
+        for position, job in enumerate(line.jobs, 1):
             view = self.story.view(job)
             assert view.queue_position == position
             assert "about to be scheduled" not in view.wait_reason

@@ -202,6 +202,7 @@ def test_the_pods_train_a_gang_while_their_coordinator_is_replaced(kubernetes, t
         processes = {name: kubelet.run(pods[name]) for name in sorted(pods)}
         client = site.client(credentials / "user", *coordinators)
         assert [w.id for w in wait_for_workers(client, 2)] == ["quadriga-cpu-0", "quadriga-cpu-1"]
+        site.client(credentials / "admin", *coordinators).grant("user", secrets=["HF_TOKEN"])
         tiny = TinyJob(tmp_path).hold()
         keys = json.loads(tiny.file.read_text()) | {"secrets": ["HF_TOKEN"]}
         keys["resources"] = {"devices": 2, "labels": labels | {"pool": "cpu"}}

@@ -10,7 +10,7 @@ from quadriga.cli.connection import Cluster, with_target_options
 from quadriga.cli.options import AsJson
 from quadriga.cli.terminal.job_text import local_time
 from quadriga.cli.terminal.output import note, show, show_json, show_result, table
-from quadriga.client import NotFoundError, TokenStatus
+from quadriga.client import GrantStatus, NotFoundError, TokenStatus
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import CA_FILE, TOKEN_FILE, write_private
 
@@ -118,13 +118,19 @@ def revoke(
 
 
 def whoami(target: Cluster, as_json: AsJson = False) -> None:
-    """Show the name and the role that the coordinator knows you by."""
+    """Show the name and the role that the coordinator knows you by, and your grants."""
     with target.connect() as client:
-        token = client.whoami()
+        token, grant = client.whoami(), None
+        if token and token.role == "user":
+            own = (grant for grant in client.grants() if grant.user == token.name)
+            grant = next(own, GrantStatus(token.name, 0, []))
     if as_json:
-        show_json(token)
+        show_json(vars(token) | {"grant": vars(grant)} if grant else token)
     elif token:
         show(f"{token.name}, with the role {token.role} (token {token.id})")
+        if grant:
+            secrets = ", ".join(grant.secrets) or "none"
+            show(f"Highest priority: {grant.priority}. Secrets: {secrets}.")
     else:
         show("This coordinator checks no tokens: whoever it serves may do everything.")
 

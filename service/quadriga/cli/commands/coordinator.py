@@ -53,6 +53,13 @@ def coordinator(
             "Repeatable.",
         ),
     ] = None,
+    half_life_hours: Annotated[
+        float,
+        typer.Option(
+            metavar="HOURS",
+            help="For fair shares: the time in which past use of devices loses half its weight.",
+        ),
+    ] = 24.0,
     max_queued: Annotated[
         int | None, typer.Option(metavar="N", help="Queued jobs for each user. Default: 20,000.")
     ] = None,
@@ -113,7 +120,10 @@ def coordinator(
             credentials=credentials,
             personal=personal,
             policy=parse_policy(
-                quotas=quotas or (), max_queued_jobs=max_queued, retention_days=retention_days
+                quotas=quotas or (),
+                max_queued_jobs=max_queued,
+                retention_days=retention_days,
+                half_life_hours=half_life_hours,
             ),
         )
         own_home = Home.at(home)

@@ -72,7 +72,7 @@ def change_lines(before: JobStatus | None, after: JobStatus) -> Iterator[str]:
         is_retried = attempt is not after.attempts[-1] or not after.has_ended
         if before and attempt.outcome and attempt.number not in ended and is_retried:
             yield f"Attempt {attempt.number} ended: {_outcome_text(attempt)}"
-    if after.wait_reason and not (before and _waiting_text(before) == _waiting_text(after)):
+    if after.wait_reason and not (before and _wait_gist(before) == _wait_gist(after)):
         yield f"Queued: {_waiting_text(after)}"
     if before:
         yield from (event_line(event) for event in after.events if event not in before.events)
@@ -221,6 +221,11 @@ def _outcome_text(attempt: Attempt) -> str:
 def _waiting_text(job: JobStatus) -> str:
     place = f" Place {job.queue_position} in line." if job.queue_position else ""
     return f"{job.wait_reason}{place}"
+
+
+def _wait_gist(job: JobStatus) -> tuple[str, int | None]:
+    """Leaves out the users' device-seconds, which change all the time."""
+    return (job.wait_reason or "").partition(": of late,")[0], job.queue_position
 
 
 def _evaluation_text(job: JobStatus, *, initial: bool = False) -> str:

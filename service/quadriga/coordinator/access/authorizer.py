@@ -79,6 +79,11 @@ class Authorizer:
             if not self._is_valid(token) and not timeout.expired():
                 timeout.reschedule(0)
 
+    def admins(self) -> frozenset[str] | None:
+        """Returns the names on valid admin tokens, or None if no tokens are checked."""
+        valid = (token for token in self.tokens.values() if not token.is_revoked)
+        return None if self.is_open else frozenset(t.name for t in valid if t.role is Role.ADMIN)
+
     def confirm(self, caller: Caller) -> None:
         """Raises UnauthenticatedError if the caller's token was revoked after the call began."""
         if caller.token and not self._is_valid(caller.token):

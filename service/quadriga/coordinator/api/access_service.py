@@ -1,4 +1,4 @@
-"""AccessService: makes, lists and revokes tokens."""
+"""AccessService: makes, lists and revokes tokens and grants."""
 
 import asyncio
 import dataclasses
@@ -8,16 +8,17 @@ import time
 import grpc
 
 from quadriga.coordinator.access.tokens import Token, parse_token
-from quadriga.coordinator.api import paging
+from quadriga.coordinator.api import grants, paging
 from quadriga.coordinator.api.authorization import current_caller
 from quadriga.coordinator.api.messages import token_message
 from quadriga.coordinator.api.statuses import Context, PreconditionError, StatusError
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.leader import Leader
+from quadriga.coordinator.model.accounts import Grant
 from quadriga.coordinator.store.write_batch import token_batch
 from quadriga.v1 import access_service_pb2 as pb
 from quadriga.v1 import access_service_pb2_grpc
-from quadriga.wire.security.tokens import Role
+from quadriga.wire.security.tokens import Role, check_holder
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,48 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
         token = await asyncio.shield(self._revoke(request.id))
         return pb.RevokeTokenResponse(token=token_message(token))
 
+    async def AddGrant(self, request: pb.AddGrantRequest, context: Context) -> pb.AddGrantResponse:
+        leader = self._require_leader()
+        grant = grants.added(self._grant_of(leader, request.user), request)
+        return pb.AddGrantResponse(grant=await self._set_grant(leader, request.user, grant))
+
+    async def RevokeGrant(
+        self, request: pb.RevokeGrantRequest, context: Context
+    ) -> pb.RevokeGrantResponse:
+        leader = self._require_leader()
+        grant = grants.revoked(self._grant_of(leader, request.user), request)
+        return pb.RevokeGrantResponse(grant=await self._set_grant(leader, request.user, grant))
+
+    async def ListGrants(
+        self, request: pb.ListGrantsRequest, context: Context
+    ) -> pb.ListGrantsResponse:
+        leader = self._require_leader()
+        size = paging.page_size(request.page_size, 50, 1_000)
+        after = paging.read_token(request.page_token, "grants", first="")
+        accounts = leader.cluster.accounts
+        rest = sorted(user for user in accounts.by_user if user > after and accounts.grant_of(user))
+        page = paging.within_page_bytes(
+            grants.message(user, accounts.grant_of(user)) for user in rest[:size]
+        )
+        response = pb.ListGrantsResponse(grants=page)
+        if len(page) < len(rest):
+            response.next_page_token = paging.make_token("grants", page[-1].user)
+        await leader.durable()
+        return response
+
+    def _grant_of(self, leader: Leader, user: str) -> Grant:
+        if check_holder(user) not in (token.name for token in self._authorizer.tokens.values()):
+            message = f"No token has the name {user}. See `quadriga tokens list`."
+            raise StatusError(grpc.StatusCode.NOT_FOUND, "USER_NOT_FOUND", message)
+        return leader.cluster.accounts.grant_of(user)
+
+    async def _set_grant(self, leader: Leader, user: str, grant: Grant) -> pb.Grant:
+        leader.cluster.set_grant(user, grant, leader.now())
+        log.info("%s set the grant of %s to %s", current_caller().name, user, grant or "nothing")
+        await leader.scheduled()
+        await leader.durable()
+        return grants.message(user, grant)
+
     async def _create(self, token: Token) -> Token:
         async with self._changing:
             leader = self._require_leader()
@@ -91,6 +134,10 @@ class AccessService(access_service_pb2_grpc.AccessServiceServicer):
     async def _save(self, leader: Leader, token: Token) -> Token:
         await leader.write(token_batch([token]))
         self._authorizer.load([*self._authorizer.tokens.values(), token])
+        if token.role is Role.ADMIN:
+            leader.cluster.accounts.admins = self._authorizer.admins()
+            leader.cluster.apply_grants()
+            leader.publish()
         verb = "revoked" if token.is_revoked else "created"
         by = current_caller().name
         log.info("%s %s token %s (%s, %s)", by, verb, token.id, token.name, token.role)

@@ -9,7 +9,7 @@ import secrets
 import time
 from pathlib import Path
 
-from quadriga.coordinator.api import bundles, checkpoints, validation
+from quadriga.coordinator.api import bundles, checkpoints, grants, validation
 from quadriga.coordinator.api.authorization import current_caller
 from quadriga.coordinator.api.lookup import find_by_request, find_job
 from quadriga.coordinator.api.statuses import PreconditionError
@@ -46,6 +46,7 @@ async def fork(leader: Leader, settings: Settings, request: ForkJobRequest) -> J
     validation.check_not_expired(parent)
     validation.check_room_in_queue(leader.cluster, user, most_queued)
     spec = validation.completed_spec(request.spec if request.HasField("spec") else parent.spec)
+    grants.check_granted(leader.cluster, user, spec)
     bundle = request.bundle_digest if request.HasField("bundle_digest") else parent.bundle_digest
     async with bundles.locked(leader, bundle):  # Refuses a missing one before the long copies.
         await leader.durable()

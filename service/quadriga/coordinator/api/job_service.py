@@ -13,6 +13,7 @@ from quadriga.coordinator.api import (
     bundles,
     checkpoints,
     forking,
+    grants,
     lineage,
     media,
     messages,
@@ -89,6 +90,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
                 validation.check_same_user(request.request_id, job, user)
                 validation.check_repeat(request.request_id, job.request_digest, digest, job)
             else:
+                grants.check_granted(leader.cluster, user, spec)
                 validation.check_room_in_queue(leader.cluster, user, self._max_queued_jobs)
                 job_id = secrets.token_hex(6)
                 job = jobs.submit(
@@ -161,6 +163,7 @@ class JobService(job_service_pb2_grpc.JobServiceServicer):
             validation.check_repeat(request.request_id, first_digest, digest, job)
             return
         spec = validation.resumed_spec(job, request)
+        grants.check_granted(leader.cluster, job.user, spec)
         validation.check_room_in_queue(leader.cluster, job.user, self._max_queued_jobs)
         jobs.resume(leader.cluster, job, spec, time.time())
         job.allows_changed_data = request.allow_changed_data

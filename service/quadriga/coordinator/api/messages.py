@@ -11,7 +11,7 @@ from quadriga.coordinator.model import goodput, lost_steps
 from quadriga.coordinator.model.entities import Attempt, Job, Worker
 from quadriga.coordinator.model.fork import Fork
 from quadriga.coordinator.model.training import Checkpoint
-from quadriga.coordinator.scheduler.reasons import wait_reason
+from quadriga.coordinator.scheduler.reasons import missing_grant, wait_reason, who_is_ahead
 from quadriga.coordinator.state import profiles
 from quadriga.coordinator.state.cluster import Cluster
 from quadriga.v1 import access_service_pb2, job_pb2, spec_pb2, trainer_pb2, worker_pb2
@@ -62,9 +62,19 @@ def job_message(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
     if training.setup:
         message.setup.CopyFrom(job_pb2.TrainingSetup(**msgspec.structs.asdict(training.setup)))
     if job.state == job_pb2.JOB_STATE_QUEUED:
-        message.queue_position = cluster.queue_position(job)
-        message.wait_reason = wait_reason(job, cluster.plan, cluster.workers.values(), now)
+        message.queue_position, message.wait_reason = _place_in_line(cluster, job, now)
     return message
+
+
+def _place_in_line(cluster: Cluster, job: Job, now: float) -> tuple[int, str]:
+    line, plan = cluster.line(now), cluster.plan
+    position = line.position(job, cluster.queued_by_user[job.user])
+    lacking = missing_grant(job, cluster.accounts)
+    if job.lacks_secrets:
+        return position, lacking
+    ahead = who_is_ahead(job, position, line, plan)
+    reason = wait_reason(job, plan, cluster.workers.values(), ahead, now)
+    return position, f"{reason} {lacking}".rstrip()
 
 
 def worker_message(worker: Worker, now: float) -> worker_pb2.Worker:

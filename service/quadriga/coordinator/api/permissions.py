@@ -37,4 +37,7 @@ REQUIRED_ROLES: dict[str, tuple[Role, ...]] = {
     "/quadriga.v1.AccessService/CreateToken": (Role.ADMIN,),
     "/quadriga.v1.AccessService/ListTokens": (Role.ADMIN,),
     "/quadriga.v1.AccessService/RevokeToken": (Role.ADMIN,),
+    "/quadriga.v1.AccessService/AddGrant": (Role.ADMIN,),
+    "/quadriga.v1.AccessService/RevokeGrant": (Role.ADMIN,),
+    "/quadriga.v1.AccessService/ListGrants": (Role.VIEWER,),
 }

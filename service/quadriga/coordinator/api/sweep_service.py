@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 
-from quadriga.coordinator.api import bundles, checkpoints, paging, validation
+from quadriga.coordinator.api import bundles, checkpoints, grants, paging, validation
 from quadriga.coordinator.api.authorization import current_caller
 from quadriga.coordinator.api.job_service import REFRESH_SECONDS, REMEMBERED_RESUMES
 from quadriga.coordinator.api.lookup import find_own_sweep, find_sweep, find_sweep_by_request
@@ -42,6 +42,7 @@ class SweepService(sweep_service_pb2_grpc.SweepServiceServicer):
                 validation.check_same_user(request_id, sweep, user)
                 validation.check_repeat(request_id, sweep.request_digest, digest, sweep)
             else:
+                grants.check_granted(leader.cluster, user, spec)
                 validation.check_room_in_queue(leader.cluster, user, self._max_queued_jobs)
                 sweep = sweeps.submit(
                     leader.cluster,
@@ -133,6 +134,7 @@ class SweepService(sweep_service_pb2_grpc.SweepServiceServicer):
         if request_id in sweep.resume_request_ids:
             return
         _check_resumable(sweep)
+        grants.check_granted(leader.cluster, sweep.user, sweep.spec)
         validation.check_room_in_queue(leader.cluster, sweep.user, self._max_queued_jobs)
         sweeps.resume(leader.cluster, sweep)
         if request_id:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import field
 
+from quadriga.coordinator.model.accounts import Usage
 from quadriga.coordinator.model.demand import Demand, demand_of, traits_of
 from quadriga.coordinator.model.fork import Fork
 from quadriga.coordinator.model.record import Record
@@ -18,7 +19,7 @@ from quadriga.wire.jobs.spec_message import set_fields
 Outcome: TypeAlias = job_pb2.Outcome.ValueType
 JobState: TypeAlias = job_pb2.JobState.ValueType
 
-# Sorts the queue: the higher priority first, then the earlier turn.
+# Sorts one user's jobs: the higher priority first, then the earlier turn.
 QueueKey = tuple[int, int]
 
 
@@ -60,6 +61,8 @@ class Attempt(Record):
     # These two are copied from the job at the start, so that the assignment never changes.
     checkpoint: Checkpoint | None
     history_step: int
+    # The turns of the other users' jobs that it overtook, of each user the first that waited.
+    overtaken_turns: list[int] = []
     rendezvous_address: str = ""
     started: bool = False
     # It runs a parent's code, or has found that a fork still needs that. See state/replays.py.
@@ -174,6 +177,10 @@ class Job(Record, kw_only=True):
     # For each resume that changed the spec: the attempts before it, and the keys as they had them.
     resumed_keys: list[tuple[int, dict[str, Any]]] = []
     fork: Fork | None = None
+    # Its user's usage when a backfill first overtook it. Later usage does not move it back in line.
+    kept_usage: Usage | None = None
+    # It has preempted others, or is restarting, so its user's share does not count.
+    goes_first: bool = False
     trial: Trial | None = None
 
     def __post_init__(self) -> None:
@@ -192,7 +199,12 @@ class Job(Record, kw_only=True):
                 self.resumed_keys.append((len(self.attempts), changed))
         self.spec, self.turn = spec, turn
         self.demand: Demand = demand_of(self.spec_to_run)
-        self.queue_key: QueueKey = (-spec.priority, turn)
+        self.limit(spec.priority, lacks_secrets=False)
+
+    def limit(self, priority: int, *, lacks_secrets: bool) -> None:
+        """Sets the priority that its user's grant allows, and whether it must wait for a grant."""
+        self.priority, self.lacks_secrets = priority, lacks_secrets
+        self.queue_key: QueueKey = (-priority, self.turn)
 
     def move_checkpoints(self, location: str) -> None:
         """Rewrites the job's checkpoint paths. It moves no files."""

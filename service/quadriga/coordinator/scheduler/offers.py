@@ -102,6 +102,7 @@ class DeviceOffers:
     def __init__(self, index: WorkerIndex, by_worker: dict[str, int]) -> None:
         self._index = index
         self.by_worker = by_worker
+        self.total = sum(devices for devices in by_worker.values() if devices > 0)
         self._pools: dict[frozenset[Trait], dict[WorkerKind, WorkerPool]] = {}
         # On TPU hosts, the busy devices that count as free here.
         self._released: dict[str, frozenset[int]] = {}
@@ -117,6 +118,7 @@ class DeviceOffers:
             return
         before = self.by_worker[worker_id]
         after = self.by_worker[worker_id] = before + devices
+        self.total += max(0, after) - max(0, before)
         for traits in self._index.matched.get(worker_id, ()):
             if traits not in self._pools:
                 continue
@@ -160,6 +162,8 @@ class DeviceOffers:
         return any(next(pool.shapes(demand), None) for pool in self.pools(demand.traits).values())
 
     def best_shape(self, demand: Demand) -> tuple[GangShape, WorkerPool] | None:
+        if self.total < demand.fewest:
+            return None
         options = (
             (shape, pool)
             for pool in self.pools(demand.traits).values()
@@ -179,6 +183,8 @@ class DeviceOffers:
 
     def fit_avoiding(self, demand: Demand, worker_ids: Iterable[str]) -> Allocation | None:
         """Fits the demand, and uses these workers only if it cannot be met without them."""
+        if self.total < demand.fewest:
+            return None
         hidden = {id_: self.by_worker.get(id_, 0) for id_ in worker_ids}
         for worker_id, devices in hidden.items():
             self.add(worker_id, -devices)

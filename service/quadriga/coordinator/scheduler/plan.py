@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +41,8 @@ class JobStart(NamedTuple):
     job: Job
     allocation: Allocation
     backfilled: bool
+    # The first waiting job of each user that was ahead of it in its priority.
+    overtaken: Sequence[Job] = ()
 
 
 @dataclass
@@ -48,6 +50,8 @@ class SchedulingPlan:
     quotas: Quotas = field(default_factory=Quotas)
     starts: list[JobStart] = field(default_factory=list)
     stops: list[tuple[Job, Cause]] = field(default_factory=list)
+    # The waiting jobs for which `stops` make room.
+    preemptors: list[Job] = field(default_factory=list)
     # The elastic jobs that would run faster on devices that nobody else wants, by id.
     growable: dict[str, Job] = field(default_factory=dict)
     # The first job that could not have each demand. Those behind it cannot either.
@@ -70,11 +74,16 @@ class SchedulingPlan:
     def is_final(self) -> bool:
         """Whether another pass, right after this plan is carried out, would add nothing."""
         # Starts and stops may move the devices kept for a waiting job, and so free others.
-        keeps_devices = bool(self.promised) or self.valid_until < math.inf
-        return not self.is_partial and not (keeps_devices and (self.starts or self.stops))
+        return not self.is_partial and not (self.keeps_devices and (self.starts or self.stops))
+
+    @property
+    def keeps_devices(self) -> bool:
+        return bool(self.promised) or self.valid_until < math.inf
 
     def already_blocks(self, job: Job) -> bool:
         """Whether a pass with this new job in the queue would decide the same."""
+        if self.keeps_devices:  # Its user's share may put it ahead of a job that they are kept for.
+            return False
         if self.quotas.of(job.user) is not None:
             return self.waits_for_quota(job)
         return job.demand in self.blocked and self.blocked[job.demand] < job.queue_key

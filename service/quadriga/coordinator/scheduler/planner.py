@@ -1,15 +1,15 @@
 """One scheduling pass: a pure function from the cluster's state to a plan."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from operator import attrgetter
+from collections.abc import Collection, Iterable, Mapping
 
-from quadriga.coordinator.model.demand import Demand
+from quadriga.coordinator.model.demand import Demand, Trait
 from quadriga.coordinator.model.entities import Cause, Job, Worker
 from quadriga.coordinator.model.retries import workers_to_avoid
+from quadriga.coordinator.scheduler.fair_order import Line
 from quadriga.coordinator.scheduler.offers import DeviceOffers, WorkerIndex
 from quadriga.coordinator.scheduler.plan import Allocation, JobStart, Quotas, SchedulingPlan
-from quadriga.coordinator.scheduler.preemption import Preemptor, preemption_key
+from quadriga.coordinator.scheduler.preemption import Holders, Preemptor
 from quadriga.v1 import job_pb2
 
 # A burst is spread over several passes, so that calls are answered in between.
@@ -19,26 +19,17 @@ MAX_PREEMPTIONS = 16
 
 def plan_scheduling_pass(
     workers: Iterable[Worker],
-    queue: Iterable[Job],
+    line: Line,
     running: Collection[Job],
     now: float,
     quotas: Quotas,
 ) -> SchedulingPlan:
-    """Decides which jobs start, stop or could grow. `queue` must be sorted by `queue_key`."""
+    """Decides which jobs start, stop or could grow."""
     plan = SchedulingPlan(quotas)
     planner = _Planner(plan, WorkerIndex(w for w in workers if w.takes_jobs), running, now)
-    has_quotas = bool(quotas)
-    for job in queue:
-        if has_quotas and (quota := quotas.of(job.user)) is not None:
-            planner.serve_within(quota, job)
-        elif job.demand not in plan.blocked:
-            planner.serve(job, job.demand)
-        else:
-            continue
-        if len(plan.starts) == MAX_STARTS or planner.has_stale_offers:
-            plan.is_partial = True
-            break
-    planner.find_room_to_grow()
+    if not all(map(planner.serve_in_order, line.by_priority.values())):
+        plan.is_partial = True
+    planner.find_room_to_grow(line.usage)
     return plan
 
 
@@ -50,6 +41,7 @@ class _Planner:
         self._index, self._now = index, now
         workers = index.workers.items()
         self._capacity = DeviceOffers(index, {id_: worker.device_count for id_, worker in workers})
+        self._meets_minimum: dict[tuple[int, frozenset[Trait], int], bool] = {}
         free = {id_: worker.offer() for id_, worker in workers}
         self._free = DeviceOffers(index, free)
         # Free now, or once the attempts that are ending have ended.
@@ -65,16 +57,37 @@ class _Planner:
         # The part of each user's quota that is held, or reserved for the user's waiting jobs.
         self._claimed = Counter(plan.held_devices)
         self._has_ending_jobs = len(self._holders) < len(running)
-        self._weakest = max(map(preemption_key, self._holders), default=None)
+        self._yielding = Holders(self._holders)
         self._preemptor: Preemptor | None = None
         self._preemptions = 0
+        # The first job of each user that waits for devices, in the priority that is being served.
+        self._waiting: dict[str, Job] = {}
         self._someone_waits = False
         # A job has started on a TPU host with further runs of chips, which the next pass counts.
-        self.has_stale_offers = False
+        self._has_stale_offers = False
 
-    def serve_within(self, quota: int, job: Job) -> None:
+    def serve_in_order(self, jobs: Iterable[Job]) -> bool:
+        """Serves the jobs of one priority. Returns whether the pass may go on."""
+        blocked, waiting, quotas = self.plan.blocked, self._waiting, self.plan.quotas or None
+        waiting.clear()
+        for job in jobs:
+            if quotas is not None and (quota := quotas.of(job.user)) is not None:
+                self._serve_within(quota, job)
+            elif job.demand in blocked:
+                if job.user not in waiting:
+                    self._note_blocked(job, job.demand)
+                continue
+            elif not job.lacks_secrets:
+                self._serve(job, job.demand)
+            if len(self.plan.starts) == MAX_STARTS or self._has_stale_offers:
+                return False
+        return True
+
+    def _serve_within(self, quota: int, job: Job) -> None:
         """Serves a job within its user's quota. One that waits for the quota reserves nothing."""
         plan = self.plan
+        if job.lacks_secrets:
+            return
         if job.user in plan.over_quota or (at_best := job.demand.at_most(quota)) in plan.unmeetable:
             return
         demand = job.demand.at_most(quota - self._claimed[job.user])
@@ -83,45 +96,53 @@ class _Planner:
         elif not self._capacity.can_meet(demand):
             plan.over_quota[job.user] = job.queue_key
         else:
-            allocation = None if demand in plan.blocked else self.serve(job, demand)
+            allocation = None if demand in plan.blocked else self._serve(job, demand)
+            if not allocation:
+                self._note_blocked(job, demand)
             # A waiting job claims quota too, or the user's small jobs could starve a large one.
             self._claimed[job.user] += allocation.device_count if allocation else demand.fewest
 
-    def serve(self, job: Job, demand: Demand) -> Allocation | None:
+    def _serve(self, job: Job, demand: Demand) -> Allocation | None:
         """Starts the job, reserves devices for it or blocks it. Returns the devices, if any."""
         is_pausing = self._now < job.not_before
         if is_pausing:
             self.plan.valid_until = min(self.plan.valid_until, job.not_before)
             if job.failed_on:
                 # Jobs behind it may borrow its devices, which shows whether a host is to blame.
-                self._someone_waits = True
+                self._note_waiting(job)
                 return None
         if allocation := self._free.fit_avoiding(demand, workers_to_avoid(job)):
             # Otherwise a job keeps its devices during its short pause after a failure.
             self._free.take(allocation)
             self._promise(allocation)
             if not is_pausing:
-                self.plan.starts.append(JobStart(job, allocation, backfilled=self._someone_waits))
+                overtaken = list(self._waiting.values())
+                self.plan.starts.append(JobStart(job, allocation, self._someone_waits, overtaken))
                 self.plan.held_devices[job.user] += allocation.device_count
                 host = self._index.workers[allocation.worker_ids[0]]
-                self.has_stale_offers = host.is_tpu and host.offer() < len(host.free_devices())
-        elif not self._capacity.can_meet(demand):
+                self._has_stale_offers = host.is_tpu and host.offer() < len(host.free_devices())
+        elif not self._could_ever_meet(demand):
             self._rule_out(job, demand)
         elif allocation := self._fit_soon(demand) or self._preempt_for(job, demand):
             self._promise(allocation)
             self.plan.promised.add(job.id)
-            self._someone_waits = True
+            self._note_waiting(job)
         else:
             self.plan.blocked[demand] = job.queue_key
-            self._someone_waits = True
+            self._note_waiting(job)
         return allocation
 
-    def find_room_to_grow(self) -> None:
-        if self.plan.is_partial or not any(self._free.by_worker.values()):
+    def _note_blocked(self, job: Job, demand: Demand) -> None:
+        if demand not in self.plan.unmeetable and not job.lacks_secrets:
+            self._note_waiting(job)
+
+    def find_room_to_grow(self, usage: Mapping[str, float]) -> None:
+        if self.plan.is_partial or not self._free.total:
             return
         stopped = {job.id for job, _ in self.plan.stops}
         holders = [job for job in self._holders if job.demand.fewest < job.demand.most]
-        for job in sorted(holders, key=attrgetter("queue_key")):
+        holders.sort(key=lambda job: (-job.priority, usage.get(job.user, 0.0), job.turn))
+        for job in holders:
             rounds = job.demand.rounds(job.attempt.device_count)
             if job.id in stopped or rounds == job.demand.rounds(job.demand.most):
                 continue
@@ -140,6 +161,17 @@ class _Planner:
         spare = 0 if job.user in self.plan.over_quota else quota - self._claimed[job.user]
         return job.demand.at_most(job.attempt.device_count + spare)
 
+    def _could_ever_meet(self, demand: Demand) -> bool:
+        # Many demands differ only above their minimum, so an answer for that serves them all.
+        key = demand.fewest, demand.traits, demand.tensor
+        if key not in self._meets_minimum:
+            self._meets_minimum[key] = self._capacity.can_meet(demand.at_most(demand.fewest))
+        return self._meets_minimum[key] or self._capacity.can_meet(demand)
+
+    def _note_waiting(self, job: Job) -> None:
+        self._someone_waits = True
+        self._waiting.setdefault(job.user, job)
+
     def _rule_out(self, job: Job, demand: Demand) -> None:
         self.plan.blocked[demand] = job.queue_key
         self.plan.unmeetable.add(demand)
@@ -157,24 +189,24 @@ class _Planner:
         return self._free_soon.fit(demand.minimum()) if is_vacating else None
 
     def _preempt_for(self, job: Job, demand: Demand) -> Allocation | None:
-        if self._weakest is None or self._weakest <= job.queue_key:
+        if not self._yielding.any_yields_to(job):
             return None
         if self._preemptions == MAX_PREEMPTIONS:
             self.plan.is_partial = True
             return None
         if not self._preemptor:
-            weaker = (holder for holder in self._holders if preemption_key(holder) > job.queue_key)
-            self._preemptor = Preemptor(self._free_soon, weaker)
+            self._preemptor = Preemptor(self._free_soon, self._yielding, job.priority)
         if not (found := self._preemptor.preempt_for(job, demand)):
             return None
         allocation, victims = found
         self._preemptions += 1
+        self.plan.preemptors.append(job)
         self.plan.stops += [(victim, _gave_way(victim, job)) for victim in victims]
         return allocation
 
 
 def _gave_way(victim: Job, job: Job) -> Cause:
-    is_outranked = job.spec.priority > victim.spec.priority
+    is_outranked = job.priority > victim.priority
     why = "has a higher priority" if is_outranked else "was ahead of it in line"
     detail = f"It gave way to job {job.id}, which {why}."
     return Cause(job_pb2.OUTCOME_PREEMPTED, detail, uses_retry=is_outranked)

@@ -1,42 +1,70 @@
 """Chooses the running jobs that give way to a waiting one."""
 
+import bisect
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import islice
+from operator import attrgetter
 
 from quadriga.coordinator.model.demand import Demand
-from quadriga.coordinator.model.entities import Job, QueueKey, Rank
+from quadriga.coordinator.model.entities import Job, Rank
 from quadriga.coordinator.scheduler.offers import DeviceOffers
 from quadriga.coordinator.scheduler.plan import Allocation
 
+_turn = attrgetter("turn")
 
-def preemption_key(job: Job) -> QueueKey:
-    """A running job gives way to any waiting job whose `queue_key` sorts before this key.
+
+class Holders:
+    """The running jobs, looked up by the waiting job to which they would give way.
 
     A job that started in its turn yields only to a higher priority. A backfilled one also yields to
-    the jobs that it overtook, which is why backfill cannot starve a large job.
+    the jobs that it overtook, which is why backfill cannot starve a large job. Who those are was
+    settled when it started, so no change in users' shares preempts anything.
     """
-    return job.queue_key if job.attempt.backfilled else (job.queue_key[0], 0)
+
+    def __init__(self, jobs: Collection[Job]) -> None:
+        self._jobs = jobs
+        self._lowest_priority = min((job.priority for job in jobs), default=math.inf)
+        self._by_user: defaultdict[tuple[int, str], list[Job]] = defaultdict(list)
+        self._by_overtaken_turn: defaultdict[int, list[Job]] = defaultdict(list)
+        for job in sorted((job for job in jobs if job.attempt.backfilled), key=_turn):
+            self._by_user[job.priority, job.user].append(job)
+            for turn in job.attempt.overtaken_turns:
+                self._by_overtaken_turn[turn].append(job)
+
+    def any_yields_to(self, job: Job) -> bool:
+        return self._lowest_priority < job.priority or bool(self.overtakers_of(job))
+
+    def below(self, priority: int) -> list[Job]:
+        """Returns the jobs of a lower priority. The first to give way comes first."""
+        lower = (job for job in self._jobs if job.priority < priority)
+        return sorted(lower, key=lambda job: (job.priority, not job.attempt.backfilled, -job.turn))
+
+    def overtakers_of(self, job: Job) -> list[Job]:
+        """Returns the jobs of this job's own priority that give way to it."""
+        own = self._by_user.get((job.priority, job.user), [])
+        others = self._by_overtaken_turn.get(job.turn, [])
+        later = own[bisect.bisect(own, job.turn, key=_turn) :]
+        return later + [other for other in others if other.priority == job.priority]
 
 
 class Preemptor:
-    """Finds victims for waiting jobs, in queue order: each can displace fewer than the last."""
+    """Finds victims for waiting jobs, which must come in the order of their priorities."""
 
-    def __init__(self, free_soon: DeviceOffers, holders: Iterable[Job]) -> None:
-        self._free_soon = free_soon
-        # The first to give way comes first.
-        self._holders = sorted(holders, key=lambda j: (preemption_key(j), j.turn), reverse=True)
+    def __init__(self, free_soon: DeviceOffers, holders: Holders, priority: int) -> None:
+        self._free_soon, self._holders = free_soon, holders
+        # `offers` counts the devices of both of these as free, and those of the displaced jobs.
+        self._lower = holders.below(priority)
+        self._overtakers: dict[str, Job] = {}
         self._displaced: set[str] = set()
         self.offers = free_soon.copy()
-        for job in self._holders:
+        for job in self._lower:
             self.offers.release(job)
 
     def preempt_for(self, job: Job, demand: Demand) -> tuple[Allocation, list[Job]] | None:
         """Returns the job's devices and the victims, whose devices it adds to `free_soon`."""
-        while self._holders and preemption_key(self._holders[-1]) <= job.queue_key:
-            safe = self._holders.pop()
-            if safe.id not in self._displaced:
-                self.offers.occupy(safe)
+        self._offer_what_yields_to(job)
         if not (best := self.offers.best_shape(demand.minimum())):
             return None
         shape, pool = best
@@ -45,7 +73,8 @@ class Preemptor:
         chosen = dict.fromkeys(islice(vacant, shape.host_count))
         victims: dict[str, Job] = {}
         leaving: defaultdict[str, list[tuple[Job, Rank]]] = defaultdict(list)
-        holders = (holder for holder in self._holders if holder.id not in self._displaced)
+        yielding = (*self._lower, *sorted(self._overtakers.values(), key=_turn, reverse=True))
+        holders = (holder for holder in yielding if holder.id not in self._displaced)
         for holder, rank in ((h, rank) for h in holders for rank in h.attempt.ranks):
             worker_id = rank.worker_id
             if len(chosen) == shape.host_count:
@@ -61,6 +90,18 @@ class Preemptor:
             self._displaced.add(victim.id)
             self._free_soon.release(victim)
         return Allocation(list(chosen), each), list(victims.values())
+
+    def _offer_what_yields_to(self, job: Job) -> None:
+        while self._lower and self._lower[-1].priority >= job.priority:
+            safe = self._lower.pop()
+            if safe.id not in self._displaced:
+                self.offers.occupy(safe)
+        before = self._overtakers
+        after = self._overtakers = {other.id: other for other in self._holders.overtakers_of(job)}
+        for job_id in sorted(before.keys() - after.keys() - self._displaced):
+            self.offers.occupy(before[job_id])
+        for job_id in sorted(after.keys() - before.keys() - self._displaced):
+            self.offers.release(after[job_id])
 
     def _fewest_victims(
         self, worker_id: str, candidates: list[tuple[Job, Rank]], devices: int

@@ -4,13 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
+from quadriga.coordinator.model.accounts import Accounts
 from quadriga.coordinator.model.demand import Demand
 from quadriga.coordinator.model.entities import Job, Worker, WorkerKind, worker_state_name
+from quadriga.coordinator.scheduler.fair_order import Line
 from quadriga.coordinator.scheduler.plan import SchedulingPlan
 from quadriga.v1 import job_pb2, worker_pb2
 
 
-def wait_reason(job: Job, plan: SchedulingPlan, workers: Collection[Worker], now: float) -> str:
+def wait_reason(
+    job: Job, plan: SchedulingPlan, workers: Collection[Worker], ahead: str, now: float
+) -> str:
+    """`ahead` is from `who_is_ahead`."""
     quota = plan.quotas.of(job.user)
     demand = job.demand if quota is None else job.demand.at_most(quota)
     if demand.most < demand.fewest:
@@ -22,18 +27,63 @@ def wait_reason(job: Job, plan: SchedulingPlan, workers: Collection[Worker], now
         return plan.reasons[demand] + also
     if plan.waits_for_quota(job):
         held = plan.held_devices[job.user]
-        ahead = ", and others of them wait ahead of it" * (held + demand.fewest <= (quota or 0))
+        others = ", and others of them wait ahead of it" * (held + demand.fewest <= (quota or 0))
         return (
             f"Waiting for {_devices(demand.fewest)}: {_quota(job, quota)}. That user's jobs hold "
-            f"{held}{ahead}."
+            f"{held}{others}."
         )
     if now < job.not_before:
         return _why_pausing(job, now)
     if job.id in plan.promised:
         return "Waiting for other jobs to save and leave the devices that it will get."
     if demand in plan.blocked or quota is not None:
-        return f"Waiting for {_devices(demand.fewest)}: other jobs hold the ones that suit it."
-    return "It is about to be scheduled."
+        held_by_others = "other jobs hold the ones that suit it"
+        return f"Waiting for {_devices(demand.fewest)}: {held_by_others}. {ahead}".rstrip()
+    return ahead or "It is about to be scheduled."
+
+
+def who_is_ahead(job: Job, position: int, line: Line, plan: SchedulingPlan) -> str:
+    """Names the first job of another user that is ahead and could run, and says why it is ahead."""
+    for other in line.heads_before(position):
+        is_stuck = other.lacks_secrets or other.demand in plan.unmeetable
+        if other.user != job.user and not is_stuck and not plan.waits_for_quota(other):
+            break
+    else:
+        return ""
+    ours, theirs = job.user or "its user", other.user or "a user without a token"
+    start = f"Job {other.id} of {theirs} is ahead of it"
+    if other.priority > job.priority:
+        return f"{start}, with a higher priority."
+    used, used_by_other = line.usage.get(job.user, 0.0), line.usage.get(other.user, 0.0)
+    if used_by_other < used:
+        why = "by fair share"
+    elif other.id in line.moved_up:
+        why = "since a single job goes before trials"
+    elif other.goes_first or other.kept_usage:
+        why = "since it keeps its place"
+    else:
+        why = "since users with about equal shares take turns"
+    return (
+        f"{start}, {why}: of late, {theirs} has used {_rounded(used_by_other)} device-seconds "
+        f"and {ours} {_rounded(used)}."
+    )
+
+
+def missing_grant(job: Job, accounts: Accounts) -> str:
+    if not job.lacks_secrets and job.priority == job.spec.priority:
+        return ""
+    secrets = (*job.spec.secrets, *job.spec_to_run.secrets)
+    missing = accounts.ungranted(job.user, job.spec.priority, secrets)
+    effect = "It cannot start" if missing.secrets else f"Its priority counts as {job.priority}"
+    return (
+        f"{effect}, since {job.user} has no grant for {missing}. An admin can give it with "
+        f"`{missing.command(job.user)}`."
+    )
+
+
+def _rounded(number: float) -> str:
+    """Keeps two digits, so that the sentence does not change with every second."""
+    return f"{float(f'{number:.2g}'):,.{int(0 < number < 10)}f}"
 
 
 def _quota(job: Job, quota: int | None) -> str:

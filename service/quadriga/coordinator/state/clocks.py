@@ -38,8 +38,15 @@ def follow_clock(cluster: Cluster, seconds: float) -> None:
         if worker.quarantined_until is not None:
             worker.quarantined_until += seconds
             cluster.save_worker(worker)
+    for account in cluster.accounts.by_user.values():
+        account.usage.time += seconds
+        cluster.changes.accounts[account.user] = account
+    if cluster.last_trial_end:
+        cluster.last_trial_end += seconds
     for job in cluster.queue:
         job.queued_time += seconds
+        if job.kept_usage:
+            job.kept_usage.time += seconds
         if job.not_before:
             job.not_before += seconds
         cluster.save(job)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
+from quadriga.coordinator.model.accounts import Account, Accounts, Grant
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
 from quadriga.coordinator.model.sweep import Sweep, Trial
+from quadriga.coordinator.scheduler.fair_order import Line, fair_order
 from quadriga.coordinator.scheduler.plan import Quotas, SchedulingPlan
 from quadriga.coordinator.sweeps import progress
 from quadriga.v1 import job_pb2
@@ -16,6 +18,9 @@ from quadriga.wire.step_blocks import StepBlock
 
 # An ended job stays in memory, and so in /metrics, for this long.
 LINGER_SECONDS = 300.0
+# Places in line are worked out again after this long, and in a short queue after every change.
+LINE_SECONDS = 1.0
+SHORT_QUEUE = 500
 
 _queue_key = attrgetter("queue_key")
 
@@ -28,6 +33,7 @@ class Changes:
     attempts: dict[tuple[int, int], Attempt] = field(default_factory=dict)
     # None means that the worker's row is to be deleted.
     workers: dict[str, Worker | None] = field(default_factory=dict)
+    accounts: dict[str, Account] = field(default_factory=dict)
     # Stored steps after these are deleted before `steps` are added.
     void_after: dict[int, int] = field(default_factory=dict)
     steps: dict[int, list[StepBlock]] = field(default_factory=lambda: defaultdict(list))
@@ -47,7 +53,7 @@ class Changes:
     def __bool__(self) -> bool:
         # The other fields only ever change together with a job or a sweep.
         return bool(self.sweeps or self.deleted_sweeps) or bool(
-            self.jobs or self.workers or self.deleted_jobs
+            self.jobs or self.workers or self.accounts or self.deleted_jobs
         )
 
     def delete_job(self, job: Job) -> None:
@@ -90,13 +96,24 @@ class Removal(NamedTuple):
 class Cluster:
     """Holds the jobs and workers, and their indexes. The modules beside this one change them."""
 
-    def __init__(self, worker_timeout_seconds: float, quotas: Quotas | None = None) -> None:
+    def __init__(
+        self,
+        worker_timeout_seconds: float,
+        quotas: Quotas | None = None,
+        accounts: Accounts | None = None,
+    ) -> None:
         self.worker_timeout_seconds = worker_timeout_seconds
         self.quotas = quotas or Quotas()
+        self.accounts = accounts or Accounts()
         self.workers: dict[str, Worker] = {}
         self.jobs: dict[str, Job] = {}
         self.jobs_by_request: dict[str, Job] = {}
+        # Sorted by `queue_key`. `line` gives the order in which they are served.
         self.queue: list[Job] = []
+        self._line: Line | None = None
+        self.has_line_changed = False
+        # When an attempt of a sweep's trial last ended, or 0.
+        self.last_trial_end = 0.0
         self.queued_by_user: Counter[str] = Counter()
         self.running: dict[str, Job] = {}
         # The running jobs whose attempt is stopping or failing, and so has a deadline.
@@ -127,11 +144,13 @@ class Cluster:
         job_counts: Mapping[JobState, int],
         last_turn: int,
         sweeps: Iterable[Sweep],
+        accounts: Iterable[Account],
         now: float,
     ) -> None:
         """Takes over from an earlier coordinator. Every deadline starts afresh."""
         self.job_counts.update(job_counts)
         self.last_turn = last_turn
+        self.accounts.by_user = {account.user: account for account in accounts}
         for worker in workers:
             worker.deadline = now + self.worker_timeout_seconds
             self.workers[worker.id] = worker
@@ -142,6 +161,10 @@ class Cluster:
         for job in self.jobs.values():
             if job.trial and job.sweep_id in self.sweeps:
                 self._link_trial(job, job.trial)
+        for job in self.running.values():
+            self.accounts.open(job.user, now).devices += job.attempt.device_count
+        trials = (job for job in self.jobs.values() if job.trial and job.attempts)
+        self.last_trial_end = max((job.attempt.end_time or 0.0 for job in trials), default=0.0)
         for job in self.ending.values():
             if job.attempt.stop:
                 job.attempt.stop.time = now
@@ -217,8 +240,40 @@ class Cluster:
         workers = (self.workers[rank.worker_id] for rank in attempt.ranks if not rank.exit)
         return [worker for worker in workers if worker.last_seen_time < attempt.trouble_time]
 
-    def queue_position(self, job: Job) -> int:
-        return bisect.bisect_left(self.queue, job.queue_key, key=_queue_key) + 1
+    def hold_devices(self, user: str, devices: int, now: float) -> None:
+        self.changes.accounts[user] = self.accounts.hold(user, devices, now)
+
+    def set_grant(self, user: str, grant: Grant, now: float) -> None:
+        account = self.changes.accounts[user] = self.accounts.open(user, now)
+        account.grant = grant
+        self.apply_grants()
+
+    def apply_grants(self) -> None:
+        """Brings the jobs in line with the grants. Call it after those or the admins change."""
+        for job in (*self.queue, *self.running.values()):
+            self._apply_grant(job)
+        self.queue.sort(key=_queue_key)
+        self._line, self.needs_scheduling = None, True
+
+    def exact_line(self, now: float) -> Line:
+        running = self.running.values()
+        line = fair_order(self.queue, running, self.accounts, self.last_trial_end, now)
+        if self._line and now - self._line.time >= LINE_SECONDS / 2:
+            self._line = line  # A pass has paid for it, so the next call need not.
+        return line
+
+    def line(self, now: float) -> Line:
+        """Returns the queue's order to show. That of a long queue may be a moment old."""
+        is_outdated = self.has_line_changed and len(self.queue) <= SHORT_QUEUE
+        if not self._line or is_outdated or abs(now - self._line.time) >= LINE_SECONDS:
+            self._line, self.has_line_changed = self.exact_line(now), False
+        return self._line
+
+    def _apply_grant(self, job: Job) -> None:
+        priority, secrets = job.spec.priority, {*job.spec.secrets, *job.spec_to_run.secrets}
+        missing = self.accounts.ungranted(job.user, priority, secrets)
+        allowed = self.accounts.grant_of(job.user).priority if missing.priority else priority
+        job.limit(allowed, lacks_secrets=bool(missing.secrets))
 
     def _link_trial(self, job: Job, trial: Trial) -> None:
         progress.follow(trial, job)
@@ -231,6 +286,8 @@ class Cluster:
             self.unjudged_trials.pop(job.id, None)
 
     def _index(self, job: Job) -> None:
+        self._apply_grant(job)
+        self.has_line_changed = True
         if job.state == job_pb2.JOB_STATE_QUEUED:
             bisect.insort(self.queue, job, key=_queue_key)
             self.queued_by_user[job.user] += 1
@@ -246,8 +303,9 @@ class Cluster:
             self.ended[job.id] = job
 
     def _unindex(self, job: Job) -> None:
+        self.has_line_changed = True
         if job.state == job_pb2.JOB_STATE_QUEUED:
-            del self.queue[self.queue_position(job) - 1]
+            del self.queue[bisect.bisect_left(self.queue, job.queue_key, key=_queue_key)]
             self.queued_by_user[job.user] -= 1
         elif job.state == job_pb2.JOB_STATE_RUNNING:
             del self.running[job.id]

@@ -45,6 +45,7 @@ def resume(cluster: Cluster, job: Job, spec: spec_pb2.JobSpec, now: float) -> No
     job.end_time, job.error, job.cancel_requested = None, "", False
     job.retries, job.failed_on = RetryCounts(), []
     job.queued_time, job.not_before = now, 0.0
+    job.kept_usage, job.goes_first = None, False
     replays.choose_next(cluster, job)
     cluster.move(job, job_pb2.JOB_STATE_QUEUED)
 
@@ -61,11 +62,14 @@ def start(cluster: Cluster, decision: JobStart, now: float) -> None:
         ranks=ranks,
         start_time=now,
         backfilled=decision.backfilled,
+        overtaken_turns=[other.turn for other in decision.overtaken if other.user != job.user],
         checkpoint=job.training.checkpoint,
         history_step=job.training.history_step,
         is_replay=bool(job.fork and job.fork.replay),
     )
     job.attempts.append(attempt)
+    job.kept_usage, job.goes_first = None, False
+    cluster.hold_devices(job.user, attempt.device_count, now)
     cluster.move(job, job_pb2.JOB_STATE_RUNNING)
     cluster.save(job, attempt)
     cluster.notify_gang(job)
@@ -163,6 +167,9 @@ def _end_attempt(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
     job.attempt.cause, job.attempt.end_time = cause, now
     cluster.save(job, job.attempt)
     goodput.record_end(job, now)
+    cluster.hold_devices(job.user, -job.attempt.device_count, now)
+    if job.trial:
+        cluster.last_trial_end = now
     quarantine.note_failure(cluster, job, cause, now)
     has_succeeded = cause.outcome == job_pb2.OUTCOME_SUCCEEDED
     if has_succeeded and not job.attempt.is_replay:
@@ -177,6 +184,8 @@ def _end_attempt(cluster: Cluster, job: Job, cause: Cause, now: float) -> None:
             job.queued_time, job.not_before = now, 0.0
         else:
             retries.restart(job, cause, now)
+        # It had its devices by right, so a crash or a resize does not cost it its turn.
+        job.goes_first = not job.attempt.backfilled and cause.outcome != job_pb2.OUTCOME_PREEMPTED
         replays.choose_next(cluster, job)
         cluster.move(job, job_pb2.JOB_STATE_QUEUED)
 

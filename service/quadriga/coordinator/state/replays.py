@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from quadriga.coordinator.model.accounts import Accounts
 from quadriga.coordinator.model.demand import demand_of
 from quadriga.coordinator.model.entities import Job, Worker
 from quadriga.coordinator.model.fork import Leg
@@ -24,6 +25,7 @@ def choose_next(cluster: Cluster, job: Job) -> None:
     if (fork := job.fork) and any(attempt.started for attempt in job.attempts):
         leg = next((leg for leg in fork.legs if leg.last_step > fork.saved_step), None)
         workers = [w for w in cluster.workers.values() if w.has_called and not w.lost]
+        leg = leg and _without_ungranted_secrets(leg, cluster.accounts, job.user)
         fork.replay = leg and _fitted(leg, job.spec, workers, cluster.quotas.of(job.user))
         job.redefine(job.spec, job.turn)
 
@@ -46,6 +48,15 @@ def failure(job: Job, error: str) -> str:
         f"{error.rstrip()}\nThat was while replaying job {parent} up to step {job.fork.step}, with "
         f"its own code and settings. To do without the replay, fork {instead}."
     )
+
+
+def _without_ungranted_secrets(leg: Leg, accounts: Accounts, user: str) -> Leg:
+    """A replay runs in the fork's job, so the parent's grants must not reach it."""
+    named = spec_pb2.JobSpec(**leg.spec).secrets
+    if not (missing := accounts.ungranted(user, 0, named).secrets):
+        return leg
+    secrets = [name for name in named if name not in missing]
+    return msgspec.structs.replace(leg, spec=leg.spec | {"secrets": secrets})
 
 
 def _fitted(leg: Leg, own: spec_pb2.JobSpec, workers: list[Worker], quota: int | None) -> Leg:

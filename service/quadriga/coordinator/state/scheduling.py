@@ -1,5 +1,6 @@
 """Runs the scheduler on the cluster, and carries out what it decides."""
 
+from quadriga.coordinator.model.accounts import Usage
 from quadriga.coordinator.scheduler.planner import plan_scheduling_pass
 from quadriga.coordinator.state import jobs
 from quadriga.coordinator.state.cluster import Cluster
@@ -7,9 +8,17 @@ from quadriga.coordinator.state.cluster import Cluster
 
 def schedule(cluster: Cluster, now: float) -> None:
     workers, running = cluster.workers.values(), cluster.running.values()
-    plan = plan_scheduling_pass(workers, cluster.queue, running, now, cluster.quotas)
+    line = cluster.exact_line(now)
+    plan = plan_scheduling_pass(workers, line, running, now, cluster.quotas)
     for start in plan.starts:
         jobs.start(cluster, start, now)
+        for job in start.overtaken:
+            if not job.kept_usage:
+                job.kept_usage = Usage(line.usage.get(job.user, 0.0), now)
+                cluster.save(job)
+    for job in plan.preemptors:
+        job.goes_first = True
+        cluster.save(job)
     for job, cause in plan.stops:
         jobs.stop(cluster, job, cause, now)
     for job in cluster.plan.growable.values():
@@ -18,5 +27,5 @@ def schedule(cluster: Cluster, now: float) -> None:
     for job in plan.growable.values():
         if job.attempt.growable_since is None:
             job.attempt.growable_since = now
-    cluster.plan = plan
+    cluster.plan, cluster.has_line_changed = plan, True
     cluster.needs_scheduling = not plan.is_final

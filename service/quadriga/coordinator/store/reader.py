@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Engine, Executable, exists, func, inspect, or_, select, tuple_
 
 from quadriga.coordinator.access.tokens import Token
+from quadriga.coordinator.model.accounts import Account
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
 from quadriga.coordinator.model.sweep import Sweep, Trial
 from quadriga.coordinator.store import schema, step_queries, step_rows
@@ -32,6 +33,7 @@ class Snapshot(NamedTuple):
     job_counts: dict[JobState, int]
     last_turn: int
     sweeps: list[Sweep]
+    accounts: list[Account]
 
 
 class Entry(NamedTuple):
@@ -57,7 +59,8 @@ class StoreReader:
         taken = (jobs.c.turn, schema.remains.c.job_number, sweeps.c.number)
         last_turn = max(self._first(select(func.max(column))) or 0 for column in taken)
         recent = self._sweeps(or_(sweeps.c.end_time.is_(None), sweeps.c.end_time > ended_since))
-        return Snapshot(self.workers(), live, job_counts, last_turn, recent)
+        accounts = [decode(Account, row.record) for row in self._rows(select(schema.accounts))]
+        return Snapshot(self.workers(), live, job_counts, last_turn, recent, accounts)
 
     def workers(self) -> list[Worker]:
         return [

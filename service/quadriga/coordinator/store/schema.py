@@ -133,6 +133,14 @@ tokens = Table(
     Column("revoke_time", Double),
 )
 
+# Each user's recent device-seconds and grants. A `record` is an Account of model/accounts.py.
+accounts = Table(
+    "accounts",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("record", Text, nullable=False),
+)
+
 # The deleted and expired jobs whose steps, media and log lines are not all gone yet.
 remains = Table(
     "remains", metadata, Column("job_number", BigInteger, primary_key=True, autoincrement=False)

@@ -55,6 +55,9 @@ def batch_of(changes: Changes) -> WriteBatch:
             for worker in changes.workers.values()
             if worker
         ],
+        schema.accounts: [
+            {"name": user, "record": encode(account)} for user, account in changes.accounts.items()
+        ],
         schema.media: [
             _media_row(job_number, item)
             for job_number, added in changes.media.items()

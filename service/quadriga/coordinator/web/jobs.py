@@ -180,7 +180,7 @@ async def _sweep_messages(view: ClusterView, sweep_ids: list[str]) -> list[Sweep
 
 
 async def _queue(view: ClusterView) -> list[tuple[str, JobSpec]]:
-    return [(job.id, job.spec) for job in view.cluster.queue]
+    return [(job.id, job.spec) for job in view.cluster.exact_line(time.time()).jobs]
 
 
 async def _messages(view: ClusterView, job_ids: list[str]) -> list[job_pb2.Job]:
