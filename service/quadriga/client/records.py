@@ -139,6 +139,8 @@ class WorkerStatus:
     labels: dict[str, str]
     secrets: list[str]
     http: str | None
+    confines: bool
+    confinement_gap: str | None
     last_seen_time: float | None
 
 
@@ -244,6 +246,8 @@ def worker_status(worker: worker_pb2.Worker) -> WorkerStatus:
         labels=dict(sorted(worker.info.labels.items())),
         secrets=list(worker.info.secrets),
         http=worker.info.http_address or None,
+        confines=worker.info.confines,
+        confinement_gap=worker.info.confinement_gap or None,
         last_seen_time=unix_seconds(worker.last_seen_time),
     )
 

@@ -140,5 +140,5 @@ def _row(worker: WorkerStatus) -> tuple[object, ...]:
     devices = f"{worker.devices} x {worker.device_kind or worker.platform}"
     labels = ",".join(f"{name}={value}" for name, value in worker.labels.items())
     jobs = ",".join(worker.jobs)
-    reason = worker.reason or ""
-    return worker.id, worker.state, devices, worker.free_devices, jobs or "-", labels or "-", reason
+    note = " ".join(filter(None, [worker.reason, worker.confinement_gap]))
+    return worker.id, worker.state, devices, worker.free_devices, jobs or "-", labels or "-", note
