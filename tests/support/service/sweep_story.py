@@ -46,7 +46,7 @@ class SweepStory(Story):
 
     async def _do_chores(self):
         async def find_jobs(job_ids):
-            return [self.cluster.jobs[job_id] for job_id in job_ids]
+            return [job for job_id in job_ids if (job := self.cluster.jobs.get(job_id))]
 
         cluster = self.cluster
         leader = SimpleNamespace(
