@@ -187,9 +187,13 @@ class Connection:
                 stub.access.WhoAmI(WhoAmIRequest(), timeout=_CALL_TIMEOUT_SECONDS),
             )
         )
-        if uses_tls(address, self._credentials):
+        is_secured, is_private = (
+            uses_tls(address, self._credentials),
+            caller.HasField("private_since"),
+        )
+        if is_secured and not is_private:
             return bool(job_user) and job_user == caller.token.name
-        if job_user or not caller.HasField("private_since") or not _is_own_server(address):
+        if job_user or not is_private or not (is_secured or _is_own_server(address)):
             return False
         return create_time >= caller.private_since.ToMicroseconds() / 1e6
 

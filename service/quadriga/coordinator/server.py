@@ -119,7 +119,9 @@ async def _serve(
         listener = listen(*settings.http)
     http_address = join_address(settings.http[0], listener.getsockname()[1])
     url = f"{'https' if security else 'http'}://{http_address}/"
-    url_for_clients = url if clients_reach(settings.http[0], settings.listen[0]) else ""
+    # The owner of a personal coordinator sees its page through `quadriga ui`, which has the token.
+    is_linked = clients_reach(settings.http[0], settings.listen[0]) and not settings.is_personal
+    url_for_clients = url if is_linked else ""
     add_JobServiceServicer_to_server(JobService(election, settings, url_for_clients), server)
     add_SweepServiceServicer_to_server(SweepService(election, settings, url_for_clients), server)
     # Lead before serving, so that whoever has seen the addresses finds a ready coordinator.
@@ -147,7 +149,7 @@ async def _serve(
 def _record_privacy(settings: Settings) -> float | None:
     """Records whether the coordinator is private, and if it is, returns since when."""
     database = settings.sqlite_file
-    if settings.is_private:
+    if settings.has_one_user:
         return owner.private_since(database)
     if database and not settings.security:
         with explaining_storage_errors(database):

@@ -9,6 +9,7 @@ import subprocess
 from dataclasses import dataclass
 
 from quadriga.cli.slurm.allocation import Allocation, SlurmJob, nodes_by_gpus
+from quadriga.cli.slurm.signals import shielding_children
 from quadriga.wire.errors import InputError
 from quadriga.wire.transport.channels import is_loopback
 
@@ -95,6 +96,7 @@ def _address_towards(host: str) -> str | None:
     return None
 
 
+@shielding_children()  # Or a requeue would kill the command that asks for it.
 def _ask(*command: str) -> str:
     # Variables such as SINFO_PARTITION would filter the answer.
     env = {name: value for name, value in os.environ.items() if not name.startswith("SINFO_")}

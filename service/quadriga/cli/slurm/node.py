@@ -18,10 +18,9 @@ from typing import Any
 from quadriga.cli.children import ChildDiedError
 from quadriga.cli.local.service import Server
 from quadriga.cli.slurm.file_systems import is_node_local
+from quadriga.cli.slurm.signals import WARNINGS
 from quadriga.wire.errors import InputError
 
-WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
-"""The signals that `sbatch --signal` usually asks for, besides SIGTERM."""
 MAX_RESTARTS = 3
 # NFS may go on denying a new file for this long, if this node has looked at its folder before.
 _VISIBLE_SECONDS = 60.0

@@ -15,12 +15,13 @@ from quadriga.cli.local.run import LocalRun, Status
 from quadriga.cli.slurm import controller, requeue
 from quadriga.cli.slurm.allocation import Allocation
 from quadriga.cli.slurm.file_systems import is_node_local
-from quadriga.cli.slurm.node import WARNINGS
 from quadriga.cli.slurm.requeue import Next, Record
 from quadriga.cli.slurm.service import SlurmService
+from quadriga.cli.slurm.signals import WARNINGS
 from quadriga.cli.terminal.output import note
 from quadriga.client import CoordinatorError, Job, Sweep
 from quadriga.wire.errors import InputError
+from quadriga.wire.jobs.spec import parse_spec
 
 # The limit can be changed at any time, and sites ask programs not to call the controller often.
 _POLL_SECONDS = 60.0
@@ -69,9 +70,18 @@ class SlurmRun(LocalRun):
     ) -> Status:
         self._record = dataclasses.replace(self._record, job_id=followed.id)
         self._record.write(self._record_file)
+        if isinstance(followed, Job):
+            self._note_idle_devices(followed)
         status = super()._run(followed, follow, write)
         self._has_job_ended = status.state in ("SUCCEEDED", "FAILED")
         return status
+
+    def _note_idle_devices(self, job: Job) -> None:
+        if (taken := parse_spec(job.status().spec).resources.most) < self.devices.total:
+            note(
+                f"The job takes {taken} of the allocation's {self.devices.total} devices. Check "
+                "its resources and batch_size, and that the nodes are alike."
+            )
 
     def _open_service(self, http: str, checkpoints: str | None) -> SlurmService:
         return SlurmService(self.home, self._allocation, http, checkpoints, self._count_interrupt)

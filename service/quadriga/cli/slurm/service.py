@@ -20,7 +20,7 @@ from quadriga.cli.local.secured_run import SecuredRun
 from quadriga.cli.local.service import ANY_PORT, LocalDevices, Server, worker_arguments
 from quadriga.cli.slurm import controller
 from quadriga.cli.slurm.allocation import Allocation, srun_commands, srun_environment
-from quadriga.cli.slurm.node import WARNINGS
+from quadriga.cli.slurm.signals import shielding_children
 from quadriga.cli.terminal.output import note
 from quadriga.coordinator.access import folders
 from quadriga.wire.errors import InputError
@@ -114,7 +114,7 @@ class SlurmService:
             arguments += ["--home", str(home.path)]
             arguments += ["--credentials", str(self._run.folder / folders.COORDINATOR)]
             arguments += ["--checkpoints", checkpoints] if checkpoints else []
-            with _blocking_signals():
+            with shielding_children():  # It must outlast the saving, and ends with its channel.
                 self._servers = [Server("The coordinator", arguments, home.log("coordinator"))]
             self._claim = stack.pop_all()
 
@@ -134,7 +134,7 @@ class SlurmService:
             note(f"For the web page, here or on a login node: {self._home.command('ui')}")
             return
         arguments = ["ui", "--home", str(self._home.path), "--http", self._http]
-        with _blocking_signals():
+        with shielding_children():
             self._servers.append(Server("The web page", arguments, self._home.log("ui")))
         note(f"Web page: {self._servers[-1].wait_until_ready(tick)['url']}")
 
@@ -241,13 +241,3 @@ def devices_of(nodes: dict[str, list[dict[str, Any]]], *, are_chosen: bool) -> L
     by_kind = tuple(map(tuple, kinds.values()))
     (platform,) = platforms
     return LocalDevices(platform, len(counts), max(counts), are_chosen, len(nodes), by_kind)
-
-
-@contextlib.contextmanager
-def _blocking_signals() -> Iterator[None]:
-    """Slurm signals all processes at once, and a server started here must outlast the saving."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, *WARNINGS))
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
