@@ -178,9 +178,18 @@ def test_a_job_that_never_gets_to_save_is_requeued_only_once(slurm, user, tiny):
 def test_a_home_that_a_node_does_not_see_is_refused(slurm, user, tiny):
     home = slurm.node_local / "home"
     done = user.run(
-        "salloc", "--nodes=2", "quadriga", "run", tiny.file, "--home", home, check=False
+        "salloc",
+        "--nodes=2",
+        "quadriga",
+        "run",
+        tiny.file,
+        "--home",
+        home,
+        "--http=127.0.0.1:8000",
+        check=False,
     )
     assert done.returncode == 2
+    assert "Web page: http://127.0.0.1:8000/" in done.stderr
     assert f"The node n2 does not see the files in {home}" in done.stderr
 
 

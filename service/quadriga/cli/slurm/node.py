@@ -1,8 +1,9 @@
 """The task that `srun` starts on each node. It keeps that node's workers going.
 
-Its standard input has a line of JSON that says which workers each node runs, and then maybe
-"stop", at which they save and leave. When it closes, they end at once. Standard output has lines of
-JSON with the key "result", "note", "signal" or "error". `service.py` is the other end.
+Its standard input has a line of JSON that says which workers each node runs. When it closes, they
+save and leave: Slurm kills `run` at once if the script's shell has died of SIGTERM. After a line
+"end", they end without saving. Standard output has lines of JSON with the key "result", "note",
+"signal" or "error". `service.py` is the other end.
 """
 
 import json
@@ -32,7 +33,8 @@ class Node:
         self._name = name
         self._signals: list[int] = []
         self._is_leaving = False
-        self._asked_to_stop, self._hung_up = threading.Event(), threading.Event()
+        self._must_end = False
+        self._dismissed = threading.Event()
         self._workers: list[Server] = []
         self._catch_signals()
 
@@ -51,7 +53,7 @@ class Node:
             self._tick()
             if not self._is_leaving:
                 self._send(error=str(error), is_input=isinstance(error, InputError))
-                self._hung_up.wait()
+                self._dismissed.wait()  # An exit could reach `run` ahead of the message.
         finally:
             for worker in self._workers:
                 worker.hang_up()
@@ -76,12 +78,13 @@ class Node:
                     self._workers[index].wait_until_ready(self._tick)
 
     def _tick(self) -> None:
+        must_leave = self._dismissed.is_set()
         while self._signals:
             self._send(signal=(number := self._signals.pop()))
-            self._is_leaving |= number == signal.SIGTERM  # The workers have got it too.
-        if self._hung_up.is_set():
+            must_leave |= number == signal.SIGTERM
+        if self._must_end or (must_leave and not self._workers):
             sys.exit()
-        if self._asked_to_stop.is_set() and not self._is_leaving:
+        if must_leave and not self._is_leaving:
             self._is_leaving = True
             for worker in self._workers:
                 worker.terminate()
@@ -113,9 +116,9 @@ class Node:
 
     def _listen(self) -> None:
         # Unbuffered, since a thread that holds a buffer's lock would abort Python's exit.
-        while os.read(sys.stdin.fileno(), 100):
-            self._asked_to_stop.set()
-        self._hung_up.set()
+        with suppress(OSError):
+            self._must_end = bool(os.read(sys.stdin.fileno(), 100))
+        self._dismissed.set()
 
     def _send(self, **message: object) -> None:
         with suppress(OSError):

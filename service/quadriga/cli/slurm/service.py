@@ -191,6 +191,7 @@ class SlurmService:
         """Ends the workers at once, which kills their trainers."""
         self._is_leaving = True
         for step in self._steps:
+            step.send("end")
             step.hang_up()
         for step in self._steps:
             for end in (step.terminate, step.kill):  # At SIGTERM, srun has its tasks killed.
@@ -203,7 +204,7 @@ class SlurmService:
         """Ends the workers once their trainers have saved."""
         self._is_leaving = True
         for step in self._steps:
-            step.send("stop")
+            step.hang_up()
         while not (give_up() or all(step.has_ended for step in self._steps)):
             time.sleep(_TICK_SECONDS)
 
