@@ -244,3 +244,31 @@ def test_a_lent_node_trains_for_a_standing_cluster_and_drains_before_its_limit(s
     assert re.fullmatch(rf"n[12]-{id}", *attempt["workers"])
     assert (job["state"], job["checkpoint_step"]) == ("QUEUED", attempt["last_step"])
     assert not list(temporary.iterdir())
+
+
+def test_a_sweep_on_one_node_outlives_its_worker_and_goes_on_after_a_warning(slurm, user, tiny):
+    sweep = [
+        "--set=sweep.parameters.optimizer.learning_rate=[0.001,0.02]",
+        "--set=sweep.stop_early=false",
+    ]
+    arguments = [tiny.hold().file, *OPTIONS, "--set=steps=300", *sweep, "--cpu-devices=1"]
+    id = user.sbatch("--nodes=1", DEPLOY / "train.sbatch", *arguments)
+    home = Path(user.wait_for_output(id, r"quadriga ui --home (\S+)"))
+    sweep_id = user.wait_for_output(id, r"Submitted sweep (\w+)")
+    (agent,) = [one for one in processes_of(home) if "quadriga.agent" in one.info["cmdline"]]
+    agent.kill()
+    user.wait_for_output(id, "Starting a worker again. Worker slurm-0 on n. was killed by SIGKILL")
+
+    def trials():
+        return user.ask("status", sweep_id, "--home", home)["trials"]
+
+    wait_until(lambda: any(trial["step"] for trial in trials()), "a step", 180, poll_seconds=2)
+    slurm.run("scancel", "--signal=USR2", id)
+    user.wait_for_output(id, f"Requeued Slurm job {id}")
+    tiny.release()
+    slurm.release(id)
+    assert slurm.wait_for(id, "COMPLETED", "FAILED")["ExitCode"] == "0:0", user.output(id)
+    best, other = trials()
+    assert best["parameters"] == {"optimizer.learning_rate": 0.02}
+    assert (best["step"], other["step"]) == (300, 300)
+    assert any(trial["attempts"][-1]["restored_step"] for trial in (best, other))
