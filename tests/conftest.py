@@ -20,6 +20,9 @@ FAIL_ON_SKIP = "QUADRIGA_FAIL_ON_SKIP"
 # A developer's own cluster and database must never be what a test talks to.
 for name in ("COORDINATOR", "DATABASE", "CREDENTIALS", "TOKEN", "CA"):
     os.environ.pop(f"QUADRIGA_{name}", None)
+# Nor an allocation in which they run the tests.
+for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_", "SALLOC_"))]:
+    del os.environ[name]
 
 # gRPC's fork handlers restart its threads in a forked loader, which then abort it now and then.
 # gRPC reads this once, so the processes under test need not inherit it.
