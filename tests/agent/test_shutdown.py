@@ -85,6 +85,17 @@ def test_a_draining_agent_starts_nothing_and_a_second_signal_kills(coordinator, 
     assert not is_running(pid)
 
 
+def test_under_slurm_a_repeated_sigterm_lets_the_trainers_go_on_saving(coordinator, start_agent):
+    agent = start_agent(grace_seconds=600, env={"SLURM_JOB_ID": "7"})
+    saving = coordinator.assign(IGNORES_SIGTERM)
+    saving.wait_for("progress")
+    agent.process.terminate()
+    wait_until(lambda: coordinator.requests[-1].draining, "the agent to report draining")
+    agent.process.terminate()
+    assert coordinator.assign("", devices=[1]).outcome() == "STOPPED"
+    assert is_running(saving.told("pid"))
+
+
 def test_the_agent_leaves_with_its_parent_even_without_a_coordinator(coordinator, start_agent):
     agent = start_agent(grace_seconds=600)
     pid = coordinator.assign(IGNORES_SIGTERM).told("pid")

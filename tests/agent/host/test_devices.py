@@ -39,6 +39,7 @@ def test_a_worker_that_is_meant_for_gpus_never_falls_back_to_cpus(monkeypatch):
         "quadriga.agent.host.devices.probe", lambda environ: Devices("cpu", "cpu", 1)
     )
     assert find_devices(None, {}).platform == "cpu"
+    assert find_devices(None, {"SLURM_CPUS_ON_NODE": "1"}).count == 1
     assert find_devices(3, {"JAX_PLATFORMS": "cuda,cpu"}) == Devices("cpu", "cpu", 3)
     with pytest.raises(InputError, match=r"JAX_PLATFORMS is 'cuda,cpu'.*Check the driver"):
         find_devices(None, {"JAX_PLATFORMS": "cuda,cpu"})
