@@ -46,6 +46,7 @@ def build() -> Dashboard:
     rows = {
         "Now": _now(),
         "Capacity": _capacity(),
+        "Users and sweeps": _users(),
         "Workers": _workers(),
         "Devices": _devices(),
         "Coordinator": _coordinator(),
@@ -101,6 +102,25 @@ def _capacity() -> list[Line]:
         [
             curves("Wait in the queue, over an hour", waits, "s").min(0),
             stacked(curves("Restarts, over an hour", {"{{cause}}": restarts})).decimals(0),
+        ],
+    ]
+
+
+def _users() -> list[Line]:
+    def by_user(name: str) -> dict[str, str]:
+        return {"{{user}}": f"max by (user) (quadriga_user_{name})"}
+
+    usage = curves(
+        "Recent device time",
+        by_user("recent_device_seconds"),
+        "s",
+        about="Among jobs of one priority, those of the user with the least go first.",
+    )
+    return [
+        [stacked(curves("Devices by user", by_user("devices"))).decimals(0), usage.min(0)],
+        [
+            stacked(curves("Queued jobs by user", by_user("queued_jobs"))).decimals(0),
+            stacked(curves("Sweeps", {"{{state}}": by_state("sweeps")})).decimals(0),
         ],
     ]
 

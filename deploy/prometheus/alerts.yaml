@@ -1,11 +1,15 @@
 # Each rule drops `instance`, so an alert stays the same alert when a standby takes over.
 # A job's series outlive it by five minutes, so most rules ask whether it still holds devices.
+# A sweep tries bad settings on purpose, so sweep_id="" keeps its trials out of the training rules.
 groups:
   - name: quadriga-training
     rules:
       - alert: QuadrigaNonFiniteLoss
         # It tests a timestamp, because the job may skip the step, or fail, between two scrapes.
-        expr: time() - max by (job_id, job_name) (quadriga_train_non_finite_timestamp_seconds) < 600
+        expr: |
+          time() - max by (job_id, job_name) (
+            quadriga_train_non_finite_timestamp_seconds{sweep_id=""}
+          ) < 600
         labels:
           severity: warning
         annotations:
@@ -21,7 +25,7 @@ groups:
             > 10 * max by (job_id, job_name) (
               quantile_over_time(0.5, quadriga_train_grad_norm_max[30m] offset 5m)
             )
-          and on (job_id) quadriga_job_devices > 0
+          and on (job_id) quadriga_job_devices{sweep_id=""} > 0
         for: 3m
         labels:
           severity: warning
@@ -36,7 +40,7 @@ groups:
               < 1e-6 * max by (job_id, job_name) (quadriga_train_grad_norm)
             or max by (job_id, job_name) (quadriga_train_grad_norm) < 1e-8
           )
-          and on (job_id) quadriga_job_devices > 0
+          and on (job_id) quadriga_job_devices{sweep_id=""} > 0
         for: 10m
         labels:
           severity: warning
@@ -125,6 +129,17 @@ groups:
           description: >-
             Check the host, its agent and its network. `quadriga drain {{ $labels.worker }}` ends
             this alert, and keeps jobs off the worker if it returns.
+
+      - alert: QuadrigaWorkerUnconfined
+        expr: max(quadriga_unconfined_workers) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A worker cannot keep one user's jobs from another's files and secrets."
+          description: >-
+            The Workers page names it and says why. Give its host a kernel with Landlock, or drain
+            it.
 
       - alert: QuadrigaQueueStarved
         expr: time() - min(quadriga_queue_oldest_timestamp_seconds) > 3600

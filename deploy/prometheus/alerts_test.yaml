@@ -9,6 +9,8 @@ tests:
     input_series:
       - series: 'quadriga_train_non_finite_timestamp_seconds{job_id="a", job_name="{{ \"x\" }}"}'
         values: _x5 290x30
+      - series: 'quadriga_train_non_finite_timestamp_seconds{job_id="trial", sweep_id="s"}'
+        values: _x5 290x30
     alert_rule_test:
       - alertname: QuadrigaNonFiniteLoss
         eval_time: 5m
@@ -32,6 +34,8 @@ tests:
       - {series: 'quadriga_train_grad_norm_max{job_id="spike"}', values: 2x19 900 900 2x10}
       - {series: 'quadriga_train_grad_norm_max{job_id="large"}', values: 5000+100x30}
       - {series: 'quadriga_train_grad_norm_max{job_id="ended"}', values: 2x19 900x10}
+      - {series: 'quadriga_train_grad_norm_max{job_id="trial", sweep_id="s"}', values: 2x19 900x10}
+      - {series: 'quadriga_job_devices{job_id="trial", sweep_id="s"}', values: 8x30}
       - {series: 'quadriga_job_devices{job_id="exploding"}', values: 8x30}
       - {series: 'quadriga_job_devices{job_id="spike"}', values: 8x30}
       - {series: 'quadriga_job_devices{job_id="large"}', values: 8x30}
@@ -147,6 +151,16 @@ tests:
       - expr: &lost sum by (worker) (ALERTS{alertname="QuadrigaWorkerLost", alertstate="firing"})
         eval_time: 6m
       - {expr: *lost, eval_time: 7m, exp_samples: [{labels: '{worker="dead"}', value: 1}]}
+
+  - name: a worker that cannot confine alerts until it is gone
+    interval: 1m
+    input_series:
+      - {series: quadriga_unconfined_workers, values: 0x4 1x4 0x4}
+    promql_expr_test:
+      - expr: &unconfined sum(ALERTS{alertname="QuadrigaWorkerUnconfined", alertstate="firing"})
+        eval_time: 4m
+      - {expr: *unconfined, eval_time: 8m, exp_samples: [{labels: "{}", value: 1}]}
+      - {expr: *unconfined, eval_time: 11m}
 
   - name: a queue that moves is not starved, and one that stands still is
     interval: 1m

@@ -13,6 +13,7 @@ from quadriga.coordinator.monitoring.exporter import scrape
 from quadriga.coordinator.state import workers
 from quadriga.coordinator.state.cluster import LINGER_SECONDS
 from quadriga.v1.trainer_pb2 import TrainerEvent
+from tests.support.service.sweep_story import SweepStory
 from tests.support.service.trainer_events import exited, saved, started, steps
 
 SETUP = {"tokens_per_step": 100, "flops_per_step": 2e9, "peak_flops_per_second": 1e11}
@@ -179,6 +180,56 @@ def test_a_worker_is_silent_if_it_was_lost_without_leaving_or_being_drained(stor
 
 
 @pytest.fixture
+def swept():
+    """Ann's sweep has a completed trial, a running one and a queued one."""
+    story = SweepStory()
+    story.join("a", devices=1)
+    sweep = story.sweep({"args.width": [1, 2, 3]}, {"name": "widths"}, user="ann")
+    story.run_trial(story.trial(sweep, 1), 0.25)
+    return story
+
+
+def test_a_sweep_is_exported_and_its_queued_trials_are_not_starved_while_one_runs(swept):
+    [sweep_id] = swept.cluster.sweeps
+    own = f"{sweep_id}:widths"
+    expected = {
+        "sweeps:running": 1,
+        **{f"sweep_trials:{own}:{state}": 1 for state in ("completed", "running", "queued")},
+        f"sweep_trials:{own}:failed": 0,
+        f"sweep_target_trials:{own}": 3,
+        f"sweep_best_value:{own}:eval/loss": 0.25,
+        f"job_devices:{sweep_id}": 1,
+    }
+    assert scraped(swept).items() >= expected.items()
+    assert "queue_oldest_timestamp_seconds" not in scraped(swept)
+    swept.lose("a")
+    assert "queue_oldest_timestamp_seconds" in scraped(swept)
+
+
+def test_only_the_heaviest_users_and_the_oldest_sweeps_are_exported(swept, monkeypatch):
+    swept.advance(100)
+    swept.sweep({"args.width": [1, 2]}, {"name": "later"}, user="bob")
+    swept.submit(user="bob")
+    for limit in ("MAX_LABEL_VALUES", "MAX_SWEEPS"):
+        monkeypatch.setattr(series, limit, 1)
+    assert {name: value for name, value in scraped(swept).items() if "user_" in name} == {
+        "user_recent_device_seconds:ann": pytest.approx(100, rel=0.05),
+        "user_devices:ann": 1,
+        "user_queued_jobs:bob": 2,
+    }
+    assert {sample.labels.get("sweep_name") for sample in samples(swept)} == {None, "widths"}
+
+
+def test_only_a_worker_without_any_confinement_counts_as_unconfined(story):
+    story.join("unsecured")
+    story.join("partly", confines=True, confinement_gap="Jobs can signal each other.")
+    story.join("none", confinement_gap="This kernel has no Landlock.")
+    assert scraped(story)["unconfined_workers"] == 1
+    story.lose("none")
+    assert scraped(story)["unconfined_workers"] == 0
+
+
+@pytest.fixture
 def busy_coordinator(coordinator, agent):
     job = coordinator.submit(resources=agent.only, name='a "quoted" \\ name')
     coordinator.submit(4, resources=agent.only)
@@ -198,11 +249,11 @@ def test_promtool_finds_nothing_wrong(busy_coordinator):
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
 
 
-def test_the_manual_lists_exactly_the_series_that_are_served(busy_coordinator, story):
+def test_the_manual_lists_exactly_the_series_that_are_served(busy_coordinator, story, swept):
     served = re.findall(r"^# TYPE (\w+)", busy_coordinator.fetch("/metrics"), re.MULTILINE)
     story.join("silent")
     story.lose("silent")
-    served += [sample.name for sample in samples(story)]
+    served += [sample.name for sample in [*samples(story), *samples(swept)]]
     manual = (Path(__file__).parents[3] / "docs/researcher/metrics.md").read_text()
     listed = re.findall(r"`(quadriga_\w+)", manual)
     assert set(served) == set(listed)

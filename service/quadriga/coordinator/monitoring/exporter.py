@@ -36,8 +36,15 @@ async def scrape(cluster: Cluster | None, now: float) -> bytes:
     add([(series.LEADER, cluster is not None, "")])
     if cluster:
         add(series.cluster_samples(cluster))
+        add(series.user_samples(cluster, now))
+        for sweep in series.exported_sweeps(cluster):
+            labels = f"{_label('sweep_id', sweep.id)},{_label('sweep_name', sweep.spec.name)}"
+            add(series.sweep_samples(sweep), labels)
+            await asyncio.sleep(0)
         for count, job in enumerate([job for job in cluster.jobs.values() if job.attempts], 1):
             labels = f"{_label('job_id', job.id)},{_label('job_name', job.spec.name)}"
+            if job.trial:
+                labels += f",{_label('sweep_id', job.sweep_id)}"
             add(series.job_samples(job, now), labels)
             if count % _JOBS_PER_YIELD == 0:
                 await asyncio.sleep(0)

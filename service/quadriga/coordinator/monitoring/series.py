@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 from quadriga.coordinator.model import goodput
 from quadriga.coordinator.model.entities import Job, job_state_name, worker_state_name
+from quadriga.coordinator.model.sweep import Sweep, trial_state_name
 from quadriga.coordinator.state.cluster import Cluster
+from quadriga.coordinator.sweeps import ranking
 from quadriga.v1 import job_pb2, worker_pb2
 from quadriga.wire import metric_names as names
 
 # The most values that a series's own label (a layer, an aux name, a host) takes for one job.
 MAX_LABEL_VALUES = 100
+MAX_SWEEPS = 100
 
 
 class Series(NamedTuple):
@@ -36,6 +39,15 @@ OLDEST_QUEUED = Series("queue_oldest_timestamp_seconds", "When the longest wait 
 SILENT_WORKER = Series(
     "silent_worker_timestamp_seconds", "When a worker that was lost last called.", "worker"
 )
+UNCONFINED = Series("unconfined_workers", "Secured workers that cannot confine their jobs.")
+SWEEPS = Series("sweeps", "Sweeps that have not ended.", "state")
+USER_USAGE = Series("user_recent_device_seconds", "Decayed use, which orders the queue.", "user")
+USER_DEVICES = Series("user_devices", "Devices that a user's jobs hold.", "user")
+USER_QUEUED = Series("user_queued_jobs", "A user's jobs in the queue.", "user")
+
+TRIALS = Series("sweep_trials", "The trials so far.", "state")
+TARGET_TRIALS = Series("sweep_target_trials", "How many trials the sweep runs in all.")
+BEST_VALUE = Series("sweep_best_value", "The value of the best completed trial.", "metric")
 
 STEP = Series("train_step", "The newest step in the history.")
 TARGET_STEP = Series("train_target_step", "The step at which the job is done.")
@@ -98,10 +110,44 @@ def cluster_samples(cluster: Cluster) -> Iterator[Sample]:
     yield DEVICES, busy, "busy"
     yield DEVICES, free, "free"
     yield DEVICES, sum(worker.device_count for worker in workers) - busy - free, "unavailable"
-    yield OLDEST_QUEUED, min((job.queued_time for job in cluster.queue), default=None), ""
+    # A sweep always keeps a few trials queued. While another one runs, they are not starved.
+    served = {job.sweep_id for job in cluster.running.values() if job.trial}
+    waiting = (job.queued_time for job in cluster.queue if job.sweep_id not in served)
+    yield OLDEST_QUEUED, min(waiting, default=None), ""
     silent = (w for w in workers if w.lost and not w.is_retired)
     for worker in islice(silent, MAX_LABEL_VALUES):
         yield SILENT_WORKER, worker.last_seen_time, worker.id
+    infos = (worker.info for worker in workers if not worker.lost)
+    yield UNCONFINED, sum(not info.confines and bool(info.confinement_gap) for info in infos), ""
+    sweeps = Counter(sweep.state for sweep in cluster.sweeps.values())
+    for job_state in (job_pb2.JOB_STATE_QUEUED, job_pb2.JOB_STATE_RUNNING):
+        yield SWEEPS, sweeps[job_state], job_state_name(job_state)
+
+
+def user_samples(cluster: Cluster, now: float) -> Iterator[Sample]:
+    """Yields each series for the users who have the most of it."""
+    accounts = cluster.accounts
+    for series, by_user in (
+        (USER_USAGE, accounts.usage(now)),
+        (USER_DEVICES, {user: account.devices for user, account in accounts.by_user.items()}),
+        (USER_QUEUED, cluster.queued_by_user),
+    ):
+        for user, value in Counter(by_user).most_common(MAX_LABEL_VALUES):
+            yield series, value, user
+
+
+def exported_sweeps(cluster: Cluster) -> list[Sweep]:
+    """Picks those that have not ended before the others, and the oldest first."""
+    by_age = sorted(cluster.sweeps.values(), key=lambda sweep: (sweep.has_ended, sweep.number))
+    return by_age[:MAX_SWEEPS]
+
+
+def sweep_samples(sweep: Sweep) -> Iterator[Sample]:
+    counts, best = ranking.counts(sweep), ranking.best(sweep)
+    for name in map(trial_state_name, job_pb2.TrialState.values()[1:]):
+        yield TRIALS, counts[name], name
+    yield TARGET_TRIALS, sweep.settings.total, ""
+    yield BEST_VALUE, best.value if best else None, sweep.settings.metric
 
 
 def job_samples(job: Job, now: float) -> Iterator[Sample]:
