@@ -25,7 +25,7 @@ HAS_PIXEL = """(canvas, [r, g, b]) => {
 
 
 def test_markup_in_anything_that_a_user_names_stays_text(page, visit, coordinator):
-    agent = PlayedAgent(coordinator, f"worker{MARKUP}", hostname=MARKUP)
+    agent = PlayedAgent(coordinator, f"worker{MARKUP}", hostname=MARKUP, confinement_gap=MARKUP)
     job = start(coordinator, agent, name=MARKUP, env={"NOTE": MARKUP})
     values = {"loss": 1, "grad_norm": 1, f"grad_norm/{MARKUP}": 1, MARKUP: 1, "__proto__": 1}
     event = TrainerEvent(job_event={"kind": "JOB_EVENT_KIND_WARNING", "message": f"event{MARKUP}"})
@@ -38,6 +38,8 @@ def test_markup_in_anything_that_a_user_names_stays_text(page, visit, coordinato
 
     check("jobs", "a.name", MARKUP)
     check("workers", ".label", f"test=worker{MARKUP}")
+    page.get_by_text("Cannot confine jobs").click()
+    check("workers", ".confinement small", MARKUP)
     check(f"compare?job={job.id}", ".chart h2", MARKUP)
     check(f"jobs/{job.id}", ".chart h2", "__proto__")
     point_at(page, page.locator(".heat-map"), 0.9)

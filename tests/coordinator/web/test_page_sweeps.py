@@ -125,6 +125,21 @@ def test_the_list_has_one_entry_for_it_which_leads_to_its_best_trial_and_back(pa
     expect(page).to_have_url(re.compile(f"#/sweeps/{sweep.id}$"))
 
 
+def test_a_tab_counts_what_it_lists_and_a_search_finds_a_trial_by_its_id(sweep):
+    def listed(query):
+        answer = json.loads(sweep.coordinator.fetch(f"/api/jobs?{query}"))
+        return [row["id"] for row in answer["jobs"]], answer["counts"]
+
+    ids, counts = listed("state=running")
+    assert ids == listed("search=rates")[0] == [sweep.id]
+    assert {tab: count for tab, count in counts.items() if count} == {"running": 1, "queued": 1}
+    assert listed(f"search={sweep.jobs[0].id}")[0] == [sweep.jobs[0].id]
+    curves = sweep.coordinator.fetch(f"/api/curves?id={sweep.jobs[0].id}&metric=other&points=4")
+    assert {name: c["last"] for name, c in json.loads(curves)["curves"].items()} == {
+        "loss": [4, 8, 12, 16]
+    }
+
+
 def test_a_trial_that_blew_up_flattens_no_chart_and_a_log_range_has_a_log_axis(page, visit, sweep):
     charts = ["[data-metric='eval/loss']", "[data-parameter='optimizer.learning_rate']"]
 

@@ -16,7 +16,8 @@ export function summary(job) {
     attempt && count(deviceCount(attempt), "device"),
     `submitted ${moment(job.create_time)}${job.user ? ` by ${job.user}` : ""}`,
   ];
-  const compare = h("a.button", { href: link("jobs", { pick: job.id }) }, "Compare with…");
+  const peers = job.trial ? `sweeps/${job.trial.sweep_id}` : "jobs";
+  const compare = h("a.button", { href: link(peers, { pick: job.id }) }, "Compare with…");
   return [
     h("header.heading", h("h1", job.spec.name), badge(stateOf(job)), h("div.tools", compare)),
     h("p.byline", h("code", job.id), ` · ${facts.filter(Boolean).join(" · ")}`, origin(job)),
@@ -36,12 +37,12 @@ function trial({ trial: { sweep_id: sweepId, number: place, settings } }) {
   return h("p.trial", h("b", `Trial ${place}`), " of ", sweep, " ", labels);
 }
 
-function stoppedTrial({ id, trial, error }) {
+function trialEnd({ id, trial, error }) {
   const hasDiverged = trial?.state === "diverged" && !error;
   if (hasDiverged) return h("p.notice", h("b", "It diverged. "), trial.reason);
   if (trial?.state !== "stopped") return null;
   const advice = [" ", h("code", `quadriga resume ${id}`), " continues it."];
-  return h("p.notice", h("b", "Its sweep stopped it early. "), trial.reason, advice);
+  return h("p.notice", trial.reason, advice);
 }
 
 function origin({ id, forked_from: parent }) {
@@ -60,7 +61,7 @@ function notice(job) {
     job.state === "interrupted" && interruption(job),
     job.error && failure(job),
     earlyStop(job),
-    stoppedTrial(job),
+    trialEnd(job),
     job.lost_steps && lostNotice(job.lost_steps),
     job.expired && h("p.notice", "Its history and log were past their retention, and are gone."),
   ];

@@ -56,7 +56,7 @@ export class SweepCharts {
     this.#showControls(sweep, trials.length);
     for (const chart of this.curves) chart.show(arrived, sweep.parameters);
     const isPlotted = ({ state }) => !param("completed") || state === "completed";
-    const plotted = { ...sweep, trials: sweep.trials.filter(isPlotted) };
+    const plotted = { ...sweep, ...this.curves[0].goal, trials: sweep.trials.filter(isPlotted) };
     for (const chart of this.parameters) chart.show(plotted);
   }
 

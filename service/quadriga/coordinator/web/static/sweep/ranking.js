@@ -68,9 +68,9 @@ function row(trial, { parameters, trials }, isHighlighted) {
     parameters.map(setting).map((text) => h("td", h("code", { title: text }, text))),
     h(
       "td",
-      h("span", LOOKS[state].label),
+      h("span", { title: reason }, LOOKS[state].label),
       h("span.muted", reached(trial) && ` · ${reached(trial)}`),
-      reason && h("small", { title: reason }, reason),
+      isLost(trial) && h("small", { title: reason }, reason),
     ),
   );
 }

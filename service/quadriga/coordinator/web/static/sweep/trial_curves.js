@@ -9,7 +9,7 @@ import { fill, h } from "../lib/dom.js";
 import { whole } from "../lib/format.js";
 import { themed } from "../lib/theme.js";
 import { describe, drawMarker, lookOf, trialName } from "./trials.js";
-import { logToggle, valueAxis } from "./value_axis.js";
+import { chooseScale, valueAxis } from "./value_axis.js";
 
 const POINTER_REACH = 24;
 const LABEL_ROOM = 10;
@@ -21,7 +21,7 @@ export class TrialCurves {
   #lines = [];
   #drawn = null;
 
-  /** `goal` is {metric, mode}. */
+  /** `goal` is {metric, mode}, to which `show` adds `isLog`. */
   constructor(goal, steps, highlight, signal) {
     Object.assign(this, { goal, steps, highlight });
     const title = metricTitle(goal.metric);
@@ -45,7 +45,10 @@ export class TrialCurves {
       ...prepare(data.curves[this.goal.metric] ?? NO_CURVE, 0),
     });
     [this.#lines, this.#parameters] = [drawn.map(line), parameters];
-    fill(this.#tools, logToggle(this.goal.metric));
+    const curves = this.#lines.map(({ mean }) => mean);
+    const { isLog, button } = chooseScale(this.goal, curves);
+    this.goal.isLog = isLog;
+    fill(this.#tools, button);
     this.plot.draw();
   }
 

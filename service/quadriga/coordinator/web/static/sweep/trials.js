@@ -51,7 +51,7 @@ export function drawMarker(context, { shape }, x, y, size) {
 /** A trial has a number for each range, and an index for each list of choices. */
 export function parameterText({ choices }, value) {
   if (choices) return choices[value] ?? "–";
-  return Number.isInteger(value) ? String(value) : number(value, 4);
+  return String(Number.isInteger(value) ? value : Number(value.toPrecision(6)));
 }
 
 /** A chart's read-out: the trial, one of its values, and its parameters. */
