@@ -12,6 +12,7 @@ import quadriga.train
 from quadriga.cli.main import make_app
 from quadriga.wire.jobs.job_file import load_job
 from quadriga.wire.jobs.spec import parse_spec, spec_to_dict
+from quadriga.wire.jobs.sweep_spec import SweepSpec
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -157,7 +158,8 @@ def test_every_public_name_of_the_trainer_is_in_the_manual():
 @pytest.mark.parametrize(
     ("page", "keys"),
     [
-        ("job-file", DEFAULT_JOB),
+        ("job-file", [*DEFAULT_JOB, "sweep"]),
+        ("sweeps", [field.name for field in dataclasses.fields(SweepSpec)]),
         ("optimizers", DEFAULT_JOB["optimizer"]),
         ("checkpoints", DEFAULT_JOB["checkpoint"]),
     ],

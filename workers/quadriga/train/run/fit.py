@@ -113,6 +113,8 @@ def _spec(job_keys: dict[str, Any], location: Folder | None) -> JobSpec:
     for key in ("task", "args", "env", "secrets", "files"):
         if job_keys.get(key):
             raise InputError(f"fit runs the task that it is given, here, so it takes no {key!r}.")
+    if job_keys.get("sweep"):
+        raise InputError("fit trains one job. Put the sweep in a job file for `quadriga run`.")
     if job_keys.get("tensorboard") and not location:
         raise InputError("tensorboard needs checkpoints=FOLDER, beside which it writes.")
     return parse_spec(job_keys | {"task": "quadriga.train:fit"})
