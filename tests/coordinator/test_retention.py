@@ -5,10 +5,13 @@ import asyncio
 import pytest
 from sqlalchemy import func, select
 
+from quadriga.coordinator import request_ids
 from quadriga.coordinator.access.authorizer import Caller
 from quadriga.coordinator.api import bundles, forking, validation
+from quadriga.coordinator.api.lookup import find_by_request
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.model.entities import Attempt, Rank
+from quadriga.coordinator.model.seen_ids import SeenIds
 from quadriga.coordinator.model.training import TrainerSetup
 from quadriga.coordinator.monitoring.timings import Timings
 from quadriga.coordinator.retention import UNUSED_BUNDLE_SECONDS, clean
@@ -191,3 +194,24 @@ def test_a_fork_keeps_its_history_and_its_parents_bundle_until_it_goes_itself(te
         jobs.cancel(term.cluster, fork, 3 * DAY)
         await term.clean(now=40 * DAY, retention_days=30)
         assert term.count("steps", "media", "bundles", "inherited_bundles") == [0, 0, 0, 0]
+
+
+def test_a_request_id_that_only_the_database_holds_is_still_found(term, monkeypatch):
+    monkeypatch.setattr(request_ids, "IDS_PER_READ", 2)
+
+    async def story(term):
+        for name in "cab":
+            job = term.submit(name)
+            job.request_id = f"request {name}"
+            jobs.cancel(term.cluster, job, 0)
+            await term.leader.durable()
+            if name in term.cluster.jobs:
+                term.cluster.forget(job)
+        seen = term.cluster.seen_requests = SeenIds()
+        assert (await find_by_request(term.leader, "request a")).id == "a"
+        await request_ids.load(term.leader)
+        for name in "abc":
+            assert (await find_by_request(term.leader, f"request {name}")).id == name
+        assert seen.is_new("request d")
+
+    term(story)

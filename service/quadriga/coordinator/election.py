@@ -8,7 +8,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from quadriga.coordinator import media_thinning, relocation, retention, step_merging, sweeping
+from quadriga.coordinator import (
+    media_thinning,
+    relocation,
+    request_ids,
+    retention,
+    step_merging,
+    sweeping,
+)
 from quadriga.coordinator.access.authorizer import Authorizer
 from quadriga.coordinator.leader import PING_SECONDS, Leader, UnavailableError
 from quadriga.coordinator.model.accounts import Accounts
@@ -103,6 +110,7 @@ class Election:
                     retention.run(self.leader, self._settings.policy.retention_seconds),
                     media_thinning.run(self.leader),
                     step_merging.run(self.leader),
+                    request_ids.load(self.leader),
                     sweeping.make_trials(self.leader, self._settings),
                     sweeping.judge_trials(self.leader),
                 )

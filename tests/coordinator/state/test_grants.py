@@ -2,8 +2,9 @@
 
 import pytest
 
-from quadriga.coordinator.model.accounts import Grant
+from quadriga.coordinator.model.accounts import Accounts, Grant
 from quadriga.coordinator.model.fork import Fork, Leg
+from quadriga.coordinator.state.cluster import Cluster
 from quadriga.wire.jobs.spec_message import set_fields
 
 
@@ -71,3 +72,18 @@ def test_a_forks_replay_gets_its_parents_secret_only_by_the_forkers_grant(story,
     story.exit(fork, "CRASHED")
     assert fork.attempt.is_replay
     assert story.agents["a"].assignments[fork.id].spec.secrets == granted
+
+
+def test_jobs_stored_before_there_were_grants_lose_their_privileges_and_nothing_else(story):
+    story.cluster.accounts.admins = None
+    wishes = {"user": "ada", "priority": 9, "secrets": ["KEY"]}
+    running, queued = story.submit(**wishes), story.submit(**wishes)
+    accounts = Accounts()
+    accounts.admins = frozenset()
+    old, story.cluster = story.cluster, Cluster(20, accounts=accounts)
+    story.cluster.restore(old.workers.values(), old.jobs.values(), {}, 2, [], [], story.now)
+    story.advance(10)
+    assert (running.priority, running.attempt.stop) == (0, None)
+    assert accounts.usage_of("ada", story.now) == pytest.approx(10, rel=1e-3)
+    story.exit(running, "SUCCEEDED")
+    assert "`quadriga grants add ada --priority 9 --secret KEY`" in story.view(queued).wait_reason

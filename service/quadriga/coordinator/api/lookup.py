@@ -50,6 +50,8 @@ async def find_own_job(leader: Leader, job_id: str) -> Job:
 
 async def find_by_request(leader: Leader, request_id: str) -> Job | None:
     """Looks in memory last, so that of two simultaneous submits the second sees the first."""
+    if leader.cluster.seen_requests.is_new(request_id):
+        return None
     in_memory = leader.cluster.jobs_by_request
     is_unknown = request_id and request_id not in in_memory
     job_id = await leader.read(StoreReader.job_id_of_request, request_id) if is_unknown else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from quadriga.coordinator.model.accounts import Account, Accounts, Grant
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
+from quadriga.coordinator.model.seen_ids import SeenIds
 from quadriga.coordinator.model.sweep import Sweep, Trial
 from quadriga.coordinator.scheduler.fair_order import Line, fair_order
 from quadriga.coordinator.scheduler.plan import Quotas, SchedulingPlan
@@ -108,6 +109,8 @@ class Cluster:
         self.workers: dict[str, Worker] = {}
         self.jobs: dict[str, Job] = {}
         self.jobs_by_request: dict[str, Job] = {}
+        # Includes the request ids of the jobs that only the database still holds.
+        self.seen_requests = SeenIds()
         # Sorted by `queue_key`. `line` gives the order in which they are served.
         self.queue: list[Job] = []
         self._line: Line | None = None
@@ -180,6 +183,7 @@ class Cluster:
         self.jobs[job.id] = job
         if job.request_id:
             self.jobs_by_request[job.request_id] = job
+            self.seen_requests.add(job.request_id)
         self._index(job)
 
     def forget(self, job: Job) -> None:

@@ -88,6 +88,10 @@ class StoreReader:
         query = select(jobs.c.id).where(jobs.c.id.startswith(prefix, autoescape=True))
         return self._column(query.order_by(jobs.c.id).limit(limit))
 
+    def request_ids(self, after: str, limit: int) -> list[str]:
+        column = jobs.c.request_id
+        return self._column(select(column).where(column > after).order_by(column).limit(limit))
+
     def job_id_of_request(self, request_id: str) -> str | None:
         return self._first(select(jobs.c.id).where(jobs.c.request_id == request_id))
 
