@@ -78,7 +78,7 @@ bench-web: $(VENV)/ready-test ## Measure the web page with a long history and ma
 
 RAY_VENV := .venv-ray
 
-bench-cluster: $(VENV)/ready-test $(RAY_VENV)/ready ## Measure recovery, goodput, failover and scale (12 minutes)
+bench-cluster: $(VENV)/ready-test $(RAY_VENV)/ready-tune ## Measure recovery, goodput, sweeps, failover and scale (17 minutes)
 	$(BIN)/python -m benchmarks.cluster --ray-python $(RAY_VENV)/bin/python $(BENCH_ARGS)
 
 lint: $(VENV)/ready-lint proto-check ## Check style, types, layers and the protocol
@@ -114,9 +114,9 @@ $(VENV)/ready-bench: $(VENV)/ready
 	@touch $@
 
 # Ray is a baseline only, so it stays out of the project's environment. It gets the same JAX.
-$(RAY_VENV)/ready: | $(VENV)/ready-test
+$(RAY_VENV)/ready-tune: | $(VENV)/ready-test
 	$(BIN)/python -m venv $(RAY_VENV)
-	$(RAY_VENV)/bin/pip install --quiet 'ray[train]==2.61.*' \
+	$(RAY_VENV)/bin/pip install --quiet 'ray[train,tune]==2.61.*' \
 		$$($(BIN)/pip list --format freeze | grep -E '^(jax|jaxlib|optax)==')
 	@touch $@
 

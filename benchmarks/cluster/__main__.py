@@ -1,4 +1,4 @@
-"""`make bench-cluster`: recovery, goodput, failover and scale, beside their baselines."""
+"""`make bench-cluster`: recovery, goodput, sweeps, failover and scale, beside their baselines."""
 
 import argparse
 import tempfile
@@ -9,10 +9,11 @@ from benchmarks.cluster.bench import Bench
 from benchmarks.cluster.load import load
 from benchmarks.cluster.long_job import long_job
 from benchmarks.cluster.recovery import goodput, recovery
+from benchmarks.cluster.sweep import sweep
 from benchmarks.cluster.takeover import takeover
 from benchmarks.marks import report
 
-SECTIONS = {f.__name__: f for f in (recovery, goodput, takeover, load, long_job)}
+SECTIONS = {f.__name__: f for f in (recovery, goodput, sweep, takeover, load, long_job)}
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
     names = options.only or SECTIONS
     if options.data and not options.data.is_file():
         parser.error(f"{options.data} is missing. Name a text file, or leave --data out.")
-    if "recovery" in names and not options.ray_python.is_file():
+    if {"recovery", "sweep"} & {*names} and not options.ray_python.is_file():
         parser.error(f"{options.ray_python} is missing. `make bench-cluster` installs Ray there.")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
