@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from quadriga.coordinator import request_ids
 from quadriga.coordinator.access.authorizer import Caller
-from quadriga.coordinator.api import bundles, forking, validation
+from quadriga.coordinator.api import bundles, forking, grants, validation
 from quadriga.coordinator.api.lookup import find_by_request
 from quadriga.coordinator.election import Election
 from quadriga.coordinator.model.entities import Attempt, Rank
@@ -175,7 +175,8 @@ def test_a_bundle_that_a_job_takes_up_while_it_is_being_collected_stays(term):
 
 
 def test_a_fork_keeps_its_history_and_its_parents_bundle_until_it_goes_itself(term, monkeypatch):
-    monkeypatch.setattr(forking, "current_caller", lambda: Caller("", Role.ADMIN))
+    for module in (forking, grants):
+        monkeypatch.setattr(module, "current_caller", lambda: Caller("", Role.ADMIN))
 
     @term
     async def story(term):
