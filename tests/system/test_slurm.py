@@ -110,6 +110,7 @@ def test_a_job_goes_on_through_preemption_and_the_time_limit_and_stops_at_scance
 
     # Only the owner's files open the run, and they do so for the web page too.
     live = json.loads((home / "slurm/live.json").read_text())
+    assert live["grpc"].startswith("192.0.2.1:")
     stranger = user.run("quadriga", "list", "--coordinator", live["grpc"], check=False)
     assert stranger.returncode == 2
     assert "TLS" in stranger.stderr
@@ -175,22 +176,12 @@ def test_a_job_that_never_gets_to_save_is_requeued_only_once(slurm, user, tiny):
     assert "has saved no new step in 2 allocations in a row" in user.output(id)
 
 
-def test_a_home_that_a_node_does_not_see_is_refused(slurm, user, tiny):
-    home = slurm.node_local / "home"
-    done = user.run(
-        "salloc",
-        "--nodes=2",
-        "quadriga",
-        "run",
-        tiny.file,
-        "--home",
-        home,
-        "--http=127.0.0.1:8000",
-        check=False,
-    )
+@pytest.mark.parametrize("option", ["--home", "--checkpoints"])
+def test_a_folder_that_a_node_does_not_see_is_refused(slurm, user, tiny, option):
+    run = ("quadriga", "run", tiny.file, option, slurm.node_local / option[2:])
+    done = user.run("salloc", "--nodes=2", *run, check=False)
     assert done.returncode == 2
-    assert "Web page: http://127.0.0.1:8000/" in done.stderr
-    assert f"The node n2 does not see the files in {home}" in done.stderr
+    assert f"The node n2 does not see the files in {run[-1]}. Give a {option}" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -251,10 +242,20 @@ def test_a_sweep_on_one_node_outlives_its_worker_and_goes_on_after_a_warning(slu
         "--set=sweep.parameters.optimizer.learning_rate=[0.001,0.02]",
         "--set=sweep.stop_early=false",
     ]
-    arguments = [tiny.hold().file, *OPTIONS, "--set=steps=300", *sweep, "--cpu-devices=1"]
+    arguments = [
+        tiny.hold().file,
+        *OPTIONS,
+        "--set=steps=300",
+        *sweep,
+        "--cpu-devices=1",
+        "--http=127.0.0.1:8000",
+    ]
     id = user.sbatch("--nodes=1", DEPLOY / "train.sbatch", *arguments)
-    home = Path(user.wait_for_output(id, r"quadriga ui --home (\S+)"))
     sweep_id = user.wait_for_output(id, r"Submitted sweep (\w+)")
+    (home,) = user.folder.glob(".quadriga/runs/*")
+    assert (
+        sweep_id in user.run(sys.executable, "-c", FETCH, "http://127.0.0.1:8000/api/jobs").stdout
+    )
     (agent,) = [one for one in processes_of(home) if "quadriga.agent" in one.info["cmdline"]]
     agent.kill()
     user.wait_for_output(id, "Starting a worker again. Worker slurm-0 on n. was killed by SIGKILL")

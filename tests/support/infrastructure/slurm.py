@@ -41,16 +41,16 @@ PreemptMode=REQUEUE
 KillWait=60
 MessageTimeout=60
 GresTypes=gpu
-NodeName=n1 NodeAddr=127.0.0.1 Port=7001 CPUs=16 RealMemory=200000 Gres=gpu:4
-NodeName=n2 NodeAddr=127.0.0.1 Port=7002 CPUs=24 RealMemory=200000 Gres=gpu:4
+NodeName=n1 NodeAddr=192.0.2.1 Port=7001 CPUs=16 RealMemory=200000 Gres=gpu:4
+NodeName=n2 NodeAddr=192.0.2.1 Port=7002 CPUs=24 RealMemory=200000 Gres=gpu:4
 PartitionName=main Nodes=n1,n2 Default=YES PriorityTier=1
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2
 """
-# An address beside 127.0.0.1 makes getaddrinfo believe that there is IPv4.
+# The nodes get an address that does not look like loopback, though nothing outside reaches it.
 START = """\
 set -e
 ip link set lo up
-ip address add 127.0.0.2/8 dev lo
+ip address add 192.0.2.1/32 dev lo
 munged --foreground --force --key-file munge.key --socket "$PWD/munge.socket" \
     --pid-file munge.pid --seed-file munge.seed &
 until [ -S munge.socket ]; do sleep 0.05; done

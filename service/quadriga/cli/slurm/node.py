@@ -41,7 +41,8 @@ class Node:
     def serve(self, request: dict[str, Any]) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            self._check_is_shared(Path(request["home"]), Path(request["credentials"]))
+            for option, (folder, new_file) in request["shared"].items():
+                self._check_is_shared(option, Path(folder), Path(new_file))
             own = request["nodes"][self._name]
             if own["hides_gpus"]:  # Slurm has given it none, and may not fence off the others'.
                 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -103,13 +104,13 @@ class Node:
         for number in (signal.SIGTERM, *WARNINGS):
             signal.signal(number, lambda number, _: self._signals.append(number))
 
-    def _check_is_shared(self, home: Path, credentials: Path) -> None:
+    def _check_is_shared(self, option: str, folder: Path, new_file: Path) -> None:
         deadline = time.monotonic() + _VISIBLE_SECONDS
-        while not os.access(credentials, os.R_OK):
-            if is_node_local(home) or time.monotonic() > deadline:
+        while not os.access(new_file, os.R_OK):
+            if is_node_local(folder) or time.monotonic() > deadline:
                 raise InputError(
-                    f"The node {self._name} does not see the files in {home}. Give a --home on a "
-                    "file system that all nodes share."
+                    f"The node {self._name} does not see the files in {folder}. Give a {option} "
+                    "on a file system that all nodes share."
                 )
             time.sleep(_TICK_SECONDS)
             self._tick()

@@ -65,6 +65,11 @@ def record_file(home: Home, allocation: Allocation, command: Sequence[str]) -> P
     return home.path / "slurm" / f"job-{allocation.id}-{digest[:8]}.json"
 
 
+def has_run_beside(home: Home, allocation: Allocation) -> bool:
+    """Tells whether another command of the script has left a record on this disk."""
+    return any(home.path.parent.glob(f"*/slurm/job-{allocation.id}-*.json"))
+
+
 def save_seconds(environ: Mapping[str, str]) -> float | None:
     """Returns the time for saving that the user has set, if any. Raises InputError."""
     if not (text := environ.get(SAVE_VARIABLE, "").strip()):

@@ -40,7 +40,11 @@ class SlurmRun(LocalRun):
         self._allocation, self._record_file = allocation, record_file
         self._save_seconds = requeue.save_seconds(os.environ)
         earlier = Record.read(record_file) if allocation.restarts else Record()
-        self._is_home_lost = not earlier and is_node_local(home.path)
+        self._is_home_lost = (
+            not earlier
+            and is_node_local(home.path)
+            and not requeue.has_run_beside(home, allocation)
+        )
         self._record = earlier or Record()
         self._record.write(record_file)
         self._saved_at_start: int | None = None

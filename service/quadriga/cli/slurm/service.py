@@ -7,6 +7,7 @@ import os
 import queue
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -109,6 +110,11 @@ class SlurmService:
             self._run = stack.enter_context(SecuredRun.claiming(home.path, allocation.id))
             folders.secure(self._run.folder, [host], datetime.now(UTC))
             self.credentials = self._run.credentials()
+            # For each option, a folder that the nodes must share, and a new file in it.
+            self._shared = {"--home": (str(home.path), str(self._run.folder))}
+            if checkpoints and "://" not in checkpoints:
+                folder = Path(checkpoints).expanduser().resolve()
+                self._shared["--checkpoints"] = (str(folder), stack.enter_context(_probe(folder)))
             any_port = join_address(host, 0)  # Other users' programs hold some of the ports.
             arguments = ["coordinator", "--listen", any_port, "--http", any_port, "--personal"]
             arguments += ["--home", str(home.path)]
@@ -162,7 +168,7 @@ class SlurmService:
             }
             for first, node in enumerate(self._nodes)
         }
-        request = {"home": str(self._home.path), "credentials": str(credentials), "nodes": nodes}
+        request = {"shared": self._shared, "nodes": nodes}
         for command, env in self._step_commands():
             self._steps.append(_Step(command, env, self._home.log("srun"), self._inbox))
             self._steps[-1].send(json.dumps(request))
@@ -226,6 +232,19 @@ class SlurmService:
         else:
             self._is_leaving |= message["signal"] == signal.SIGTERM
             self._on_signal(message["signal"])
+
+
+@contextlib.contextmanager
+def _probe(folder: Path) -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-"))
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {folder}: {error.strerror}. Give another --checkpoints."
+            ) from None
+        yield file.name
 
 
 def devices_of(nodes: dict[str, list[dict[str, Any]]], *, are_chosen: bool) -> LocalDevices:
