@@ -93,7 +93,8 @@ def change_lines(
 def progress_line(sweep: SweepSummary) -> str:
     running = sorted((t for t in sweep.trials if t.state == "RUNNING"), key=lambda t: t.number)
     steps = listed([f"trial {trial.number} at {_fraction(trial)}" for trial in running], most=4)
-    best = sweep.best and f"best {sweep.metric} {_value(sweep.best)} (trial {sweep.best.number})"
+    leader = sweep.best
+    best = f"best {sweep.metric} {_value(leader)} (trial {leader.number})" if leader else ""
     ended = f"{ended_count(sweep)}/{sweep.total_trials} trials ended"
     return "  ".join(filter(None, [ended, best, steps]))
 
