@@ -28,6 +28,7 @@ def main():
     print(
         f"\nAll {summary.jobs} jobs succeeded with the history and the bits of an undisturbed run, "
         f"{summary.resized_jobs} of them after changing size.\n"
+        f"Each of {summary.sweeps} sweeps ran its trials once and named the right best.\n"
         "No device was booked twice, and no process is left."
     )
 

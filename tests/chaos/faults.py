@@ -129,10 +129,11 @@ def break_host(storm):
 
 
 def kill_coordinator(storm):
-    """Just after it has acknowledged a job."""
+    """Just after it has acknowledged a job and a sweep."""
     target, coordinators = storm.aim(), storm.site.coordinators
     leader = coordinators.wait_for_leader()
     storm.workload.submit("visitor")
+    storm.workload.submit_sweep()
     leader.process.kill()
     coordinators.wait_for_leader()
     leader.start()

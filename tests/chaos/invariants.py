@@ -6,7 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.chaos.workload import has_stepped
+from tests.chaos.workload import TRIAL_KINDS, has_stepped
 
 WATCH_SECONDS = 0.1
 # A broken host takes about ten to be quarantined.
@@ -62,6 +62,16 @@ def check_same_result(job, undisturbed):
     for row, expected_row in zip(history, expected, strict=True):
         assert row == expected_row, f"{job} has {row}, and the undisturbed run {expected_row}."
     assert _final_bits(job) == _final_bits(undisturbed), f"{job} ended with other parameters."
+
+
+def check_sweep(sweep, all_jobs, undisturbed):
+    """It made one job for each setting, and ranks them as their undisturbed runs would be."""
+    made = [job for job in all_jobs if job.trial and job.trial.sweep_id == sweep.id]
+    assert sorted(job.parameters["seed"] for job in made) == sorted(TRIAL_KINDS), made
+    losses = {s: undisturbed[kind].status().metrics["eval/loss"] for s, kind in TRIAL_KINDS.items()}
+    ranked = [(job.trial.value, job.parameters["seed"], job.trial.state) for job in sweep.trials]
+    assert ranked == sorted((loss, seed, "COMPLETED") for seed, loss in losses.items()), ranked
+    assert sweep.best == sweep.trials[0], sweep.best
 
 
 def sizes_trained_on(status):

@@ -17,6 +17,7 @@ TRIES_PER_FAULT = 4
 class Summary(NamedTuple):
     faults: Counter[str]
     jobs: int
+    sweeps: int
     outcomes: Counter[str]
     resized_jobs: int
 
@@ -70,17 +71,21 @@ def run_storm(folder, faults):
                 print(f"{seconds:5.0f} s {number:3} {fault.__name__:<25}{hit}", flush=True)
             workload.finish()
         until(lambda: not any(host.live_trainers() for host in hosts), "every trainer to leave")
-        statuses = [submitted.job.status() for submitted in workload.acknowledged]
+        jobs = workload.jobs_by_kind()
+        statuses = [job.status() for _, job in jobs]
         invariants.check_no_two_attempts_share_a_device(statuses)
         invariants.check_no_job_thrashed(statuses, len(faults))
         invariants.check_no_job_started_over(statuses)
-        for kind, job, _ in workload.acknowledged:
+        for kind, job in jobs:
             invariants.check_same_result(job, workload.undisturbed[kind])
+        for sweep in workload.sweeps:
+            invariants.check_sweep(sweep.status(), site.client.jobs(), workload.undisturbed)
         site.shut_down()
         assert not site.marked_processes(), f"Left over: {site.marked_processes()}"
     return Summary(
         faults=landed,
         jobs=len(statuses),
+        sweeps=len(workload.sweeps),
         outcomes=Counter(attempt.outcome for status in statuses for attempt in status.attempts),
         resized_jobs=sum(len(invariants.sizes_trained_on(status)) > 1 for status in statuses),
     )

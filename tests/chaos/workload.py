@@ -1,4 +1,4 @@
-"""The storm's jobs. Two residents always train, and short visitors come and go."""
+"""The storm's jobs. Two residents always train, and short visitors and sweeps come and go."""
 
 import shutil
 from pathlib import Path
@@ -29,7 +29,11 @@ KINDS = {
     # It outranks the elastic job, so that it always finds a device.
     "single": {"seed": 2, "steps": RESIDENT_STEPS, "checkpoint": {"every": 5}, "priority": 1},
     "visitor": {"seed": 3, "steps": 20, "priority": -1},
+    "other visitor": {"seed": 4, "steps": 20, "priority": -1},
+    "third visitor": {"seed": 5, "steps": 20, "priority": -1},
 }
+# A sweep's trials are the visitors, so that it needs no undisturbed run of its own.
+TRIAL_KINDS = {keys["seed"]: kind for kind, keys in KINDS.items() if "visitor" in kind}
 
 
 class Submitted(NamedTuple):
@@ -50,6 +54,8 @@ class Workload:
         shutil.copy(Path(__file__).with_name("task.py"), folder / "job")
         self.acknowledged = []
         self.residents = {}
+        self.sweeps = []
+        self._sweep_brake = folder / "brake-sweeps"
         self.undisturbed = {kind: self.submit(kind, resources={"devices": 1}).job for kind in KINDS}
         self.finish()
 
@@ -61,6 +67,20 @@ class Workload:
         job = self._client.submit(keys, folder=self._folder / "job")
         self.acknowledged.append(Submitted(kind, job, brake))
         return self.acknowledged[-1]
+
+    def submit_sweep(self):
+        """Its trials take turns on a spare device, and are slow enough to meet later faults."""
+        self._sweep_brake.touch()
+        sweep = {"parameters": {"seed": list(TRIAL_KINDS)}, "stop_early": False, "max_running": 1}
+        keys = {"name": "sweep", "args": {"brake": str(self._sweep_brake)}, "priority": -2}
+        keys = _COMMON | KINDS["visitor"] | keys | {"sweep": sweep}
+        self.sweeps.append(self._client.submit(keys, folder=self._folder / "job"))
+
+    def jobs_by_kind(self):
+        """Each job that was acknowledged or that a sweep made, with the kind that it must equal."""
+        trials = [job for sweep in self.sweeps for job in sweep.status().trials]
+        made = [(TRIAL_KINDS[job.parameters["seed"]], self._client.job(job.id)) for job in trials]
+        return [(kind, job) for kind, job, _ in self.acknowledged] + made
 
     def settle(self):
         """Returns when both residents are training, and too far from their end to reach it."""
@@ -79,8 +99,9 @@ class Workload:
     def finish(self):
         for submitted in self.acknowledged:
             submitted.brake.unlink(missing_ok=True)
-        for submitted in self.acknowledged:
-            _expect_success(submitted.job)
+        self._sweep_brake.unlink(missing_ok=True)
+        for job in [*(submitted.job for submitted in self.acknowledged), *self.sweeps]:
+            _expect_success(job)
 
 
 def is_training(status):
@@ -94,4 +115,4 @@ def has_stepped(attempt):
 
 def _expect_success(job):
     status = job.wait(timeout=300)
-    assert status.state == "SUCCEEDED", f"Job {job.id} is {status.state}: {status.error}"
+    assert status.state == "SUCCEEDED", f"{job} is {status.state}: {status.error}"
