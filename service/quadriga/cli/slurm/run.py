@@ -57,7 +57,7 @@ class SlurmRun(LocalRun):
         super().__init__(home, lock, http, checkpoints)
         threading.Thread(target=self._watch_time_limit, daemon=True).start()
 
-    def __exit__(self, *error: object) -> bool:  # type: ignore[override]
+    def __exit__(self, *error: object) -> bool:
         self._closed.set()
         if self._is_stopped_by_slurm and not (self._has_job_ended or self._is_stopped_by_user):
             # Last of all, since Slurm then ends every process of the job.
