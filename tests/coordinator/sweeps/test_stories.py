@@ -157,6 +157,36 @@ def test_if_the_leader_fails_late_the_best_stopped_trial_goes_on(story):
     assert story.trial_states(sweep) == ["failed", "stopped", "completed"]
 
 
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+def test_a_trial_that_only_a_diverged_one_beat_goes_on_although_a_worse_completed(
+    story, mode, sign
+):
+    story.join("b", devices=1)
+    sweep = grid(story, 4, mode=mode)
+    story.run_trial(story.trial(sweep, 1), sign * 9.0)
+    story.evaluate(too_fast := story.trial(sweep, 2), 40, sign * 1.0)
+    story.run_trial(story.trial(sweep, 3), sign * 3.0)
+    story.run_trial(story.trial(sweep, 4), sign * 2.0)
+    story.run_trial(too_fast, math.nan)
+    story.run_trials(lambda _: sign * 2.0)
+    assert story.trial_states(sweep) == ["completed", "diverged", "stopped", "completed"]
+    assert (story.state(sweep), ranking.best(sweep).number) == ("succeeded", 4)
+
+
+@pytest.mark.parametrize("last", [4.0, math.nan])
+def test_with_early_stopping_a_trial_is_judged_and_ranked_by_its_best_checkpoint(story, last):
+    sweep = grid(story, 2, job={"early_stopping": {"patience": 3}})
+    run_with(story, 2.0)
+    overfits = story.trial(sweep, 2)
+    for step, value in ((10, 1.5), (20, 1.0), (30, 3.0), (40, 3.5), (50, last)):
+        story.evaluate(overfits, step, value)
+        story.say(overfits, saved(step, best=min(step, 20)))
+    assert not story.is_told_to_stop(overfits)
+    story.exit(overfits, "SUCCEEDED")
+    assert (ranking.best(sweep).number, ranking.best(sweep).value) == (2, 1.0)
+    assert len(overfits.trial.evaluations) <= 3
+
+
 def test_a_sweep_whose_trials_all_fail_says_why_and_can_be_tried_again(story):
     sweep = grid(story, 2)
     for number in (1, 2):

@@ -44,8 +44,9 @@ def unpacked(progresses):
     return records_of(StepBlock.from_message(b) for progress in progresses for b in progress.blocks)
 
 
-def saved(step):
-    return TrainerEvent(saved={"checkpoint": _checkpoint(step), "duration_seconds": 0.5})
+def saved(step, best=None):
+    checkpoints = {"checkpoint": _checkpoint(step), "best_checkpoint": best and _checkpoint(best)}
+    return TrainerEvent(saved={**checkpoints, "duration_seconds": 0.5})
 
 
 def log(text):

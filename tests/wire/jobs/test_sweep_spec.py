@@ -30,7 +30,7 @@ def load(tmp_path):
 
 
 def test_a_sweep_is_read_with_its_defaults_and_travels_unchanged(load):
-    spec = load(JOB + SWEEP)
+    spec = load(JOB + SWEEP, "eval_every=10")
     sweep = spec.sweep
     assert (sweep.mode, sweep.method, sweep.stop_early, sweep.total) == ("min", "bayes", True, 16)
     assert sweep.space == {
@@ -49,6 +49,21 @@ def test_a_trial_is_the_job_that_a_person_would_write(load, parameters):
     spec = load(f"{JOB}sweep: {{parameters: {listed}}}")
     spec = spec_from_message(spec_to_message(spec))
     assert trial_spec(spec, parameters) == load(JOB, *(f"{k}={v}" for k, v in parameters.items()))
+
+
+def test_stop_early_gets_the_evaluations_that_it_needs_only_if_it_is_asked_for(load):
+    unasked, asked = load(JOB + SWEEP), load(JOB + SWEEP, "sweep.stop_early=true")
+    assert (unasked.sweep.stop_early, unasked.eval_every) == (False, None)
+    assert spec_from_message(spec_to_message(unasked)) == unasked
+    assert trial_spec(asked, {}).eval_every == 7
+    assert load(JOB + SWEEP, "sweep.stop_early=true", "eval_every=50").eval_every == 50
+    with pytest.raises(InputError, match="a job with epochs needs eval_every"):
+        load(JOB + SWEEP, "sweep.stop_early=true", "epochs=2")
+
+
+def test_a_range_with_other_words_is_not_taken_for_a_nested_key(load):
+    with pytest.raises(InputError, match=r"as in \{min: 0.1, max: 0.9\}.$"):
+        load(JOB + SWEEP, "sweep.parameters.args.x={low: 1, high: 2}")
 
 
 def test_choices_are_read_by_their_keys_type_and_may_stand_in_for_a_required_key(load):

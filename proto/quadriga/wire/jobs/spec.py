@@ -11,7 +11,7 @@ from quadriga.wire import metric_names
 from quadriga.wire.errors import InputError, one_of
 from quadriga.wire.jobs import schema
 from quadriga.wire.jobs.schema import Bounds
-from quadriga.wire.jobs.sweep_spec import SweepSpec, completed_sweep
+from quadriga.wire.jobs.sweep_spec import FIRST_RUNG_SHARE, SweepSpec, completed_sweep
 
 BUILT_IN_TASKS = {
     "lm": "quadriga.lm:build",
@@ -209,6 +209,7 @@ def parse_spec(raw: object) -> JobSpec:
         raw = _with_swept_keys(cast(Any, raw), sweep)
     spec = dataclasses.replace(schema.read(JobSpec, raw), sweep=sweep)
     _check_length(spec)
+    spec = _with_stop_early(spec)
     _check_names(spec)
     _check_resources(spec.resources)
     _check_parallelism(spec)
@@ -286,6 +287,23 @@ def _with_swept_keys(raw: Mapping[str, Any], sweep: SweepSpec) -> dict[str, Any]
         if key in space and keys.get(key) is None:
             keys[key] = space[key].samples[0]
     return keys
+
+
+def _with_stop_early(spec: JobSpec) -> JobSpec:
+    """Trials stop at evaluations. `stop_early` is on if the job has them, and adds them if set."""
+    if not spec.sweep:
+        return spec
+    if spec.sweep.stop_early is None:
+        sweep = dataclasses.replace(spec.sweep, stop_early=bool(spec.eval_every))
+        return dataclasses.replace(spec, sweep=sweep)
+    if spec.eval_every or not spec.sweep.stop_early:
+        return spec
+    if not spec.steps:
+        raise InputError(
+            "sweep.stop_early compares trials at their evaluations, so a job with epochs needs "
+            "eval_every. Set it to about 1/16 of a trial's steps."
+        )
+    return dataclasses.replace(spec, eval_every=math.ceil(spec.steps * FIRST_RUNG_SHARE))
 
 
 def _check_length(spec: JobSpec) -> None:

@@ -20,6 +20,8 @@ MAX_PARAMETERS = 32
 MAX_CHOICES = 1_000
 # One trial's parameters as JSON, so that a sweep with all its trials fits in a message.
 MAX_PARAMETER_CHARS = 2_000
+# Trials are first compared at the first evaluation at or after this share of their steps.
+FIRST_RUNG_SHARE = 1 / 16
 RANGE_KEYS = ("min", "max", "log", "step")
 
 Parameters = dict[str, Any]
@@ -81,7 +83,7 @@ class SweepSpec:
     mode: Literal["min", "max"] | None = None
     trials: Annotated[int, Bounds(at_least=1)] | None = None
     method: Literal["bayes", "random", "grid"] | None = None
-    stop_early: bool = True
+    stop_early: bool | None = None
     seed: Annotated[int, Bounds(at_least=0, below=2**32)] = 0
     max_running: Annotated[int, Bounds(at_least=1, below=2**31)] | None = None
 
@@ -106,6 +108,12 @@ class SweepSpec:
     def total(self) -> int:
         """How many trials it runs. No setting runs twice."""
         return int(min(self.trials or math.inf, self.size))
+
+    def score(self, value: float | None) -> float:
+        """Lower is better. It is infinite without a finite value."""
+        if value is None or not math.isfinite(value):
+            return math.inf
+        return value if self.direction == "min" else -value
 
 
 def completed_sweep(sweep: SweepSpec, types: Mapping[str, object]) -> SweepSpec:
@@ -133,7 +141,8 @@ def _dimension(raw: object, where: str, wanted: object) -> list[Any] | dict[str,
     if isinstance(raw, Mapping) and not raw.keys().isdisjoint(RANGE_KEYS):
         return _range(raw, where, wanted)
     advice = "Give a list of choices, as in [64, 128], or a range, as in {min: 0.1, max: 0.9}."
-    if isinstance(raw, Mapping) and raw and "values" not in raw:
+    is_nested = isinstance(raw, Mapping) and any(isinstance(v, list | dict) for v in raw.values())
+    if isinstance(raw, Mapping) and is_nested and "values" not in raw:
         path = f"{where.removeprefix('sweep.parameters.')}.{next(iter(raw))}"
         advice += f" Write a nested key with dots, as in {path}."
     raise InputError(f"{where} is {reprlib.repr(raw)}. {advice}")

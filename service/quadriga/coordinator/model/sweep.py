@@ -27,6 +27,8 @@ class Trial(Record, kw_only=True):
     # The step and the value with which it first reached each rung of successive halving.
     rungs: list[tuple[int, float]] = []
     judged_rungs: int = 0
+    # With `early_stopping`: the steps and values of the evaluations that may become its result.
+    evaluations: list[tuple[int, float]] = []
     # Why the sweep has asked it to stop.
     stop_reason: str = ""
     # It was resumed after a stop, and so runs to its end.
@@ -42,6 +44,10 @@ class Trial(Record, kw_only=True):
     @property
     def has_ended(self) -> bool:
         return self.state not in (job_pb2.TRIAL_STATE_QUEUED, job_pb2.TRIAL_STATE_RUNNING)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in (job_pb2.TRIAL_STATE_FAILED, job_pb2.TRIAL_STATE_DIVERGED)
 
 
 class Sweep(Record, kw_only=True):

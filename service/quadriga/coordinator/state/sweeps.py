@@ -58,8 +58,8 @@ def note_steps(cluster: Cluster, job: Job, block: StepBlock) -> None:
     if not (trial := job.trial) or trial.is_frozen:
         return
     progress.follow(trial, job)
-    stops_early = cluster.sweeps[trial.sweep_id].settings.stop_early
-    if stops_early and (reached := progress.new_rungs(trial, job, block)):
+    progress.note_evaluations(trial, job, block)
+    if reached := progress.new_rungs(cluster.sweeps[trial.sweep_id].settings, trial, job, block):
         trial.rungs = [*trial.rungs, *reached]
         cluster.save_trial(job)
 

@@ -27,8 +27,9 @@ class Ending(NamedTuple):
 def trials_wanted(sweep: Sweep, free_devices: int) -> int:
     """How many trials to queue now.
 
-    One always waits, so that no device does. Few wait, so that each is chosen knowing the most.
-    Free devices may not suit the sweep, so it takes them in batches that double while all start.
+    One is always queued, so a device that comes free finds work. Few are, so that each is chosen
+    from the most results. Free devices may not suit the trials, so those for them come in batches,
+    which double as long as all have started.
     """
     states = Counter(trial.state for trial in sweep.trials)
     queued, running = states[job_pb2.TRIAL_STATE_QUEUED], states[job_pb2.TRIAL_STATE_RUNNING]
@@ -53,14 +54,19 @@ def missing_metric_error(sweep: Sweep) -> str:
     is_sure = len(lacking) >= TRIALS_WITHOUT_METRIC or (lacking and _is_done(sweep))
     if not is_sure or any(trial.value is not None for trial in sweep.trials):
         return ""
-    return f"No trial can be ranked. {_story(lacking[0])}"
+    return f"No trial can be ranked. {_named_reason(lacking[0])}"
 
 
 def runner_up(sweep: Sweep) -> Trial | None:
-    """The stopped trial that is to go on, because all those that beat it came to nothing."""
-    if sweep.cancel_requested or sweep.error or not _is_done(sweep) or ranking.best(sweep):
+    """The stopped trial that is to go on, because all that beat it have failed or none is best."""
+    if sweep.cancel_requested or sweep.error or not _is_done(sweep):
         return None
-    stopped = (t for t in ranking.ranked(sweep) if t.state == job_pb2.TRIAL_STATE_STOPPED)
+    candidates = ranking.ranked(sweep)
+    if ranking.best(sweep):
+        leaders = enumerate(ranking.rung_leaders(sweep), 1)
+        unbeaten = {trial.number for rung, trial in leaders if len(trial.rungs) == rung}
+        candidates = [trial for trial in candidates if trial.number in unbeaten]
+    stopped = (trial for trial in candidates if trial.state == job_pb2.TRIAL_STATE_STOPPED)
     return next((trial for trial in stopped if not trial.is_spared), None)
 
 
@@ -77,11 +83,10 @@ def ending(sweep: Sweep) -> Ending | None:
         return None
     if best:
         return Ending(job_pb2.JOB_STATE_SUCCEEDED)
-    faults = (job_pb2.TRIAL_STATE_FAILED, job_pb2.TRIAL_STATE_DIVERGED)
-    if not (first := next((trial for trial in sweep.trials if trial.state in faults), None)):
+    if not (first := next((trial for trial in sweep.trials if trial.has_failed), None)):
         return Ending(job_pb2.JOB_STATE_CANCELLED)
     tally = ", ".join(f"{count} {name}" for name, count in counts.items()) or "all were deleted"
-    return Ending(job_pb2.JOB_STATE_FAILED, f"No trial completed: {tally}. {_story(first)}")
+    return Ending(job_pb2.JOB_STATE_FAILED, f"No trial completed: {tally}. {_named_reason(first)}")
 
 
 def cut_short(sweep: Sweep) -> list[Trial]:
@@ -105,5 +110,5 @@ def _is_done(sweep: Sweep) -> bool:
     return not _trials_left(sweep) and all(trial.has_ended for trial in sweep.trials)
 
 
-def _story(trial: Trial) -> str:
+def _named_reason(trial: Trial) -> str:
     return f"Trial {trial.number} (job {trial.job_id}): {trial.reason}"

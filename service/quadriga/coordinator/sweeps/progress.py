@@ -7,12 +7,11 @@ from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.model.sweep import Trial, TrialState
 from quadriga.v1 import job_pb2
 from quadriga.wire.errors import listed, suggest, without_frames
+from quadriga.wire.jobs.sweep_spec import FIRST_RUNG_SHARE, SweepSpec
 from quadriga.wire.step_blocks import StepBlock
 
 # At each rung one trial in this many goes on, and the next rung is this many times as far.
 REDUCTION_FACTOR = 4
-# The first rung is the first evaluation at or after this share of a trial's steps.
-FIRST_RUNG_SHARE = 1 / 16
 MAX_REASON_CHARS = 300
 
 
@@ -20,11 +19,25 @@ def follow(trial: Trial, job: Job) -> None:
     """Brings the trial up to date with its job."""
     if trial.is_frozen:
         return
-    trial.value = job.training.metrics.get(trial.metric)
+    trial.value = _value(trial, job)
     trial.step, trial.steps = job.training.step, job.steps
     trial.lacks_metric = job.state == job_pb2.JOB_STATE_SUCCEEDED and trial.value is None
     trial.state, reason = _standing(trial, job)
     trial.reason = reason.partition("\n")[0][:MAX_REASON_CHARS]
+
+
+def note_evaluations(trial: Trial, job: Job, block: StepBlock) -> None:
+    """Keeps the evaluations whose checkpoint is the job's best, or may yet be reported as that."""
+    if not job.spec.HasField("early_stopping") or not trial.metric.startswith("eval/"):
+        return
+    steps, values = block.column(trial.metric)
+    known = dict(trial.evaluations) | dict(zip(steps.tolist(), values.tolist(), strict=True))
+    best, newest = job.training.best_checkpoint, job.training.checkpoint
+    trial.evaluations = [
+        (step, value)
+        for step, value in known.items()
+        if not newest or step >= newest.step or (best and step == best.step)
+    ]
 
 
 def rung_steps(steps: int, eval_every: int) -> list[int]:
@@ -38,17 +51,29 @@ def rung_steps(steps: int, eval_every: int) -> list[int]:
     return rungs
 
 
-def new_rungs(trial: Trial, job: Job, block: StepBlock) -> list[tuple[int, float]]:
+def new_rungs(
+    sweep: SweepSpec, trial: Trial, job: Job, block: StepBlock
+) -> list[tuple[int, float]]:
     """The rungs that these steps reach for the first time. After a rollback, that is none."""
-    if trial.stop_reason or trial.is_spared or trial.is_frozen:
+    if not sweep.stop_early or trial.stop_reason or trial.is_spared:
         return []
     reached = []
     for rung in rung_steps(job.steps, job.spec.eval_every)[len(trial.rungs) :]:
         steps, values = block.after(rung - 1).column(trial.metric)
         if not len(steps):
             break
-        reached.append((int(steps[0]), float(values[0])))
+        # With `early_stopping`, a trial that is past its peak still has the peak as its result.
+        earlier = (value for step, value in trial.evaluations if step < steps[0])
+        reached.append((int(steps[0]), min([float(values[0]), *earlier], key=sweep.score)))
     return reached
+
+
+def _value(trial: Trial, job: Job) -> float | None:
+    """The newest value, or with `early_stopping` that of the checkpoint which is the result."""
+    newest, best = job.training.metrics.get(trial.metric), job.training.best_checkpoint
+    if job.state == job_pb2.JOB_STATE_SUCCEEDED and best:
+        return dict(trial.evaluations).get(best.step, newest)
+    return newest
 
 
 def _standing(trial: Trial, job: Job) -> tuple[TrialState, str]:

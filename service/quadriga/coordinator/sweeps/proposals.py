@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from quadriga.coordinator.model.sweep import Sweep, Trial
-from quadriga.v1 import job_pb2, spec_pb2
+from quadriga.v1 import spec_pb2
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import MAX_NAME_LENGTH
 from quadriga.wire.jobs.spec_message import spec_from_message, spec_to_message
@@ -37,9 +37,9 @@ def next_trials(spec: spec_pb2.JobSpec, trials: Sequence[Trial], count: int) -> 
 
 
 def rivals(sweep: Sweep, trial: Trial) -> list[float]:
-    """The others' values at the trial's next rung. One that came to nothing holds nobody back."""
-    rung, faults = trial.judged_rungs, (job_pb2.TRIAL_STATE_DIVERGED, job_pb2.TRIAL_STATE_FAILED)
-    others = (t for t in sweep.trials if t.number != trial.number and t.state not in faults)
+    """The others' values at the trial's next rung. One that has failed holds nobody back."""
+    rung = trial.judged_rungs
+    others = (t for t in sweep.trials if t.number != trial.number and not t.has_failed)
     values = (other.rungs[rung][1] for other in others if len(other.rungs) > rung)
     return [value for value in values if math.isfinite(value)]
 
@@ -53,5 +53,5 @@ def stop_reason(settings: SweepSpec, step: int, value: float, others: Sequence[f
     finding = f"Its sweep stopped it early: at step {step}, its {settings.metric} of {value:.4g}"
     if not math.isfinite(value):
         return f"{finding} was not finite."
-    ahead = sum(other < value if settings.direction == "min" else other > value for other in others)
+    ahead = sum(settings.score(other) < settings.score(value) for other in others)
     return f"{finding} ranked {ahead + 1} of {len(others) + 1}."

@@ -103,7 +103,7 @@ def _frozen(
     state, value, reached = TrialState.PRUNED, None, {}
     if trial.state == job_pb2.TRIAL_STATE_COMPLETED:
         state, value = TrialState.COMPLETE, trial.value
-    elif trial.state not in (job_pb2.TRIAL_STATE_DIVERGED, job_pb2.TRIAL_STATE_FAILED):
+    elif not trial.has_failed:
         if trial.rungs:  # Also one that still runs, which has told as much as a stopped one.
             reached = {len(trial.rungs): trial.rungs[-1][1]}
         else:
