@@ -7,10 +7,11 @@ from contextlib import closing
 import grpc
 import pytest
 
+from quadriga.coordinator.store.backup import back_up
 from quadriga.v1 import job_pb2, job_service_pb2
 from quadriga.v1 import sweep_service_pb2 as pb
 from quadriga.v1.sweep_service_pb2_grpc import SweepServiceStub
-from tests.support.service.coordinator_process import PlayedAgent
+from tests.support.service.coordinator_process import CoordinatorProcess, PlayedAgent
 from tests.support.service.sweep_story import evaluated, sweep_spec
 from tests.support.service.trainer_events import exited, job_spec, saved, started
 from tests.support.waiting import wait_until
@@ -170,3 +171,43 @@ def test_a_grid_whose_coordinator_is_killed_runs_each_trial_once(
     sweep = Sweeps(coordinator).ended(sweep)
     assert [trial.job_id for trial in sweep.trials] == [ran[1], ran[3], ran[0], ran[2]]
     assert json.loads(sweep.best.parameters_json) == {"args.x": 1}
+
+
+@pytest.mark.slow
+def test_a_standby_takes_over_in_the_middle_of_a_trial(postgres, start_coordinator):
+    url = postgres.empty_database()
+    leader, standby = (start_coordinator("--database", url) for _ in range(2))
+    agent = PlayedAgent(leader, "a", devices=1)
+    sweep = Sweeps(leader).submit(agent, {"min": 0.0, "max": 1.0}, trials=3)
+    complete(agent, 1.0)
+    second, _ = next_trial(agent)
+    agent.say(second, started(), evaluated(1, 5, 2.0))
+    leader.kill()
+    wait_until(standby.is_leading, "the standby to take over")
+    agent.connect(standby)
+    agent.say(second, evaluated(6, 10, 2.0))
+    wait_until(lambda: agent.call().assignments[0].stop, "the stop")
+    agent.say(second, saved(10), exited("STOPPED"))
+    third = complete(agent, 0.5)
+    sweep = Sweeps(standby).ended(sweep)
+    assert (sweep.best.job_id, dict(sweep.counts)) == (third.id, {"completed": 2, "stopped": 1})
+
+
+@pytest.mark.slow
+def test_a_sweep_in_a_backup_goes_on_in_another_home(start_coordinator, tmp_path_factory):
+    original, home = start_coordinator(), tmp_path_factory.mktemp("restored")
+    agent = PlayedAgent(original, "a", devices=1)
+    sweep = Sweeps(original).submit(agent, [1, 2, 3, 4], stop_early=False)
+    ran = [complete(agent).id]
+    agent.say(next_trial(agent)[0], started(), evaluated(1, 20, 2.0))
+    back_up(original.home / "quadriga.db", home / "quadriga.db")
+    original.kill()
+
+    restored = CoordinatorProcess(home)
+    try:
+        agent = PlayedAgent(restored, "a", devices=1, incarnation=2)
+        ran += [complete(agent).id for _ in range(3)]
+        sweep = Sweeps(restored).ended(sweep)
+    finally:
+        restored.kill()
+    assert ([trial.job_id for trial in sweep.trials], sweep.best.job_id) == (ran, ran[0])
