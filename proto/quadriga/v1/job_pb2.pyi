@@ -448,7 +448,9 @@ class Trial(google.protobuf.message.Message):
     state: global___TrialState.ValueType
     """Where it stands."""
     value: builtins.float
-    """The job's newest value of the sweep's metric. Unset until there is one."""
+    """The job's newest value of the sweep's metric. Unset until there is one. Once a job with
+    early_stopping has succeeded, it is the value at its best checkpoint.
+    """
     step: builtins.int
     """The job's newest step."""
     steps: builtins.int

@@ -276,7 +276,9 @@ class SweepSpec(google.protobuf.message.Message):
     method: builtins.str
     """"bayes", "random" or "grid". Default: bayes with `trials`, and else grid."""
     stop_early: builtins.bool
-    """Stops the trials that fall behind, by successive halving at the evaluations."""
+    """Stops the trials that fall behind, by successive halving at the evaluations. Default: whether
+    the job has eval_every. If this is true and it has none, it gets 16 evaluations.
+    """
     seed: builtins.int
     """Decides which settings are tried."""
     max_running: builtins.int
