@@ -98,7 +98,7 @@ def _sweep_report(
         "method": sweep.method,
         "metric": sweep.metric,
         "mode": sweep.direction,
-        "stops_early": sweep.stop_early and bool(spec.eval_every),
+        "stops_early": sweep.stop_early,
         "checked": checked,
     }
 
