@@ -6,12 +6,17 @@ from collections import Counter
 import pytest
 
 from quadriga.coordinator.model.accounts import Usage
-from quadriga.coordinator.model.sweep import Trial
 from quadriga.coordinator.scheduler.plan import Quotas
 from quadriga.coordinator.state import clocks, jobs
-from quadriga.coordinator.state.cluster import SHORT_QUEUE
+from quadriga.coordinator.state.cluster import LINE_SECONDS, SHORT_QUEUE
+from tests.support.service.sweep_story import SweepStory
 
 DAY = 24 * 3600
+
+
+@pytest.fixture
+def story():
+    return SweepStory()
 
 
 def has_used(story, **device_seconds):
@@ -19,13 +24,10 @@ def has_used(story, **device_seconds):
         story.cluster.accounts.open(user, story.now).usage = Usage(seconds, story.now)
 
 
-def trials(story, count, user, devices=1):
-    made = [story.submit(devices, user=user, settle=False) for _ in range(count)]
-    for job in made:
-        job.trial = Trial(sweep_id="s", number=1, job_id=job.id, parameters={}, metric="loss")
-        job.trial.is_frozen = True  # So that it needs no sweep to report to.
-    story.settle()
-    return made
+def sweep_of(story, user):
+    """Starts a long sweep, and returns what gives its trials by number."""
+    sweep = story.sweep({"args.x": list(range(20))}, user=user, stop_early=False)
+    return lambda number: story.trial(sweep, number)
 
 
 def running(story):
@@ -97,50 +99,117 @@ def test_devices_that_come_free_together_are_divided_among_near_equals(story, us
     assert set(story.cluster.running) == foretold
 
 
+# The user of the sweep and that of the job. Without tokens, neither has a name.
+USERS = [("ada", "bo"), ("", ""), ("bo", "bo")]
+
+
 @pytest.mark.parametrize("used", [0, 1e9])
-def test_a_single_job_waits_for_one_trial_whatever_its_user_has_used(story, used):
+@pytest.mark.parametrize(("sweeper", "user"), USERS)
+def test_a_single_job_waits_for_one_trial_whatever_its_user_has_used(story, sweeper, user, used):
     story.join("a", devices=1)
     has_used(story, bo=used)
-    sweep = trials(story, 4, "ada")
-    single = story.submit(user="bo")
-    assert positions(story, single) == [1]
-    assert ("single job goes before trials" in story.view(sweep[1]).wait_reason) == bool(used)
-    story.exit(sweep[0], "SUCCEEDED")
+    trial = sweep_of(story, sweeper)
+    single = story.submit(user=user)
+    assert positions(story, single, trial(2)) == [1, 2]
+    is_explained = "single job goes before trials" in story.view(trial(2)).wait_reason
+    assert is_explained == bool(used and sweeper != user)
+    story.run_trial(trial(1), 1.0)
     assert running(story) == [single]
+    story.exit(single, "SUCCEEDED")
+    assert running(story) == [trial(2)]
+
+
+def test_a_job_is_single_although_its_user_has_a_sweep_too(story):
+    story.join("a", devices=1)
+    has_used(story, bo=1e9)
+    trial = sweep_of(story, "ada")
+    sweep_of(story, "bo")
+    single = story.submit(user="bo")
+    story.run_trial(trial(1), 1.0)
+    assert running(story) == [single]
+
+
+def test_without_tokens_a_job_is_single_whatever_else_runs_or_is_stuck(story):
+    story.join("a")
+    other, _ = story.submit(), story.submit(64)
+    trial = sweep_of(story, "")
+    single = story.submit()
+    story.run_trial(trial(1), 1.0)
+    assert running(story) == [other, single]
 
 
 def test_a_heavy_users_many_jobs_do_not_pass_a_light_users_sweep(story):
     story.join("a", devices=1)
     has_used(story, bo=1e9)
-    sweep = trials(story, 2, "ada")
+    trial = sweep_of(story, "ada")
     story.submit(user="bo"), story.submit(user="bo")
-    story.exit(sweep[0], "SUCCEEDED")
-    assert running(story) == [sweep[1]]
+    story.run_trial(trial(1), 1.0)
+    assert running(story) == [trial(2)]
 
 
 def test_single_jobs_that_follow_each_other_do_not_starve_a_sweep(story):
     story.join("a", devices=1)
     has_used(story, bo=1e9, cy=1e9)
     first, single = story.submit(user="bo"), story.submit(user="cy")
-    sweep = trials(story, 2, "ada")
+    trial = sweep_of(story, "ada")
     story.exit(first, "SUCCEEDED")
-    assert running(story) == [sweep[0]]
-    story.exit(sweep[0], "SUCCEEDED")
+    assert running(story) == [trial(1)]
+    story.run_trial(trial(1), 1.0)
     assert running(story) == [single]
 
 
-def test_a_wide_single_job_waits_only_for_the_trials_that_it_found_running(story):
+@pytest.mark.parametrize(("sweeper", "user"), USERS)
+def test_a_wide_single_job_waits_only_for_the_trials_that_it_found_running(story, sweeper, user):
     story.join("a", devices=3)
     has_used(story, bo=1e9)
-    sweep = trials(story, 9, "ada")
-    wide = story.submit(3, user="bo")
-    for trial in sweep[:3]:
+    trial = sweep_of(story, sweeper)
+    wide = story.submit(3, user=user)
+    for number in (1, 2, 3):
         assert not any(job.attempt.stop for job in running(story))
-        story.exit(trial, "SUCCEEDED")
-    for trial in sweep[3:5]:
-        story.exit(trial, "STOPPED")
+        story.run_trial(trial(number), 1.0)
+    for number in (4, 5):
+        story.exit(trial(number), "STOPPED")
     assert running(story) == [wide]
-    assert [trial.retries.preemptions for trial in sweep[3:5]] == [0, 0]
+    assert [trial(number).retries.preemptions for number in (4, 5)] == [0, 0]
+
+
+def test_a_single_job_that_backfills_does_not_yield_to_the_trials_that_it_went_before(story):
+    story.join("a", devices=1)
+    story.join("b", devices=1, labels={"zone": "b"})
+    for _ in range(2):
+        story.submit(resources={"labels": {"zone": "b"}})
+    trial = sweep_of(story, "")
+    single = story.submit()
+    story.run_trial(trial(1), 1.0)
+    assert single.attempt.backfilled
+    assert not single.attempt.stop
+
+
+def test_a_trial_behind_its_users_single_job_is_said_to_wait_for_the_quota(story):
+    story.cluster.quotas = Quotas({"ada": 1})
+    story.join("a")
+    trial = sweep_of(story, "ada")
+    single = story.submit(user="ada")
+    assert all("the quota of ada is 1" in story.view(job).wait_reason for job in (single, trial(2)))
+    story.run_trial(trial(1), 1.0)
+    assert running(story) == [single]
+
+
+def test_a_job_that_is_ahead_for_a_later_ones_sake_is_said_to_keep_its_place(story):
+    story.join("a", devices=1)
+    story.submit(user="cy")
+    has_used(story, bo=1e9)
+    story.submit(user="bo")
+    restarting = story.submit(user="bo")
+    restarting.goes_first = True
+    story.cluster.queue.note_kept_place(restarting)
+    assert "keeps its place" in story.view(story.submit(user="ada")).wait_reason
+
+
+def test_a_pass_looks_at_one_of_a_users_jobs_that_wait_for_the_same(story):
+    queued = [story.submit(user=user) for user in ["ada", "bo"] * 3]
+    offered = story.cluster.fair_order(story.now).candidates(0, is_hopeless=lambda job: True)
+    assert list(offered) == queued[:2]
 
 
 def test_a_backfilled_job_yields_only_to_the_job_that_it_overtook(story):
@@ -201,7 +270,7 @@ def test_a_new_job_in_a_long_queue_is_given_its_place_at_once(story):
     story.view(story.submit(user="ada"))
     job = story.submit(user="cy")
     assert positions(story, job) == [SHORT_QUEUE // 2 + 2]
-    assert story.cluster.exact_line(story.now).jobs.index(job) == SHORT_QUEUE // 2 + 1
+    assert story.cluster.line(story.now + LINE_SECONDS).position(job) == SHORT_QUEUE // 2 + 2
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -213,7 +282,7 @@ def test_under_endless_load_nobody_starves_and_only_overtakers_are_preempted(sto
     submitted = []
     for _ in range(120):
         for user, sizes in (("ada", [1]), ("bo", [1, 2, 4]), ("cy", [1, 3])):
-            if cluster.queued_by_user[user] < 2:
+            if cluster.queue.count_by_user[user] < 2:
                 submitted.append(story.submit(draw.choice(sizes), user=user))
         story.advance(5, stride=5)
         story.exit(draw.choice(running(story)), "SUCCEEDED")

@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from quadriga.coordinator.model.accounts import Account
 from quadriga.coordinator.model.entities import Attempt, Job, Worker
+from quadriga.coordinator.scheduler.line import Line
 from quadriga.coordinator.scheduler.plan import Quotas
 from quadriga.coordinator.scheduler.planner import plan_scheduling_pass
 from quadriga.coordinator.state import jobs, workers
@@ -167,7 +168,7 @@ class AnyStory(RuleBasedStateMachine):
     def quotas_hold(self):
         own = (job for job in self.cluster.running.values() if job.user == "ada")
         assert sum(job.attempt.device_count for job in own) <= QUOTAS.of("ada")
-        assert self.cluster.queued_by_user == Counter(job.user for job in self.cluster.queue)
+        assert self.cluster.queue.count_by_user == Counter(job.user for job in self.cluster.queue)
 
     @invariant()
     def gangs_are_whole_and_alike(self):
@@ -185,9 +186,12 @@ class AnyStory(RuleBasedStateMachine):
         cluster = self.cluster
         running = cluster.running.values()
         line = cluster.line(self.story.now)
-        plan = plan_scheduling_pass(cluster.workers.values(), line, running, 0, cluster.quotas)
+        order = cluster.fair_order(self.story.now)
+        plan = plan_scheduling_pass(cluster.workers.values(), order, running, 0, cluster.quotas)
         assert not plan.starts
-        for position, job in enumerate(line.jobs, 1):
+        offered = [job for p in order.by_priority for job in order.candidates(p, lambda _: False)]
+        assert list(map(Line(order).position, offered)) == list(range(1, len(cluster.queue) + 1))
+        for position, job in enumerate(sorted(cluster.queue, key=line.position), 1):
             view = self.story.view(job)
             assert view.queue_position == position
             assert "about to be scheduled" not in view.wait_reason

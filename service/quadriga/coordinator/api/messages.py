@@ -68,7 +68,7 @@ def job_message(cluster: Cluster, job: Job, now: float) -> job_pb2.Job:
 
 def _place_in_line(cluster: Cluster, job: Job, now: float) -> tuple[int, str]:
     line, plan = cluster.line(now), cluster.plan
-    position = line.position(job, cluster.queued_by_user[job.user])
+    position = line.position(job, cluster.queue.count_by_user[job.user])
     lacking = missing_grant(job, cluster.accounts)
     if job.lacks_secrets:
         return position, lacking

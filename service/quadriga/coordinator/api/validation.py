@@ -132,7 +132,7 @@ def check_not_expired(job: Job) -> None:
 
 
 def check_room_in_queue(cluster: Cluster, user: str, most: int) -> None:
-    if (queued := cluster.queued_by_user[user]) >= most:
+    if (queued := cluster.queue.count_by_user[user]) >= most:
         raise StatusError(
             grpc.StatusCode.RESOURCE_EXHAUSTED,
             "QUEUE_FULL",

@@ -23,6 +23,14 @@ JobState: TypeAlias = job_pb2.JobState.ValueType
 QueueKey = tuple[int, int]
 
 
+class QueueGroup(NamedTuple):
+    """The queued jobs that have these in common go in the order of their turns."""
+
+    priority: int
+    user: str
+    are_trials: bool
+
+
 class Cause(Record):
     """A reason for a trainer or an attempt to end."""
 
@@ -61,7 +69,7 @@ class Attempt(Record):
     # These two are copied from the job at the start, so that the assignment never changes.
     checkpoint: Checkpoint | None
     history_step: int
-    # The turns of the other users' jobs that it overtook, of each user the first that waited.
+    # The turns of the jobs that it overtook: the first that waited of each other QueueGroup.
     overtaken_turns: list[int] = []
     rendezvous_address: str = ""
     started: bool = False
@@ -205,6 +213,7 @@ class Job(Record, kw_only=True):
         """Sets the priority that its user's grant allows, and whether it must wait for a grant."""
         self.priority, self.lacks_secrets = priority, lacks_secrets
         self.queue_key: QueueKey = (-priority, self.turn)
+        self.group = QueueGroup(priority, self.user, self.trial is not None)
 
     def move_checkpoints(self, location: str) -> None:
         """Rewrites the job's checkpoint paths. It moves no files."""

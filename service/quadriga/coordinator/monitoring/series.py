@@ -130,7 +130,7 @@ def user_samples(cluster: Cluster, now: float) -> Iterator[Sample]:
     for series, by_user in (
         (USER_USAGE, accounts.usage(now)),
         (USER_DEVICES, {user: account.devices for user, account in accounts.by_user.items()}),
-        (USER_QUEUED, cluster.queued_by_user),
+        (USER_QUEUED, cluster.queue.count_by_user),
     ):
         for user, value in Counter(by_user).most_common(MAX_LABEL_VALUES):
             yield series, value, user

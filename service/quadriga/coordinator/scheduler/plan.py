@@ -41,7 +41,7 @@ class JobStart(NamedTuple):
     job: Job
     allocation: Allocation
     backfilled: bool
-    # The first waiting job of each user that was ahead of it in its priority.
+    # The first waiting job of each group that was ahead of it in its priority.
     overtaken: Sequence[Job] = ()
 
 
@@ -59,7 +59,9 @@ class SchedulingPlan:
     # The blocked demands that even idle workers could not meet.
     unmeetable: set[Demand] = field(default_factory=set)
     # Each user's first job that waits for the quota. The user's later jobs wait behind it.
-    over_quota: dict[str, QueueKey] = field(default_factory=dict)
+    over_quota: dict[str, Job] = field(default_factory=dict)
+    # The ids of the jobs for which their users' quotas had room.
+    within_quota: set[str] = field(default_factory=set)
     # The devices of each user's running jobs, counting those that this plan starts.
     held_devices: Counter[str] = field(default_factory=Counter)
     # The ids of jobs whose devices are promised, but still being vacated.
@@ -85,8 +87,9 @@ class SchedulingPlan:
         if self.keeps_devices:  # Its user's share may put it ahead of a job that they are kept for.
             return False
         if self.quotas.of(job.user) is not None:
-            return self.waits_for_quota(job)
+            first = self.over_quota.get(job.user)
+            return first is not None and first.group == job.group
         return job.demand in self.blocked and self.blocked[job.demand] < job.queue_key
 
     def waits_for_quota(self, job: Job) -> bool:
-        return job.user in self.over_quota and self.over_quota[job.user] <= job.queue_key
+        return job.user in self.over_quota and job.id not in self.within_quota

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from quadriga.coordinator.model.demand import Demand, Trait
-from quadriga.coordinator.model.entities import Cause, Job, Worker
+from quadriga.coordinator.model.entities import Cause, Job, QueueGroup, Worker
 from quadriga.coordinator.model.retries import workers_to_avoid
-from quadriga.coordinator.scheduler.fair_order import Line
+from quadriga.coordinator.scheduler.fair_order import FairOrder
 from quadriga.coordinator.scheduler.offers import DeviceOffers, WorkerIndex
 from quadriga.coordinator.scheduler.plan import Allocation, JobStart, Quotas, SchedulingPlan
 from quadriga.coordinator.scheduler.preemption import Holders, Preemptor
@@ -19,7 +19,7 @@ MAX_PREEMPTIONS = 16
 
 def plan_scheduling_pass(
     workers: Iterable[Worker],
-    line: Line,
+    order: FairOrder,
     running: Collection[Job],
     now: float,
     quotas: Quotas,
@@ -27,9 +27,11 @@ def plan_scheduling_pass(
     """Decides which jobs start, stop or could grow."""
     plan = SchedulingPlan(quotas)
     planner = _Planner(plan, WorkerIndex(w for w in workers if w.takes_jobs), running, now)
-    if not all(map(planner.serve_in_order, line.by_priority.values())):
-        plan.is_partial = True
-    planner.find_room_to_grow(line.usage)
+    for priority in order.by_priority:
+        if not planner.serve_in_order(order.candidates(priority, planner.is_hopeless)):
+            plan.is_partial = True
+            break
+    planner.find_room_to_grow(order.usage)
     return plan
 
 
@@ -60,42 +62,48 @@ class _Planner:
         self._yielding = Holders(self._holders)
         self._preemptor: Preemptor | None = None
         self._preemptions = 0
-        # The first job of each user that waits for devices, in the priority that is being served.
-        self._waiting: dict[str, Job] = {}
+        # The first job of each group that waits for devices, in the priority that is being served.
+        self._waiting: dict[QueueGroup, Job] = {}
         self._someone_waits = False
         # A job has started on a TPU host with further runs of chips, which the next pass counts.
         self._has_stale_offers = False
 
     def serve_in_order(self, jobs: Iterable[Job]) -> bool:
         """Serves the jobs of one priority. Returns whether the pass may go on."""
-        blocked, waiting, quotas = self.plan.blocked, self._waiting, self.plan.quotas or None
-        waiting.clear()
+        self._waiting.clear()
         for job in jobs:
-            if quotas is not None and (quota := quotas.of(job.user)) is not None:
-                self._serve_within(quota, job)
-            elif job.demand in blocked:
-                if job.user not in waiting:
-                    self._note_blocked(job, job.demand)
+            if job.lacks_secrets:
                 continue
-            elif not job.lacks_secrets:
+            if (quota := self.plan.quotas.of(job.user)) is not None:
+                self._serve_within(quota, job)
+            elif job.demand in self.plan.blocked:
+                self._note_blocked(job, job.demand)
+            else:
                 self._serve(job, job.demand)
             if len(self.plan.starts) == MAX_STARTS or self._has_stale_offers:
                 return False
         return True
 
+    def is_hopeless(self, job: Job) -> bool:
+        """Whether serving its user's later jobs with the same demand would change nothing."""
+        plan = self.plan
+        if (quota := plan.quotas.of(job.user)) is None:
+            return job.demand in plan.blocked and not job.lacks_secrets
+        return job.user in plan.over_quota or job.demand.at_most(quota) in plan.unmeetable
+
     def _serve_within(self, quota: int, job: Job) -> None:
         """Serves a job within its user's quota. One that waits for the quota reserves nothing."""
         plan = self.plan
-        if job.lacks_secrets:
+        if self.is_hopeless(job):
             return
-        if job.user in plan.over_quota or (at_best := job.demand.at_most(quota)) in plan.unmeetable:
-            return
+        at_best = job.demand.at_most(quota)
         demand = job.demand.at_most(quota - self._claimed[job.user])
         if not self._capacity.can_meet(at_best):
             self._rule_out(job, at_best)
         elif not self._capacity.can_meet(demand):
-            plan.over_quota[job.user] = job.queue_key
+            plan.over_quota[job.user] = job
         else:
+            plan.within_quota.add(job.id)
             allocation = None if demand in plan.blocked else self._serve(job, demand)
             if not allocation:
                 self._note_blocked(job, demand)
@@ -133,7 +141,7 @@ class _Planner:
         return allocation
 
     def _note_blocked(self, job: Job, demand: Demand) -> None:
-        if demand not in self.plan.unmeetable and not job.lacks_secrets:
+        if demand not in self.plan.unmeetable:
             self._note_waiting(job)
 
     def find_room_to_grow(self, usage: Mapping[str, float]) -> None:
@@ -170,7 +178,7 @@ class _Planner:
 
     def _note_waiting(self, job: Job) -> None:
         self._someone_waits = True
-        self._waiting.setdefault(job.user, job)
+        self._waiting.setdefault(job.group, job)
 
     def _rule_out(self, job: Job, demand: Demand) -> None:
         self.plan.blocked[demand] = job.queue_key

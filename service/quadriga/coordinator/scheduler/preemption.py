@@ -8,7 +8,7 @@ from itertools import islice
 from operator import attrgetter
 
 from quadriga.coordinator.model.demand import Demand
-from quadriga.coordinator.model.entities import Job, Rank
+from quadriga.coordinator.model.entities import Job, QueueGroup, Rank
 from quadriga.coordinator.scheduler.offers import DeviceOffers
 from quadriga.coordinator.scheduler.plan import Allocation
 
@@ -26,10 +26,10 @@ class Holders:
     def __init__(self, jobs: Collection[Job]) -> None:
         self._jobs = jobs
         self._lowest_priority = min((job.priority for job in jobs), default=math.inf)
-        self._by_user: defaultdict[tuple[int, str], list[Job]] = defaultdict(list)
+        self._by_group: defaultdict[QueueGroup, list[Job]] = defaultdict(list)
         self._by_overtaken_turn: defaultdict[int, list[Job]] = defaultdict(list)
         for job in sorted((job for job in jobs if job.attempt.backfilled), key=_turn):
-            self._by_user[job.priority, job.user].append(job)
+            self._by_group[job.group].append(job)
             for turn in job.attempt.overtaken_turns:
                 self._by_overtaken_turn[turn].append(job)
 
@@ -43,7 +43,7 @@ class Holders:
 
     def overtakers_of(self, job: Job) -> list[Job]:
         """Returns the jobs of this job's own priority that give way to it."""
-        own = self._by_user.get((job.priority, job.user), [])
+        own = self._by_group.get(job.group, [])
         others = self._by_overtaken_turn.get(job.turn, [])
         later = own[bisect.bisect(own, job.turn, key=_turn) :]
         return later + [other for other in others if other.priority == job.priority]

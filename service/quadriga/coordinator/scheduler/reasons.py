@@ -7,7 +7,7 @@ from collections.abc import Collection
 from quadriga.coordinator.model.accounts import Accounts
 from quadriga.coordinator.model.demand import Demand
 from quadriga.coordinator.model.entities import Job, Worker, WorkerKind, worker_state_name
-from quadriga.coordinator.scheduler.fair_order import Line
+from quadriga.coordinator.scheduler.line import Line
 from quadriga.coordinator.scheduler.plan import SchedulingPlan
 from quadriga.v1 import job_pb2, worker_pb2
 
@@ -57,9 +57,9 @@ def who_is_ahead(job: Job, position: int, line: Line, plan: SchedulingPlan) -> s
     used, used_by_other = line.usage.get(job.user, 0.0), line.usage.get(other.user, 0.0)
     if used_by_other < used:
         why = "by fair share"
-    elif other.id in line.moved_up:
+    elif other.turn in line.moved_up:
         why = "since a single job goes before trials"
-    elif other.goes_first or other.kept_usage:
+    elif other.turn in line.keeping_place:
         why = "since it keeps its place"
     else:
         why = "since users with about equal shares take turns"

@@ -1,17 +1,17 @@
 """Everything that the coordinator holds in memory, and what of it is yet to be stored."""
 
-import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import NamedTuple
 
 from quadriga.coordinator.model.accounts import Account, Accounts, Grant
 from quadriga.coordinator.model.entities import Attempt, Job, JobState, Worker
+from quadriga.coordinator.model.job_queue import JobQueue
 from quadriga.coordinator.model.seen_ids import SeenIds
 from quadriga.coordinator.model.sweep import Sweep, Trial
-from quadriga.coordinator.scheduler.fair_order import Line, fair_order
+from quadriga.coordinator.scheduler.fair_order import FairOrder
+from quadriga.coordinator.scheduler.line import Line
 from quadriga.coordinator.scheduler.plan import Quotas, SchedulingPlan
 from quadriga.coordinator.sweeps import progress
 from quadriga.v1 import job_pb2
@@ -22,8 +22,6 @@ LINGER_SECONDS = 300.0
 # Places in line are worked out again after this long, and in a short queue after every change.
 LINE_SECONDS = 1.0
 SHORT_QUEUE = 500
-
-_queue_key = attrgetter("queue_key")
 
 
 @dataclass
@@ -111,13 +109,11 @@ class Cluster:
         self.jobs_by_request: dict[str, Job] = {}
         # Includes the request ids of the jobs that only the database still holds.
         self.seen_requests = SeenIds()
-        # Sorted by `queue_key`. `line` gives the order in which they are served.
-        self.queue: list[Job] = []
+        self.queue = JobQueue()
         self._line: Line | None = None
         self.has_line_changed = False
         # When an attempt of a sweep's trial last ended, or 0.
         self.last_trial_end = 0.0
-        self.queued_by_user: Counter[str] = Counter()
         self.running: dict[str, Job] = {}
         # The running jobs whose attempt is stopping or failing, and so has a deadline.
         self.ending: dict[str, Job] = {}
@@ -254,23 +250,22 @@ class Cluster:
 
     def apply_grants(self) -> None:
         """Brings the jobs in line with the grants. Call it after those or the admins change."""
-        for job in (*self.queue, *self.running.values()):
+        queued, self.queue = self.queue, JobQueue()
+        for job in queued:
             self._apply_grant(job)
-        self.queue.sort(key=_queue_key)
+            self.queue.add(job)
+        for job in self.running.values():
+            self._apply_grant(job)
         self._line, self.needs_scheduling = None, True
 
-    def exact_line(self, now: float) -> Line:
-        running = self.running.values()
-        line = fair_order(self.queue, running, self.accounts, self.last_trial_end, now)
-        if self._line and now - self._line.time >= LINE_SECONDS / 2:
-            self._line = line  # A pass has paid for it, so the next call need not.
-        return line
+    def fair_order(self, now: float) -> FairOrder:
+        return FairOrder(self.queue, self.running.values(), self.accounts, self.last_trial_end, now)
 
     def line(self, now: float) -> Line:
         """Returns the queue's order to show. That of a long queue may be a moment old."""
         is_outdated = self.has_line_changed and len(self.queue) <= SHORT_QUEUE
         if not self._line or is_outdated or abs(now - self._line.time) >= LINE_SECONDS:
-            self._line, self.has_line_changed = self.exact_line(now), False
+            self._line, self.has_line_changed = Line(self.fair_order(now)), False
         return self._line
 
     def _apply_grant(self, job: Job) -> None:
@@ -293,8 +288,7 @@ class Cluster:
         self._apply_grant(job)
         self.has_line_changed = True
         if job.state == job_pb2.JOB_STATE_QUEUED:
-            bisect.insort(self.queue, job, key=_queue_key)
-            self.queued_by_user[job.user] += 1
+            self.queue.add(job)
         elif job.state == job_pb2.JOB_STATE_RUNNING:
             self.running[job.id] = job
             if job.attempt.is_ending:
@@ -309,8 +303,7 @@ class Cluster:
     def _unindex(self, job: Job) -> None:
         self.has_line_changed = True
         if job.state == job_pb2.JOB_STATE_QUEUED:
-            del self.queue[bisect.bisect_left(self.queue, job.queue_key, key=_queue_key)]
-            self.queued_by_user[job.user] -= 1
+            self.queue.remove(job)
         elif job.state == job_pb2.JOB_STATE_RUNNING:
             del self.running[job.id]
             self.ending.pop(job.id, None)

@@ -62,7 +62,7 @@ def start(cluster: Cluster, decision: JobStart, now: float) -> None:
         ranks=ranks,
         start_time=now,
         backfilled=decision.backfilled,
-        overtaken_turns=[other.turn for other in decision.overtaken if other.user != job.user],
+        overtaken_turns=[o.turn for o in decision.overtaken if o.group != job.group],
         checkpoint=job.training.checkpoint,
         history_step=job.training.history_step,
         is_replay=bool(job.fork and job.fork.replay),

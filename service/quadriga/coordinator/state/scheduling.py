@@ -8,16 +8,18 @@ from quadriga.coordinator.state.cluster import Cluster
 
 def schedule(cluster: Cluster, now: float) -> None:
     workers, running = cluster.workers.values(), cluster.running.values()
-    line = cluster.exact_line(now)
-    plan = plan_scheduling_pass(workers, line, running, now, cluster.quotas)
+    order = cluster.fair_order(now)
+    plan = plan_scheduling_pass(workers, order, running, now, cluster.quotas)
     for start in plan.starts:
         jobs.start(cluster, start, now)
         for job in start.overtaken:
             if not job.kept_usage:
-                job.kept_usage = Usage(line.usage.get(job.user, 0.0), now)
+                job.kept_usage = Usage(order.usage.get(job.user, 0.0), now)
+                cluster.queue.note_kept_place(job)
                 cluster.save(job)
     for job in plan.preemptors:
         job.goes_first = True
+        cluster.queue.note_kept_place(job)
         cluster.save(job)
     for job, cause in plan.stops:
         jobs.stop(cluster, job, cause, now)

@@ -15,6 +15,7 @@ from quadriga.coordinator.api.statuses import StatusError
 from quadriga.coordinator.api.sweep_messages import sweep_message
 from quadriga.coordinator.leader import ClusterView
 from quadriga.coordinator.model.entities import Job, JobState, job_state_name
+from quadriga.coordinator.scheduler.line import Line
 from quadriga.coordinator.store.reader import LOG_PAGE_LINES, Entry, StoreReader
 from quadriga.coordinator.web import query, sweeps
 from quadriga.coordinator.web.context import PageContext
@@ -180,7 +181,8 @@ async def _sweep_messages(view: ClusterView, sweep_ids: list[str]) -> list[Sweep
 
 
 async def _queue(view: ClusterView) -> list[tuple[str, JobSpec]]:
-    return [(job.id, job.spec) for job in view.cluster.exact_line(time.time()).jobs]
+    line = Line(view.cluster.fair_order(time.time()))
+    return [(job.id, job.spec) for job in sorted(view.cluster.queue, key=line.position)]
 
 
 async def _messages(view: ClusterView, job_ids: list[str]) -> list[job_pb2.Job]:
