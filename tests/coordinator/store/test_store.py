@@ -50,6 +50,19 @@ def test_a_database_from_a_newer_version_is_refused(engine, writer):
         writer.migrate()
 
 
+def test_usage_is_neither_lost_nor_doubled_by_restarts(story, commit, reader):
+    story.join("a")
+    ended, _ = story.submit(user="ada"), story.submit(user="ada")
+    story.advance(10, stride=10)
+    story.exit(ended, "SUCCEEDED")
+    for _ in range(2):
+        story.advance(10, stride=10)
+        commit()
+        story.cluster = Cluster(20)
+        story.cluster.restore(*reader.snapshot(ended_since=story.now), now=story.now)
+    assert story.cluster.accounts.usage(story.now) == {"ada": pytest.approx(10 + 30, rel=1e-3)}
+
+
 def test_a_restored_cluster_shows_the_same_jobs(story, job, commit, reader):
     story.say(job, started(tokens_per_step=7), steps(1, 3), saved(3), exited("CRASHED", "\0 é"))
     queued, cancelled = story.submit(8, name="'; DROP TABLE jobs"), story.submit(8)
