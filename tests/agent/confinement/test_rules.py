@@ -111,6 +111,14 @@ def test_credentials_and_homes_beside_the_hidden_are_hidden_too(host):
 
 
 @needs_landlock
+def test_a_link_that_a_job_left_hides_nothing_from_later_jobs(host):
+    (host / "results").mkdir()
+    (host / "results/.quadriga").symlink_to(host / "shared/data")
+    tries = {"data": "open('shared/data/x')"}
+    assert what_works(host, tries, writable=[str(host / "results")]) == {"data"}
+
+
+@needs_landlock
 @needs_root
 def test_an_ordinary_account_confines_itself_and_gets_its_own_shared_memory(host):
     for path in host.rglob("*"):

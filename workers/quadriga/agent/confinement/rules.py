@@ -80,7 +80,14 @@ def _hidden(request: Request, home: Path) -> set[Path]:
     # Beside a worker's folders there are often those of the admin, of users and of other workers.
     ancestors = {above for path in known for above in path.parents} - {_ROOT}
     neighbours = {entry for folder in ancestors for entry in _entries(folder)} - known
-    return {_DEV, *known, *filter(None, map(_private_part, neighbours))}
+    # A job could leave a link named .quadriga in a writable path, and so hide its target from all.
+    writable = _resolved(request.writable)
+    links = {
+        entry
+        for entry in neighbours
+        if os.path.islink(entry / ".quadriga") and any(map(entry.is_relative_to, writable))  # noqa: PTH114
+    }
+    return {_DEV, *known, *filter(None, map(_private_part, neighbours - links))}
 
 
 def _private_part(entry: Path) -> Path | None:

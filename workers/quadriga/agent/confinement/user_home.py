@@ -4,18 +4,19 @@ This runs in the confined trainer: an earlier job may have left links in that fo
 lead the agent astray.
 """
 
-import os
-import shutil
 import site
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from quadriga.agent.confinement import hub_cache
 from quadriga.agent.confinement.request import Request
 
 # Libraries write to these, so each user has their own. All else is a link to the worker's.
 _OWN_IN_HOME = (".cache", ".config", ".local", ".nv", ".triton", ".keras")
 _OWN_IN_CONFIG = ("matplotlib", "wandb")
+# These files in them still count: they name Keras's backend and a team's own W&B server.
+_SETTINGS = (".keras/keras.json", ".config/wandb/settings", ".config/matplotlib/matplotlibrc")
 # Without these variables, libraries use a place in HOME or TMPDIR.
 _PLACES = (
     *("XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR", "TMP", "TEMP"),
@@ -44,38 +45,30 @@ def furnish(own: Path, environ: Mapping[str, str], home: Path) -> None:
     """Lets `own` show the data, the logins and the downloaded models of the worker's account."""
     _link_entries(home, own, _OWN_IN_HOME)
     _link_entries(home / ".config", own / ".config", _OWN_IN_CONFIG)
-    hub = Path(environ.get("HF_HUB_CACHE") or _hugging_face_home(environ, home) / "hub")
-    with suppress(OSError):
-        for repository in hub.glob("*--*"):
-            _mirror(repository, own / ".cache/huggingface/hub" / repository.name)
+    for name in _SETTINGS:
+        with suppress(OSError):
+            _link(own / name, (home / name).resolve(strict=True))
+    hub_cache.mirror(_hub_cache(environ, home), own / ".cache/huggingface/hub")
 
 
 def _hugging_face_home(environ: Mapping[str, str], home: Path) -> Path:
     cache = Path(environ.get("XDG_CACHE_HOME") or home / ".cache")
-    return Path(environ.get("HF_HOME") or cache / "huggingface")
+    return Path(environ.get("HF_HOME") or cache / "huggingface").expanduser()
+
+
+def _hub_cache(environ: Mapping[str, str], home: Path) -> Path:
+    named = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE")
+    return Path(named).expanduser() if named else _hugging_face_home(environ, home) / "hub"
 
 
 def _link_entries(source: Path, target: Path, left_out: Collection[str]) -> None:
     with suppress(OSError):
-        target.mkdir(exist_ok=True)
         for entry in source.iterdir():
             if entry.name not in left_out:
-                with suppress(FileExistsError):
-                    (target / entry.name).symlink_to(entry)
+                _link(target / entry.name, entry)
 
 
-def _mirror(repository: Path, target: Path) -> None:
-    """Links to the files' contents and copies the rest, so that the user can add revisions."""
-
-    def take(source: str, copy: str) -> None:
-        is_content = Path(source).parent.name == "blobs"
-        (os.symlink if is_content else shutil.copyfile)(source, copy)
-
-    if target.exists():
-        return
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        shutil.copytree(repository, partial, symlinks=True, copy_function=take)
-        partial.rename(target)
-    except OSError:  # Another job was first, or the library downloads it.
-        shutil.rmtree(partial, ignore_errors=True)
+def _link(link: Path, target: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(target)
