@@ -207,9 +207,9 @@ def _layers_text(parting: Parting, layers: Sequence[str]) -> str:
     text = f"First layer: {_text(found[0])}, at step {parting.step}."
     if len(found) == 1:
         return text + " No other differs yet." * (len(layers) > 1)
-    if not (alike := [layer for layer in layers if layer not in found]):
-        return f"{text} All {len(layers)} differ, and it the most."
-    return f"{text} {len(found)} of {len(layers)} differ, and it the most. Alike: {_names(alike)}."
+    text += f" {len(found)} of {len(layers)} differ, this one the most."
+    alike = [layer for layer in layers if layer not in found]
+    return f"{text} Alike: {_names(alike)}." if alike else text
 
 
 def _onset(inexact: Parting) -> str:

@@ -51,7 +51,7 @@ def is_compared(name: str) -> bool:
 def compare_histories(
     a: Iterable[StepBlock], b: Iterable[StepBlock], tolerance: float
 ) -> HistoryDiff:
-    """Stops reading once they have parted, and a layer has too if both measure any."""
+    """Reads until the histories have parted and, if both measure layers, one of those has."""
     found, measured_at, layers = HistoryDiff(tolerance), dict[str, int](), dict[str, None]()
     for table in map(_aligned, _same_steps(iter(a), iter(b))):
         found = replace(found, compared_steps=found.compared_steps + len(table.a))
@@ -85,7 +85,7 @@ def _aligned(pair: tuple[StepBlock, StepBlock]) -> _Aligned:
 
 
 def _with_skipped(block: StepBlock) -> StepBlock:
-    """A step that does not say that it was skipped was not."""
+    """Only skipped steps record `skipped`, so this adds a column with 0 for the others."""
     steps, values = block.column(names.SKIPPED)
     skipped = np.zeros(len(block))
     skipped[steps - block.first_step] = values
@@ -101,7 +101,7 @@ def _with_skipped(block: StepBlock) -> StepBlock:
 def _shared_columns(
     a: tuple[str, ...], b: tuple[str, ...]
 ) -> tuple[tuple[str, ...], list[int], list[int]]:
-    """Of two columns with one name, the last counts."""
+    """If a name occurs twice, as `_with_skipped` may make it, its last column counts."""
     of_a, of_b = ({name: column for column, name in enumerate(own)} for own in (a, b))
     shared = tuple(name for name in of_a if name in of_b and is_compared(name))
     return shared, [of_a[name] for name in shared], [of_b[name] for name in shared]

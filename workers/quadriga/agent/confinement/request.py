@@ -27,6 +27,7 @@ class Request:
     checkpoints: str = ""
     """The job's folder, unless it is in a bucket."""
     has_trained: bool = False
+    """If so, a missing checkpoint folder means missing storage, and must not be made anew."""
     hidden: list[str] = field(default_factory=list)
     coordinators_paths: list[str] = field(default_factory=list)
     """Hidden too, if this host has the coordinator's files at these paths."""

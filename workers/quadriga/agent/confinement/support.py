@@ -29,7 +29,7 @@ class Support:
     """0 if trainers are not confined."""
     has_own_mounts: bool = False
     gap: str = ""
-    """What jobs can still do to each other for that, as sentences."""
+    """What this host cannot keep jobs from doing, as sentences."""
 
 
 TURNED_OFF = Support(gap=f"{_UNCONFINED}: the worker has --unconfined.")
@@ -48,7 +48,8 @@ def find_support(used_paths: Iterable[Path]) -> Support:
     probe = subprocess.run(
         [sys.executable, "-P", "-m", privileges.__name__], capture_output=True, check=False
     )
-    return partial_support(abi, "the worker may make no mount namespace" * bool(probe.returncode))
+    why = "the worker may make no mount namespace" if probe.returncode else ""
+    return partial_support(abi, why)
 
 
 def partial_support(abi: int, why_memory_is_shared: str) -> Support:
