@@ -90,7 +90,7 @@ def run(
 ) -> None:
     """Train a job or a sweep on this machine or in a Slurm allocation. Run it again to continue."""
     # Imported here so that the other commands do not pay for YAML and tar.
-    from quadriga.cli.local.sweep import start_sweep
+    from quadriga.cli.local.sweep import run_sweep
     from quadriga.client.forking import prepare_fork
     from quadriga.client.submission import prepare
 
@@ -124,9 +124,8 @@ def run(
                 local.start_workers(workers, cpu_devices, spec)
                 local.connect()
                 local.wait_for_workers()
-                sweep = start_sweep(local, job_file, submission, start_over=start_over)
-                ended = local.run_sweep_to_end(sweep, history)
-            run_best = command_for_best(ended, spec, job_file, options)
+                ended = run_sweep(local, job_file, submission, history, start_over=start_over)
+            run_best = command_for_best(ended, spec, local.devices, job_file, options)
             finish_sweep(ended, run_home, as_json, run_best, is_repeatable=not start_over)
             return
         with open_run(run_home, held, http, checkpoints) as local:

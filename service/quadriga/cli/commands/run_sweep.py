@@ -7,15 +7,17 @@ from pathlib import Path
 from quadriga.cli.local.home import Home
 from quadriga.cli.local.resources import check_offered
 from quadriga.cli.local.run import LocalRun
-from quadriga.cli.local.sweep_resources import chosen_keys
+from quadriga.cli.local.service import LocalDevices
+from quadriga.cli.local.sweep_resources import microbatch_size_alone
 from quadriga.cli.terminal import sweep_text
 from quadriga.cli.terminal.consent import ask_to_run_here
-from quadriga.cli.terminal.continuing import command
+from quadriga.cli.terminal.continuing import as_options, command
 from quadriga.cli.terminal.output import exit_unless_succeeded, note, show_result
-from quadriga.cli.terminal.watch_sweep import note_how_to_go_on, settings_of
+from quadriga.cli.terminal.watch_sweep import note_how_to_go_on
 from quadriga.client import Sweep, SweepStatus
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import JobSpec, parse_spec
+from quadriga.wire.jobs.trial_specs import trial_spec
 
 
 def check_unchanged(id: str, *changes: object) -> None:
@@ -47,19 +49,17 @@ def resume_here(
 
 
 def command_for_best(
-    sweep: SweepStatus, spec: JobSpec, job_file: Path, options: Sequence[str]
+    sweep: SweepStatus, spec: JobSpec, devices: LocalDevices, job_file: Path, options: Sequence[str]
 ) -> str | None:
     """Returns the command that gives the best trial's result as a job of its own."""
     if not sweep.best:
         return None
-    is_open = not spec.microbatch_size and not spec.resources.is_sized
-    return command("run", job_file, *options, *settings_of(sweep.best, with_microbatch=is_open))
-
-
-def _cannot_accumulate(sweep: SweepStatus) -> bool:
-    """The trainer's advice is then about a setting that the user has never made."""
-    errors = (job.error or "" for job in sweep.trials)
-    return bool(chosen_keys(sweep.request_id)) and any("calls a collective" in e for e in errors)
+    values = dict(sweep.best.parameters or {})
+    size = sweep.best.microbatch_size
+    if size and size != microbatch_size_alone(trial_spec(spec, values), devices):
+        values["microbatch_size"] = size
+    settings = [f"{key}={sweep_text.exact(value)}" for key, value in values.items()]
+    return command("run", job_file, *options, *as_options({"--set": settings}))
 
 
 def finish_sweep(
@@ -74,8 +74,6 @@ def finish_sweep(
     show_result(sweep, as_json, sweep_text.summarize)
     if as_json and sweep.error:
         note(f"The sweep failed: {sweep.error}")
-    if _cannot_accumulate(sweep):
-        note("`run` gave the trials microbatches. To run them whole, set resources.devices.")
     note(f"To open its web page again: {home.command('ui')}")
     is_over = sweep.state in ("SUCCEEDED", "FAILED")
     if is_over:

@@ -140,9 +140,14 @@ class LocalRun(contextlib.ExitStack):
         """Follows the job to its end, and writes its history however it ends."""
         return self._run(job, lambda: self._follow(job), lambda: write_history(job, history))
 
-    def run_sweep_to_end(self, sweep: Sweep, history: Path | None) -> SweepStatus:
+    def run_sweep_to_end(
+        self,
+        sweep: Sweep,
+        history: Path | None,
+        cancel_if: Callable[[SweepSummary], bool] = lambda _: False,
+    ) -> SweepStatus:
         write = functools.partial(write_sweep_history, self.client, sweep, history)
-        return self._run(sweep, lambda: self._follow_sweep(sweep), write)
+        return self._run(sweep, lambda: self._follow_sweep(sweep, cancel_if), write)
 
     def _run(
         self, followed: Job | Sweep, follow: Callable[[], Status], write: Callable[[], None]
@@ -189,9 +194,12 @@ class LocalRun(contextlib.ExitStack):
             )
             raise
 
-    def _follow_sweep(self, sweep: Sweep) -> SweepStatus:
+    def _follow_sweep(self, sweep: Sweep, cancel_if: Callable[[SweepSummary], bool]) -> SweepStatus:
         def check() -> None:
-            if not sweep.summary().counts.get("running"):
+            summary = sweep.summary()
+            if cancel_if(summary) and not summary.has_ended:
+                sweep.cancel()
+            elif not summary.counts.get("running"):
                 self._check_worker_health()
 
         try:

@@ -88,19 +88,28 @@ def _setting_differences(job: JobStatus, spec: JobSpec) -> Iterator[str]:
     length = ["steps", "epochs", *["optimizer.schedule_steps"] * ("epochs" in first)]
     first = {k: v for k, v in first.items() if k not in length}
     first |= {key: now[key] for key in length if key in now}
-    if spec.init_from and JOB_ID.fullmatch(spec.init_from):
-        # The stored spec has the named job's checkpoint folder, whose name starts with its id.
-        folder = posixpath.basename(job.spec.get("init_from", ""))
-        if folder.startswith(spec.init_from):
-            asked["init_from"] = now["init_from"]
+    if has_same_origin(spec, job.spec):
+        asked["init_from"] = now["init_from"]
     keys = sorted(asked.keys() | first.keys())
     keys = [key for key in keys if asked.get(key) not in (first.get(key), now.get(key))]
+    yield from setting_changes(keys, now, asked, spec)
+
+
+def has_same_origin(spec: JobSpec, stored: Mapping[str, Any]) -> bool:
+    """Where `init_from` is a job's id, the stored spec has that job's checkpoint folder."""
+    id, folder = spec.init_from or "", posixpath.basename(stored.get("init_from", ""))
+    return bool(JOB_ID.fullmatch(id)) and folder.startswith(id)
+
+
+def setting_changes(
+    keys: list[str], was: Mapping[str, str], asked: Mapping[str, str], spec: JobSpec
+) -> list[str]:
     if {"steps", "epochs"} & {*keys} and spec.optimizer.schedule_steps == (spec.steps or None):
         keys = [key for key in keys if key != "optimizer.schedule_steps"]  # Its default is `steps`.
-    yield from (setting_change(key, now.get(key), asked.get(key)) for key in keys)
+    return [_setting_change(key, was.get(key), asked.get(key)) for key in keys]
 
 
-def setting_change(key: str, was: str | None, now: str | None) -> str:
+def _setting_change(key: str, was: str | None, now: str | None) -> str:
     if key.removeprefix("sweep.parameters.").startswith("env."):  # Its value may be a password.
         return f"{key} has changed"
     return f"{key} was {_shown(was)} and is {_shown(now)}"

@@ -5,19 +5,35 @@ from pathlib import Path
 
 from quadriga.cli.local.run import LocalRun
 from quadriga.cli.local.sweep_choice import choose_sweep
-from quadriga.cli.local.sweep_resources import fit_sweep, new_request_id
+from quadriga.cli.local.sweep_resources import cannot_accumulate, fit_sweep, new_request_id
 from quadriga.cli.terminal import sweep_text
 from quadriga.cli.terminal.job_text import count
 from quadriga.cli.terminal.output import note
-from quadriga.client import Sweep
+from quadriga.client import Sweep, SweepStatus
 from quadriga.client.submission import Submission, named_paths
 from quadriga.wire.errors import InputError, listed
 from quadriga.wire.jobs.spec import JobSpec, most_devices, parse_spec
 
 
-def start_sweep(
-    local: LocalRun, job_file: Path, submission: Submission, *, start_over: bool
-) -> Sweep:
+def run_sweep(
+    local: LocalRun,
+    job_file: Path,
+    submission: Submission,
+    history: Path | None,
+    *,
+    start_over: bool,
+) -> SweepStatus:
+    """Only a trial can tell that its loss cannot accumulate, and the sweep then starts again."""
+    sweep = _start(local, job_file, submission, start_over=start_over)
+    ended = local.run_sweep_to_end(sweep, history, cancel_if=cannot_accumulate)
+    if local.is_interrupted or not cannot_accumulate(sweep.summary()):
+        return ended
+    note("The loss calls a collective, so each trial needs the devices of the job alone.")
+    fitted = fit_sweep(submission.spec, local.devices, accumulates=False)
+    return local.run_sweep_to_end(_submit(local, submission, fitted), history)
+
+
+def _start(local: LocalRun, job_file: Path, submission: Submission, *, start_over: bool) -> Sweep:
     """Continues the earlier sweep with these settings and files, or else submits a new one."""
     client, spec = local.client, submission.spec
     choice = choose_sweep(
@@ -48,8 +64,12 @@ def start_sweep(
             f"trials, since {listed(choice.differences, separator='; ')}.\n"
             f"To continue that one as it was: {local.home.command('resume', left.id)}"
         )
-    request_id = new_request_id(spec, fitted)
-    sweep = client.send_sweep(dataclasses.replace(submission, spec=fitted), request_id)
+    return _submit(local, submission, fitted)
+
+
+def _submit(local: LocalRun, submission: Submission, fitted: JobSpec) -> Sweep:
+    spec, request_id = submission.spec, new_request_id(submission.spec, fitted)
+    sweep = local.client.send_sweep(dataclasses.replace(submission, spec=fitted), request_id)
     note(f"Submitted sweep {sweep.id} ({spec.name}): {_plan_text(spec, fitted)}")
     return sweep
 
@@ -75,5 +95,5 @@ def _plan_text(asked: JobSpec, fitted: JobSpec) -> str:
     if fitted.microbatch_size != asked.microbatch_size:
         text += f", in microbatches of {fitted.microbatch_size:,} as the job alone has here"
     if fitted.sweep.max_running != asked.sweep.max_running:
-        text += f", {fitted.sweep.max_running} at a time to save memory (see sweep.max_running)"
+        text += f", {fitted.sweep.max_running} at a time (see sweep.max_running)"
     return f"{text}."

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import json
-import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from quadriga.cli.local.run_choice import compare_files, setting_change
+from quadriga.cli.local.run_choice import compare_files, has_same_origin, setting_changes
 from quadriga.cli.local.sweep_resources import chosen_keys
 from quadriga.client import JobStatus, NotFoundError, SweepSummary
 from quadriga.wire.bundles import archive
 from quadriga.wire.bundles.read_sets import EVERYTHING
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.labels import flat_settings
-from quadriga.wire.jobs.spec import JOB_ID, JobSpec, parse_spec, spec_to_dict
+from quadriga.wire.jobs.spec import JobSpec, parse_spec, spec_to_dict
 
 if TYPE_CHECKING:
     from quadriga.client.submission import Submission
@@ -85,14 +83,10 @@ def _setting_differences(sweep: SweepSummary, spec: JobSpec) -> list[str]:
     for key in chosen_keys(sweep.request_id) or ():
         if key not in asked:
             was.pop(key, None)
-    # The stored spec has the named job's checkpoint folder, whose name starts with its id.
-    folder = posixpath.basename(sweep.spec.get("init_from", ""))
-    if spec.init_from and JOB_ID.fullmatch(spec.init_from) and folder.startswith(spec.init_from):
-        asked["init_from"] = json.dumps(sweep.spec["init_from"], ensure_ascii=False)
+    if has_same_origin(spec, sweep.spec):
+        asked["init_from"] = was["init_from"]
     keys = [key for key in sorted({*was, *asked}) if was.get(key) != asked.get(key)]
-    if "steps" in keys and spec.optimizer.schedule_steps == spec.steps:
-        keys = [key for key in keys if key != "optimizer.schedule_steps"]  # Its default is `steps`.
-    return [setting_change(key, was.get(key), asked.get(key)) for key in keys]
+    return setting_changes(keys, was, asked, spec)
 
 
 def _settings(spec: JobSpec) -> dict[str, str]:

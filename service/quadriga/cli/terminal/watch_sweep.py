@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from quadriga.cli.terminal import sweep_text
-from quadriga.cli.terminal.continuing import as_options, command
+from quadriga.cli.terminal.continuing import command
 from quadriga.cli.terminal.output import note
 from quadriga.cli.terminal.progress import PLAIN_INTERVAL_SECONDS, live_area
 from quadriga.cli.terminal.watch import merged
-from quadriga.client import JobStatus, Sweep, SweepStatus, SweepSummary
+from quadriga.client import Sweep, SweepStatus, SweepSummary
 
 # The lines of the live ranking that are not trials, and room for the prompt.
 _OTHER_LINES = 5
@@ -37,14 +37,6 @@ def note_how_to_go_on(sweep: SweepStatus, options: Sequence[str]) -> None:
         # A fork stretches the schedule, where a resume would go on at its final rate.
         longer = command("fork", sweep.best.id, "--set", f"steps={2 * sweep.best.step}", *options)
         note(f"To train the best one further: {longer}")
-
-
-def settings_of(job: JobStatus, *, with_microbatch: bool) -> list[str]:
-    """Returns the options that turn a sweep's job file into this trial."""
-    values = dict(job.parameters or {})
-    if with_microbatch and job.microbatch_size:
-        values.setdefault("microbatch_size", job.microbatch_size)
-    return as_options({"--set": [f"{k}={sweep_text.exact(v)}" for k, v in values.items()]})
 
 
 class PlainLines:
