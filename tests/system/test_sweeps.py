@@ -11,6 +11,7 @@ import pytest
 
 from quadriga.client import Client
 from tests.chaos import task as dropout_task
+from tests.support.files import write_files
 from tests.support.service.cluster import Cluster
 from tests.support.training.tiny_job import (
     CHECKPOINT_STEP,
@@ -127,3 +128,32 @@ def test_ctrl_c_saves_the_trials_and_the_same_command_continues_to_the_result_by
     by_hand = cluster.client.submit(job_file, overrides=[settings[1], "resources.devices=2"])
     by_hand.wait(120)
     assert_close(trial, by_hand.metrics())
+
+
+COLLECTIVE_TASK = """
+import jax
+import numpy as np
+
+from quadriga.train import Task
+
+
+def loss(w, x):
+    return (((x - jax.lax.pmean(x.mean(), "data")) * w - x) ** 2).mean()
+
+
+def build():
+    return Task(lambda key: np.zeros(()), loss, {"x": np.arange(8.0)})
+"""
+
+
+def test_run_gives_a_loss_with_a_collective_the_devices_of_the_job_alone(commands, tmp_path):
+    job = {"task": "task.py:build", "steps": 2, "batch_size": 8} | grid(0.1, 0.2, metric="loss")
+    folder = tmp_path / "job"
+    write_files(folder, {"task.py": COLLECTIVE_TASK, "job.json": json.dumps(job)})
+    options = ("--cpu-devices", 2, "--home", tmp_path / "home", "--json")
+
+    run = commands.start("run", folder / "job.json", *options).finish()
+
+    trials = json.loads(run.stdout)["trials"]
+    assert [(job["state"], job["microbatch_size"]) for job in trials] == [("SUCCEEDED", 4)] * 2
+    assert "microbatch_size" not in re.search(r"by itself: .*", run.stderr)[0]

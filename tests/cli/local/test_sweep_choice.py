@@ -24,10 +24,10 @@ def folder(tmp_path):
 def choose(folder):
     """Chooses beside a sweep that `run` fitted to four devices, and whose first trial has begun."""
     first = prepare(JOB, folder)
-    fitted = fit_sweep(first.spec, LocalDevices("cpu", 1, 4))
-    assert fitted.microbatch_size and fitted.resources.max_devices
 
-    def choose(*overrides, state="CANCELLED", step=5):
+    def choose(*overrides, state="CANCELLED", step=5, accumulates=True):
+        fitted = fit_sweep(first.spec, LocalDevices("cpu", 1, 4), accumulates=accumulates)
+        assert fitted.resources.is_sized and bool(fitted.microbatch_size) == accumulates
         earlier = Sweep(
             id="earlier",
             request_id=new_request_id(first.spec, fitted),
@@ -72,3 +72,7 @@ def test_another_file_counts_only_until_a_trial_has_taken_a_step(choose, folder)
     write_files(folder, {"plot.py": "edited"})
     assert (choose().continued.id, choose().unread_files) == ("earlier", ["plot.py"])
     assert choose(step=0).differences == ["plot.py has changed"]
+
+
+def test_a_sweep_whose_trials_could_not_accumulate_is_continued(choose):
+    assert choose(accumulates=False).continued

@@ -42,7 +42,13 @@ def test_a_sweep_that_runs_few_at_once_gives_each_more_devices():
 
 
 def test_swept_batch_sizes_get_devices_that_divide_them_all():
-    assert fitted({}, parameters={"batch_size": [8, 6]}) == (2, None, None)
+    assert fitted({}, parameters={"batch_size": [8, 6]}) == (2, None, 4)
+
+
+def test_swept_batch_sizes_keep_the_devices_that_decide_their_microbatches():
+    sizes = {"batch_size": [16, 32], "seed": list(range(8))}
+    assert fitted({}, parameters=sizes) == (8, None, 1)
+    assert fitted({"microbatch_size": 2}, parameters=sizes) == (1, 2, None)
 
 
 def test_fine_tunes_on_a_cpu_take_turns_unless_the_user_says_otherwise():

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import sys
@@ -5,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from quadriga.cli.terminal.sweep_text import change_lines, exact, ranking
+from quadriga.cli.terminal.sweep_text import change_lines, describe, exact, ranking
 from quadriga.cli.terminal.watch_sweep import watch_sweep
-from quadriga.client.sweep_records import sweep_summary
+from quadriga.client.sweep_records import sweep_summary, with_jobs
 from quadriga.v1.sweep_service_pb2 import Sweep
 from quadriga.wire.jobs.job_file import job_from_keys
+from tests.support.statuses import status_of
 
 
 def sweep_of(*states):
@@ -75,3 +77,11 @@ def test_on_a_terminal_failures_scroll_above_a_ranking_that_fits(monkeypatch):
 def test_a_printed_parameter_can_be_typed_again(value):
     job = {"task": "task.py:build", "steps": 1, "batch_size": 1}
     assert job_from_keys(job, [f"args.x={exact(value)}"]).args == {"x": value}
+
+
+@pytest.mark.parametrize("step", [5, 9])
+def test_the_best_trial_says_if_its_checkpoint_is_later_than_its_value(step):
+    sweep = sweep_of("COMPLETED")
+    sweep = dataclasses.replace(sweep, best=sweep.trials[0])
+    text = describe(with_jobs(sweep, [dataclasses.replace(status_of(step=step), id="job1")]))
+    assert ("ranked at step 5, and has since gone on to 9." in text) == (step == 9)

@@ -139,6 +139,8 @@ def _best(sweep: SweepStatus) -> Iterator[str]:
     rows = [(key, exact(value)) for key, value in trial.parameters.items()]
     saved = {"checkpoint": job.checkpoint, "best checkpoint": job.best_checkpoint}
     yield table([*rows, *((label, path) for label, path in saved.items() if path)], "  ")
+    if job.step > trial.step:
+        yield f"  It was ranked at step {trial.step}, and has since gone on to {job.step}."
 
 
 def _failures(trials: Sequence[Trial]) -> Iterator[str]:
