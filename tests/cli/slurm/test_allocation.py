@@ -1,10 +1,7 @@
-from pathlib import Path
-
 import pytest
 
 from quadriga.cli.local.resources import fit
 from quadriga.cli.slurm.allocation import Allocation, SlurmJob, nodes_by_gpus, srun_environment
-from quadriga.cli.slurm.entry import default_home
 from quadriga.cli.slurm.service import devices_of
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import parse_spec
@@ -54,19 +51,11 @@ def test_the_users_task_layout_does_not_reach_our_srun():
     assert srun_environment(kept | dict.fromkeys(layout, "2")) == kept
 
 
-def test_each_experiment_of_a_folder_has_a_home_that_a_later_allocation_finds(
-    tmp_path, monkeypatch
-):
-    def home(file="a.yaml", *overrides, id="7", task="", continues=False):
-        monkeypatch.setenv("SLURM_JOB_ID", id)
-        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", task)
-        return default_home(Path(tmp_path, file), overrides, continues=continues)
-
-    monkeypatch.setenv("HOME", str(tmp_path))
-    assert home() == home(id="8")
-    assert len({home(), home("b.yaml"), home("a.yaml", "seed=1"), home(task="0"), home(id="")}) == 5
-    with pytest.raises(InputError, match="Give the --home"):
-        home("a.yaml", "steps=9", continues=True)
+@pytest.mark.parametrize(("visible", "keeps_to_node"), [("0,1", False), ("1", True), ("", True)])
+def test_gpus_that_the_user_has_chosen_on_one_node_are_kept(visible, keeps_to_node):
+    environ = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURMD_NODENAME": "n1"}
+    environ |= {"SLURM_GPUS_ON_NODE": "2", "CUDA_VISIBLE_DEVICES": visible}
+    assert Allocation.find(environ).keeps_to_node is keeps_to_node
 
 
 def nodes(*offers):

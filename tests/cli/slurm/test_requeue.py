@@ -2,8 +2,18 @@ import math
 
 import pytest
 
+from quadriga.cli.local.home import Home
 from quadriga.cli.slurm.allocation import Allocation, SlurmJob
-from quadriga.cli.slurm.requeue import SAVE_VARIABLE, Next, decide, save_seconds, seconds_until_stop
+from quadriga.cli.slurm.requeue import (
+    SAVE_VARIABLE,
+    Next,
+    Record,
+    decide,
+    is_plain_kill,
+    record_file,
+    save_seconds,
+    seconds_until_stop,
+)
 from quadriga.wire.errors import InputError
 
 
@@ -33,6 +43,28 @@ def test_what_follows_a_stop(job, stalls, is_home_lost, expected):
 def test_a_run_stops_in_time_to_save(limit, asked, expected):
     job = SlurmJob(is_running=True, limit_seconds=limit, used_seconds=10)
     assert seconds_until_stop(job, asked) == expected
+
+
+@pytest.mark.parametrize(
+    ("used", "is_preempted", "expected"),
+    [(60, False, True), (60, True, False), (7000, False, False)],
+)
+def test_sigterm_is_slurms_only_near_the_limit_or_at_a_preemption(used, is_preempted, expected):
+    job = SlurmJob(
+        is_running=True, is_preempted=is_preempted, limit_seconds=7200, used_seconds=used
+    )
+    assert is_plain_kill(job) is expected
+
+
+def test_each_turn_of_a_loop_finds_its_own_job_after_a_requeue(tmp_path):
+    def start(restarts, new_job):
+        file = record_file(Home(tmp_path), Allocation("7", restarts), ["run", "job.yaml"])
+        id = (Record.read(file) or Record(new_job)).job_id
+        Record(id, restarts=restarts).write(file)
+        return id
+
+    assert [start(0, new_job) for new_job in "ab"] == ["a", "b"]
+    assert [start(1, new_job) for new_job in "xyz"] == ["a", "b", "z"]
 
 
 @pytest.mark.parametrize("text", ["5m", "-1", "nan"])

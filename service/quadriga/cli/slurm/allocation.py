@@ -1,10 +1,8 @@
 """What Slurm has given this command, as its environment and `scontrol show job` tell it."""
 
-import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 # srun reads these as options. They describe the tasks that the user asked for, not our one a node.
 _TASK_VARIABLES = re.compile(
@@ -20,10 +18,11 @@ class Allocation:
     id: str
     """How scontrol names this job alone. The plain id of an array's last task names all tasks."""
     restarts: int = 0
-    array_task: str | None = None
     step_tasks: int = 0
     """How often `srun` has started this command. It is 0 without `srun`."""
     task: int = 0
+    keeps_to_node: bool = False
+    """Whether the run uses only the resources that this process has, and so needs no srun."""
 
     @classmethod
     def find(cls, environ: Mapping[str, str]) -> "Allocation | None":
@@ -32,19 +31,14 @@ class Allocation:
         if array_task := environ.get("SLURM_ARRAY_TASK_ID"):
             id = f"{environ.get('SLURM_ARRAY_JOB_ID', id)}_{array_task}"
         is_in_step = 0 <= int(environ.get("SLURM_STEP_ID") or -1) < _FIRST_SPECIAL_STEP
+        step_tasks = int(environ.get("SLURM_STEP_NUM_TASKS") or 1) if is_in_step else 0
         return cls(
             id,
             restarts=int(environ.get("SLURM_RESTART_COUNT") or 0),
-            array_task=array_task or None,
-            step_tasks=int(environ.get("SLURM_STEP_NUM_TASKS") or 1) if is_in_step else 0,
+            step_tasks=step_tasks,
             task=int(environ.get("SLURM_PROCID") or 0) if is_in_step else 0,
+            keeps_to_node=step_tasks == 1 or (is_only_node(environ) and _has_chosen_gpus(environ)),
         )
-
-    def home_suffix(self, job_file: Path, overrides: Sequence[str]) -> str:
-        """Tells apart the experiments of one folder, which Slurm may start side by side."""
-        words = [job_file.name, *overrides, self.array_task or ""]
-        digest = hashlib.sha256("\0".join(words).encode(errors="replace")).hexdigest()
-        return f"-slurm-{digest[:8]}"
 
 
 @dataclass(frozen=True)
@@ -65,7 +59,7 @@ class SlurmJob:
         fields = dict(reversed(re.findall(r"(\S+?)=(\S*)", shown.partition("\n")[2])))
         state = fields.get("JobState")
         return cls(
-            is_running=state in ("RUNNING", "SUSPENDED"),
+            is_running=state in ("RUNNING", "SUSPENDED", "CONFIGURING", "RESIZING", "SIGNALING"),
             has_timed_out=state == "TIMEOUT" or fields.get("Reason") == "TimeLimit",
             is_preempted=fields.get("PreemptTime", "None") != "None",
             can_requeue=fields.get("Requeue") == "1" and fields.get("BatchFlag", "0") != "0",
@@ -73,6 +67,10 @@ class SlurmJob:
             limit_seconds=_seconds(fields.get("TimeLimit", "")),
             used_seconds=_seconds(fields.get("RunTime", "")) or 0,
         )
+
+
+def is_only_node(environ: Mapping[str, str]) -> bool:
+    return environ.get("SLURM_JOB_NUM_NODES") == "1" and "SLURMD_NODENAME" in environ
 
 
 def nodes_by_gpus(shown: str) -> dict[int, str]:
@@ -100,6 +98,13 @@ def srun_commands(gpus: Mapping[str, int], nodes: Sequence[str]) -> list[list[st
 
 def srun_environment(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if not _TASK_VARIABLES.match(name)}
+
+
+def _has_chosen_gpus(environ: Mapping[str, str]) -> bool:
+    """Tells whether the user has narrowed CUDA_VISIBLE_DEVICES, which srun would undo."""
+    if (visible := environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return False
+    return len(visible.replace(",", " ").split()) < int(environ.get("SLURM_GPUS_ON_NODE") or 0)
 
 
 def _srun(nodes: Sequence[str], gpus: str | None) -> list[str]:

@@ -1,6 +1,7 @@
 """Asks Slurm's controller about the job and its nodes, through scontrol and sinfo."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import shutil
@@ -8,8 +9,9 @@ import socket
 import subprocess
 from dataclasses import dataclass
 
-from quadriga.cli.slurm.allocation import Allocation, SlurmJob, nodes_by_gpus
+from quadriga.cli.slurm.allocation import Allocation, SlurmJob, is_only_node, nodes_by_gpus
 from quadriga.cli.slurm.signals import shielding_children
+from quadriga.cli.terminal.output import note
 from quadriga.wire.errors import InputError
 from quadriga.wire.transport.channels import is_loopback
 
@@ -36,18 +38,32 @@ def requeue(allocation: Allocation) -> None:
     _ask("scontrol", "requeue", allocation.id)
 
 
-def is_own_node(allocation: Allocation) -> bool:
-    """Tells whether the run keeps to the resources that this process has, and needs no srun."""
-    has_one_node = os.environ.get("SLURM_JOB_NUM_NODES") == "1" and "SLURMD_NODENAME" in os.environ
-    return allocation.step_tasks == 1 or (has_one_node and not shutil.which("srun"))
+def confirm(allocation: Allocation) -> Allocation | None:
+    """Returns as much of the allocation as can be used from here. Raises SlurmError.
+
+    Slurm's variables outlive their job in tmux, and reach containers that lack its commands.
+    """
+    problem = None if shutil.which("srun") else "There is no `srun` here."
+    try:
+        has_ended = not show_job(allocation).is_running
+    except SlurmError as error:
+        has_ended = "Invalid job id" in str(error)
+        # A job of several nodes must not shrink to one because the controller is busy.
+        if not (has_ended or problem or allocation.keeps_to_node or is_only_node(os.environ)):
+            raise
+        problem = problem or str(error)
+    if has_ended:
+        note(f"Slurm job {allocation.id} has ended, so this is an ordinary run on this machine.")
+        return None
+    if problem:
+        note(f"{problem} The run keeps to this machine.")
+        return dataclasses.replace(allocation, keeps_to_node=True)
+    return allocation
 
 
 def find_nodes(allocation: Allocation) -> list[Node]:
-    if is_own_node(allocation):
-        name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        if "SLURM_GPUS_ON_NODE" in os.environ or not shutil.which("sinfo"):
-            return [Node(name, socket.gethostname(), None)]
-        return _describe(name, gpus=0)
+    if allocation.keeps_to_node:
+        return [_own_node()]
     groups = nodes_by_gpus(_ask("scontrol", "--details", "show", "job", allocation.id))
     nodes = [node for gpus, names in groups.items() for node in _describe(names, gpus)]
     if allocation.step_tasks:
@@ -74,6 +90,14 @@ def own_address(nodes: list[Node]) -> str:
         if match := re.search(r"^SlurmctldHost\S* *= (?:\S+\()?([^\s)]+)", configuration, re.M):
             found = _address_towards(match[1])
     return found or "127.0.0.1"
+
+
+def _own_node() -> Node:
+    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    if "SLURM_GPUS_ON_NODE" not in os.environ:
+        with contextlib.suppress(SlurmError, IndexError):
+            return _describe(name, gpus=0)[0]
+    return Node(name, socket.gethostname(), None)
 
 
 def _describe(names: str, gpus: int) -> list[Node]:

@@ -10,16 +10,18 @@ import typer
 from quadriga.cli.local.home import Home, HomeLock
 from quadriga.cli.local.run import LocalRun
 from quadriga.cli.local.service import ANY_PORT
+from quadriga.cli.slurm import controller
 from quadriga.cli.slurm.allocation import Allocation
+from quadriga.cli.slurm.homes import experiment_home
 from quadriga.cli.slurm.requeue import Record, record_file
 from quadriga.cli.terminal.output import note
-from quadriga.wire.errors import InputError
 
 
 def open_run(
     home: Home, lock: HomeLock, http: str = ANY_PORT, checkpoints: str | None = None
 ) -> LocalRun:
-    if not (allocation := Allocation.find(os.environ)):
+    found = Allocation.find(os.environ)
+    if not (allocation := found and controller.confirm(found)):
         return LocalRun(home, lock, http, checkpoints)
     from quadriga.cli.slurm.run import SlurmRun  # Late, since it loads cryptography.
 
@@ -38,17 +40,9 @@ def leave_to_first_task() -> None:
 
 
 def default_home(job_file: Path, overrides: Sequence[str], *, continues: bool) -> Home:
-    """In an allocation, each experiment of a folder has its own. Raises InputError."""
-    home = Home.default_for(job_file.parent)
-    if not (allocation := Allocation.find(os.environ)):
-        return home
-    home = Home(home.path.with_name(home.path.name + allocation.home_suffix(job_file, overrides)))
-    if continues and not (home.path / "quadriga.db").exists():
-        raise InputError(
-            "Under Slurm, each job file and --set has a home of its own, and this one has no job "
-            "to continue. Give the --home that the earlier run printed."
-        )
-    return home
+    if Allocation.find(os.environ):
+        return experiment_home(job_file, overrides, continues=continues)
+    return Home.default_for(job_file.parent)
 
 
 def requeued_job(home: Home) -> str | None:

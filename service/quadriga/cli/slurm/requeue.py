@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-import hashlib
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from quadriga.cli.local.home import Home
 from quadriga.cli.slurm.allocation import Allocation, SlurmJob
+from quadriga.cli.slurm.homes import digest
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import write_private
 
@@ -19,6 +20,8 @@ SAVE_VARIABLE = "QUADRIGA_SLURM_SAVE_SECONDS"
 SAVE_SECONDS = 120.0
 # A second try may get further, since it finds the first one's compiled programs.
 MAX_STALLS = 2
+# With more time left than this, SIGTERM is from `kill` or `timeout`, and not Slurm's warning.
+_WARNING_SECONDS = 1800
 
 
 class Next(enum.Enum):
@@ -27,6 +30,7 @@ class Next(enum.Enum):
     REQUEUE = "Requeued Slurm job {id}, which goes on from here by itself."
     REQUEUED = "Slurm has requeued its job {id}, which goes on from here by itself."
     ENDED = "Slurm job {id} was ended, so it is not requeued."
+    NOT_ASKED = "Slurm job {id} is not requeued, since the run is interactive or was sent a `kill`."
     FORBIDDEN = "Slurm job {id} cannot be requeued. That needs `sbatch --requeue`."
     STALLED = (
         f"Slurm job {{id}} is not requeued, since it has saved no new step in {MAX_STALLS} "
@@ -45,6 +49,8 @@ class Record:
     job_id: str | None = None
     stalls: int = 0
     """The allocations in a row that ran out of time without saving a new step."""
+    restarts: int = 0
+    """The start of the script that last used this record."""
 
     @classmethod
     def read(cls, file: Path) -> "Record | None":
@@ -60,9 +66,12 @@ class Record:
 
 
 def record_file(home: Home, allocation: Allocation, command: Sequence[str]) -> Path:
-    """A script may have several commands, each with a job of its own."""
-    digest = hashlib.sha256("\0".join(command).encode(errors="replace")).hexdigest()
-    return home.path / "slurm" / f"job-{allocation.id}-{digest[:8]}.json"
+    """Each command of a script has its own, and so does each turn of a loop that repeats one."""
+    for turn in itertools.count():
+        file = home.path / "slurm" / f"job-{allocation.id}-{digest(command)}-{turn}.json"
+        if not (record := Record.read(file)) or record.restarts != allocation.restarts:
+            break
+    return file
 
 
 def has_run_beside(home: Home, allocation: Allocation) -> bool:
@@ -88,12 +97,26 @@ def seconds_until_stop(job: SlurmJob, save_seconds: float | None) -> float:
     return job.limit_seconds - job.used_seconds - save_seconds
 
 
-def decide(allocation: Allocation, job: SlurmJob, stalls: int, *, is_home_lost: bool) -> Next:
+def is_plain_kill(job: SlurmJob) -> bool:
+    """Tells whether Slurm has no reason to send SIGTERM now."""
+    return not job.is_preempted and seconds_until_stop(job, 0) > _WARNING_SECONDS
+
+
+def decide(
+    allocation: Allocation,
+    job: SlurmJob,
+    stalls: int,
+    *,
+    is_home_lost: bool,
+    is_wanted: bool = True,
+) -> Next:
     """`stalls` includes this allocation, if it has saved no new step."""
     if job.restarts > allocation.restarts:
         return Next.REQUEUED
     if not (job.is_running or job.has_timed_out):
         return Next.ENDED
+    if not is_wanted:
+        return Next.NOT_ASKED
     if not job.can_requeue:
         return Next.FORBIDDEN
     if job.is_preempted:  # That is no fault of the job's, however often it happens.

@@ -45,10 +45,11 @@ class SlurmRun(LocalRun):
             and is_node_local(home.path)
             and not requeue.has_run_beside(home, allocation)
         )
-        self._record = earlier or Record()
+        self._record = dataclasses.replace(earlier or Record(), restarts=allocation.restarts)
         self._record.write(record_file)
         self._saved_at_start: int | None = None
         self._is_stopped_by_slurm = self._is_stopped_by_user = self._has_job_ended = False
+        self._is_warned = False
         self._deciding, self._closed = threading.Lock(), threading.Event()
         self._is_late = threading.Event()
         # These stay after the block, or a signal that Slurm repeats would cut the report short.
@@ -100,6 +101,8 @@ class SlurmRun(LocalRun):
         self._interrupts = max(self._interrupts, 1)
         if number == signal.SIGTERM:
             self._is_late.set()
+        else:
+            self._is_warned = True
 
     def _watch_time_limit(self) -> None:
         stop_time = float("inf")
@@ -125,8 +128,14 @@ class SlurmRun(LocalRun):
             stalls = 0 if has_saved else self._record.stalls + 1
             try:
                 job = controller.show_job(self._allocation)
+                # A requeue would end the notebook or the shell that such a run was typed in.
+                is_wanted = not os.isatty(0) and (self._is_warned or not requeue.is_plain_kill(job))
                 outcome = requeue.decide(
-                    self._allocation, job, stalls, is_home_lost=self._is_home_lost
+                    self._allocation,
+                    job,
+                    stalls,
+                    is_home_lost=self._is_home_lost,
+                    is_wanted=is_wanted,
                 )
                 # Being requeued or preempted by others says nothing of whether the time suffices.
                 if has_saved or (outcome is Next.REQUEUE and not job.is_preempted):

@@ -92,12 +92,8 @@ class SlurmService:
         checkpoints: str | None,
         on_signal: Callable[[int], None],
     ) -> None:
-        self._home, self._allocation, self._http, self._on_signal = (
-            home,
-            allocation,
-            http,
-            on_signal,
-        )
+        self._home, self._allocation = home, allocation
+        self._http, self._on_signal = http, on_signal
         self._nodes = controller.find_nodes(allocation)
         self._gpus = {node.name: node.gpus or 0 for node in self._nodes}
         self._steps: list[_Step] = []
@@ -215,7 +211,7 @@ class SlurmService:
             time.sleep(_TICK_SECONDS)
 
     def _step_commands(self) -> Iterator[tuple[list[str], dict[str, str]]]:
-        if controller.is_own_node(self._allocation):
+        if self._allocation.keeps_to_node:
             yield [*_NODE_PROGRAM, self._nodes[0].name], dict(os.environ)
             return
         # With --workers it may leave nodes out, which still decide how Slurm must be asked.
