@@ -21,7 +21,8 @@ FAIL_ON_SKIP = "QUADRIGA_FAIL_ON_SKIP"
 for name in ("COORDINATOR", "DATABASE", "CREDENTIALS", "TOKEN", "CA"):
     os.environ.pop(f"QUADRIGA_{name}", None)
 # Nor an allocation in which they run the tests.
-for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_", "SALLOC_"))]:
+SLURM_PREFIXES = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SINFO_", "SCANCEL_")
+for name in [name for name in os.environ if name.startswith(SLURM_PREFIXES)]:
     del os.environ[name]
 
 # gRPC's fork handlers restart its threads in a forked loader, which then abort it now and then.

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.slow
 
 DEPLOY = Path(__file__).parents[2] / "deploy/slurm"
-STEPS = 3000
+STEPS = 1000
 # While the brake is on, this job crawls, and saves only when it is stopped.
 LONG = [f"steps={STEPS}", "args.brake_after=0", f"checkpoint.every={STEPS}", f"eval_every={STEPS}"]
 OPTIONS = [word for key in LONG for word in ("--set", key)]
@@ -61,22 +62,20 @@ class User:
         file = self.folder / f"slurm-{id}.out"
         return file.read_text() if file.exists() else ""
 
-    def wait_for_output(self, id, pattern, times=1):
+    def wait_for_output(self, id, pattern):
         def printed():
-            return re.findall(pattern, self.output(id), re.DOTALL)[times - 1 :]
+            return re.findall(pattern, self.output(id), re.DOTALL)
 
         try:
             return wait_until(printed, repr(pattern), timeout=180, poll_seconds=0.1)[0]
         except AssertionError as error:
             raise AssertionError(f"{error}\n{self.output(id)}") from None
 
-    def wait_for_training(self, home, attempts):
-        def job_that_trains():
-            (job,) = self.ask("list", "--home", home)
-            last = job["attempts"][attempts - 1 :]
-            return job if last and last[-1]["last_step"] > last[-1]["restored_step"] else None
+    def wait_for_step(self, id, after=0):
+        def has_trained():
+            return any(int(step) > after for step in re.findall(r"step (\d+)/", self.output(id)))
 
-        return wait_until(job_that_trains, "a step", timeout=180, poll_seconds=1)
+        wait_until(has_trained, f"a step after {after}", timeout=180, poll_seconds=0.1)
 
 
 @pytest.fixture
@@ -102,8 +101,8 @@ def test_a_job_goes_on_through_preemption_and_the_time_limit_and_stops_at_scance
     arguments = [tiny.hold().file, *OPTIONS, "--cpu-devices=1", f"--history={history}"]
     id = user.sbatch(DEPLOY / "train.sbatch", *arguments, QUADRIGA_SLURM_SAVE_SECONDS="30")
     home = Path(user.wait_for_output(id, r"quadriga ui --home (\S+)"))
-    user.wait_for_output(id, r"pid \d+", times=2)
-    job = user.wait_for_training(home, attempts=1)
+    user.wait_for_step(id)
+    (job,) = user.ask("list", "--home", home)
     assert job["attempts"][0]["workers"] == {"slurm-0": [0], "slurm-1": [0]}
     assert "On n1, slurm-0" in user.output(id)
     assert "On n2, slurm-1" in user.output(id)
@@ -139,11 +138,10 @@ def test_a_job_goes_on_through_preemption_and_the_time_limit_and_stops_at_scance
     user.wait_for_output(id, f"near its time limit.*Requeued Slurm job {id}")
     slurm.wait_for(id, "PENDING")
     slurm.run("scontrol", "update", f"JobId={id}", "TimeLimit=60")
-    attempts = len(user.ask("status", job["id"], "--home", home)["attempts"])
+    step = user.ask("status", job["id"], "--home", home)["step"]
     slurm.release(id)
 
-    user.wait_for_output(id, "Continuing job", times=attempts)
-    user.wait_for_training(home, attempts + 1)
+    user.wait_for_step(id, after=step)
     slurm.run("scancel", id)
     assert slurm.wait_for(id, "CANCELLED")["Restarts"] == "2"
     assert f"Slurm job {id} was ended, so it is not requeued" in user.output(id)
@@ -174,6 +172,15 @@ def test_a_job_that_never_gets_to_save_is_requeued_only_once(slurm, user, tiny):
     slurm.release(id)
     assert slurm.wait_for(id, "FAILED")["Restarts"] == "1"
     assert "has saved no new step in 2 allocations in a row" in user.output(id)
+
+
+def test_a_plain_kill_does_not_requeue_the_script(slurm, user, tiny):
+    id = user.sbatch(f"--wrap=quadriga run {tiny.hold().file}; true")
+    user.wait_for_output(id, "For the web page")
+    (run,) = [one for one in processes_of(tiny.file) if "run" in one.info["cmdline"]]
+    run.terminate()
+    assert slurm.wait_for(id, "COMPLETED", "PENDING")["Restarts"] == "0"
+    assert "was sent a `kill`" in user.output(id)
 
 
 @pytest.mark.parametrize("option", ["--home", "--checkpoints"])
@@ -250,7 +257,8 @@ def test_a_sweep_on_one_node_outlives_its_worker_and_goes_on_after_a_warning(slu
         "--cpu-devices=1",
         "--http=127.0.0.1:8000",
     ]
-    id = user.sbatch("--nodes=1", DEPLOY / "train.sbatch", *arguments)
+    # As most scripts are: without exec, --requeue or --signal.
+    id = user.sbatch(f"--wrap=quadriga run {shlex.join(map(str, arguments))}")
     sweep_id = user.wait_for_output(id, r"Submitted sweep (\w+)")
     (home,) = user.folder.glob(".quadriga/runs/*")
     assert (
