@@ -98,7 +98,8 @@ class Slurm:
     def release(self, id):
         """Spares a requeued job the two minutes for which Slurm holds it."""
         self.wait_for(id, "PENDING")
-        self.run("scontrol", "update", f"JobId={id}", "StartTime=now")
+        # A node refuses a job that starts in the second in which it last ended.
+        self.run("scontrol", "update", f"JobId={id}", "StartTime=now+2")
 
 
 @contextlib.contextmanager
