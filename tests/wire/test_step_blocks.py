@@ -12,6 +12,7 @@ from quadriga.wire.step_blocks import (
     StepBlock,
     StepRecord,
     from_rows,
+    joined_messages,
     merged,
     records_of,
 )
@@ -43,6 +44,20 @@ def test_every_step_keeps_exactly_its_values_wherever_its_block_is_cut(by_step, 
     assert spelled(records_of(before)) == spelled(r for r in records if r.step <= cut)
     assert spelled(records_of(after)) == spelled(r for r in records if r.step > cut)
     assert spelled(records_of(merged(before + after))) == spelled(records)
+
+
+@settings(max_examples=50, deadline=None)
+@given(st.dictionaries(st.integers(1, 12), VALUES | st.sampled_from([{"a": 1.0}, {"a": 0.1}])))
+def test_joining_messages_changes_no_step(by_step):
+    records = [StepRecord(step, 1e9 + step / 3, by_step[step]) for step in sorted(by_step)]
+    joined = joined_messages(StepBlock.of(record).to_message() for record in records)
+    assert spelled(records_of(map(StepBlock.from_message, joined))) == spelled(records)
+
+
+def test_messages_are_joined_up_to_the_most_that_one_may_hold():
+    values = dict.fromkeys(map(str, range(MAX_CELLS // 256)), 1.0)
+    messages = [StepBlock.of(StepRecord(step, 0.0, values)).to_message() for step in range(1, 259)]
+    assert [len(StepBlock.from_message(each)) for each in joined_messages(messages)] == [256, 2]
 
 
 def test_a_metric_is_read_only_from_the_steps_that_have_it():

@@ -185,6 +185,28 @@ def from_rows(rows: Iterable[StepLike]) -> list[StepBlock]:
     return merged(blocks)
 
 
+def joined_messages(messages: Iterable[job_pb2.StepBlock]) -> Iterator[job_pb2.StepBlock]:
+    """Joins the full tables that continue each other, and passes on the others, sound or not.
+
+    A slow job sends a message for each step, and reading one costs as much as joining ten.
+    """
+    run: list[job_pb2.StepBlock] = []
+    run_layout, next_step = None, 0
+    for message in messages:
+        layout, steps = _full_layout(message), len(message.times) // 8
+        if run and not (
+            layout
+            and (layout, message.first_step) == (run_layout, next_step)
+            and next_step + steps - run[0].first_step <= _most_steps(len(layout[0]))
+        ):
+            yield _concatenated(run)
+            run = []
+        run.append(message)
+        run_layout, next_step = layout, message.first_step + steps
+    if run:
+        yield _concatenated(run)
+
+
 def records_in(message: job_pb2.StepBlock, wanted: Sequence[int]) -> Iterator[StepRecord]:
     """Picks the ascending steps `wanted` out of a sound message, and leaves the rest unread."""
     first, times, names = message.first_step, message.times, message.names[:]
@@ -238,6 +260,27 @@ def overlaid(blocks: Iterable[StepBlock]) -> list[StepBlock]:
 
 def _most_steps(names: int) -> int:
     return max(1, MAX_CELLS // max(1, names))
+
+
+def _full_layout(message: job_pb2.StepBlock) -> tuple[list[str], int] | None:
+    """The names and the bytes of a value, if the message is sound and has every value."""
+    names, (steps, excess) = message.names[:], divmod(len(message.times), 8)
+    packed, size = (message.doubles, 8) if message.doubles else (message.floats, 4)
+    is_full = steps and not (excess or message.present) and len(packed) == steps * len(names) * size
+    return (names, size) if is_full and 0 < message.first_step <= MAX_STEP else None
+
+
+def _concatenated(run: Sequence[job_pb2.StepBlock]) -> job_pb2.StepBlock:
+    first = run[0]
+    if len(run) == 1:
+        return first
+    times = b"".join(message.times for message in run)
+    joined = job_pb2.StepBlock(first_step=first.first_step, times=times, names=first.names)
+    if first.doubles:
+        joined.doubles = b"".join(message.doubles for message in run)
+    else:
+        joined.floats = b"".join(message.floats for message in run)
+    return joined
 
 
 def _pieces(block: StepBlock) -> Iterator[StepBlock]:

@@ -1,6 +1,7 @@
 """Applies a trainer's events to its job, each event once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -24,7 +25,7 @@ from quadriga.v1.trainer_pb2 import PHASE_SAVING, Progress, Saved, Started, Trai
 from quadriga.wire.device_faults import device_fault
 from quadriga.wire.errors import shortened
 from quadriga.wire.jobs.spec_message import set_fields
-from quadriga.wire.step_blocks import StepBlock, StepLike, from_rows
+from quadriga.wire.step_blocks import StepBlock, StepLike, from_rows, joined_messages
 
 MAX_DETAIL_LENGTH = 16_000
 MAX_EVENT_LENGTH = 2_000
@@ -73,10 +74,13 @@ def apply_report(
     if index is None:
         return
     rank = attempt.ranks[index]
-    for sequence, event in enumerate(report.events, report.first_sequence):
-        if sequence <= rank.sequence or rank.exit:
-            continue
-        rank.sequence = sequence
+    known = max(0, rank.sequence + 1 - report.first_sequence)
+    sequence = report.first_sequence + known - 1
+    for run in _runs(report.events[known:]):
+        if rank.exit:
+            break
+        event = run[0]
+        rank.sequence = sequence = sequence + len(run)
         cluster.save(job, attempt)
         # Keep the log of a rank that outlived its attempt: it often explains the end.
         if event.HasField("log"):
@@ -85,12 +89,21 @@ def apply_report(
                 _log(cluster, job, attempt, index, time, text)
         elif event.HasField("files_read"):
             bundle_changes.note_reads(cluster, job, attempt, rank, event.files_read.paths, now)
+        elif is_live and event.HasField("progress"):
+            _progress(cluster, job, index, run, now)
         elif is_live:
             if index == 0:
                 _apply_from_rank_0(cluster, job, event, earlier.get(job.id, ()), now)
             _apply_from_any_rank(cluster, job, rank, event, now)
     if is_live and rank.exit:
         jobs.review(cluster, job, now)
+
+
+def _runs(events: Iterable[TrainerEvent]) -> Iterator[list[TrainerEvent]]:
+    """Groups consecutive progress, of which a call brings much when the cluster is large."""
+    for joins, run in groupby(events, lambda e: e.HasField("progress") and not e.progress.steps):
+        alike = list(run)
+        yield from [alike] if joins else ([event] for event in alike)
 
 
 def _log(
@@ -107,12 +120,6 @@ def _apply_from_any_rank(
     cluster: Cluster, job: Job, rank: Rank, event: TrainerEvent, now: float
 ) -> None:
     match event.WhichOneof("kind"):
-        case "progress":
-            bundle_changes.note_progress(job, rank)
-            seconds = goodput.reported_seconds(event.progress.seconds_spent)
-            rank.data_wait_seconds += seconds.get(goodput.DATA, 0.0)
-            if event.progress.HasField("probe_seconds"):
-                rank.probe_seconds = event.progress.probe_seconds
         case "profiled":
             profiles.note_answer(job, rank.worker_id, event.profiled)
         case "stalled":
@@ -148,8 +155,6 @@ def _apply_from_rank_0(
             cluster.notify_gang(job)
         case "started" if not job.attempt.started:
             _started(cluster, job, event.started, earlier, time)
-        case "progress":
-            _progress(cluster, job, event.progress, time, now)
         case "media" if job.attempt.started:
             if complaint := media_reports.add(cluster, job, event.media):
                 _log(cluster, job, job.attempt, 0, Timestamp(seconds=int(now)), complaint)
@@ -192,10 +197,42 @@ def _started(cluster: Cluster, job: Job, started: Started, earlier: Steps, time:
     cluster.notifications.job_ids.add(job.id)
 
 
-def _progress(cluster: Cluster, job: Job, progress: Progress, time: float, now: float) -> None:
-    attempt, training = job.attempt, job.training
+def _progress(
+    cluster: Cluster, job: Job, index: int, events: Sequence[TrainerEvent], now: float
+) -> None:
+    attempt, rank = job.attempt, job.attempt.ranks[index]
     had_stepped = attempt.has_stepped
-    for block in _readable_blocks(cluster, job, progress, now):
+    bundle_changes.note_progress(job, rank)
+    if index == 0:
+        _add_steps(cluster, job, [event.progress for event in events], now)
+    for event in events:
+        progress = event.progress
+        seconds = goodput.reported_seconds(progress.seconds_spent)
+        rank.data_wait_seconds += seconds.get(goodput.DATA, 0.0)
+        if progress.HasField("probe_seconds"):
+            rank.probe_seconds = progress.probe_seconds
+        if index == 0:
+            _note_progress(job, progress, seconds, min(_seconds(event.time, now), now))
+    if attempt.has_stepped and not had_stepped:
+        quarantine.note_first_step(cluster, job, now)
+        job.adopt_trial_bundle()
+        cluster.notifications.job_ids.add(job.id)
+
+
+def _note_progress(job: Job, progress: Progress, seconds: dict[str, float], time: float) -> None:
+    attempt, setup = job.attempt, job.training.setup
+    attempt.last_step = max(attempt.last_step, progress.step)
+    if setup and progress.flops_per_step:
+        setup.flops_per_step = progress.flops_per_step
+    attempt.saving = progress.phase == PHASE_SAVING
+    if attempt.is_replay:  # Its steps run for the second time.
+        seconds[goodput.LOST] = seconds.pop(goodput.STEPS, 0.0)
+    goodput.record_progress(job, seconds, time)
+
+
+def _add_steps(cluster: Cluster, job: Job, reports: Sequence[Progress], now: float) -> None:
+    attempt, training = job.attempt, job.training
+    for block in _readable_blocks(cluster, job, reports, now):
         if not (block := block.after(training.history_step)):
             continue
         if not report_limits.are_within_limits(block.names):
@@ -208,31 +245,23 @@ def _progress(cluster: Cluster, job: Job, progress: Progress, time: float, now: 
         sweeps.note_steps(cluster, job, block)
         cluster.changes.steps[job.number].append(block)
         attempt.last_step = max(attempt.last_step, block.last_step)
-    attempt.last_step = max(attempt.last_step, progress.step)
-    if training.setup and progress.flops_per_step:
-        training.setup.flops_per_step = progress.flops_per_step
-    attempt.saving = progress.phase == PHASE_SAVING
-    seconds = goodput.reported_seconds(progress.seconds_spent)
-    if attempt.is_replay:  # Its steps run for the second time.
-        seconds[goodput.LOST] = seconds.pop(goodput.STEPS, 0.0)
-    goodput.record_progress(job, seconds, min(time, now))
-    if attempt.has_stepped and not had_stepped:
-        quarantine.note_first_step(cluster, job, now)
-        job.adopt_trial_bundle()
-        cluster.notifications.job_ids.add(job.id)
 
 
 def _readable_blocks(
-    cluster: Cluster, job: Job, progress: Progress, now: float
+    cluster: Cluster, job: Job, reports: Sequence[Progress], now: float
 ) -> Iterator[StepBlock]:
-    """Stops at a malformed block, and says so in the log."""
-    yield from from_rows(progress.steps)
-    try:
-        yield from map(StepBlock.from_message, progress.blocks)
-    except ValueError as error:
-        attempt, complaint = job.attempt, report_limits.MALFORMED_STEPS.format(error)
-        if text := report_limits.limited_line(attempt, attempt.ranks[0], complaint, now):
-            _log(cluster, job, attempt, 0, Timestamp(seconds=int(now)), text)
+    """Leaves out a malformed block, and says so in the log."""
+    if rows := reports[0].steps:
+        yield from from_rows(rows)
+    fault = None
+    for message in joined_messages(block for progress in reports for block in progress.blocks):
+        try:
+            yield StepBlock.from_message(message)
+        except ValueError as error:
+            fault = fault or report_limits.MALFORMED_STEPS.format(error)
+    attempt = job.attempt
+    if fault and (text := report_limits.limited_line(attempt, attempt.ranks[0], fault, now)):
+        _log(cluster, job, attempt, 0, Timestamp(seconds=int(now)), text)
 
 
 def _drop_excess_metrics(cluster: Cluster, job: Job, block: StepBlock, now: float) -> StepBlock:
