@@ -91,6 +91,32 @@ def test_a_trial_that_is_behind_at_a_rung_stops_there_and_says_why(story, mode, 
     )
 
 
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+@pytest.mark.parametrize(
+    ("step", "rival", "stops"),
+    [(19, 1.0, [True, False]), (20, 1.0, [False, False]), (19, 3.0, [False, True])],
+)
+def test_arriving_just_ahead_of_a_better_trial_is_no_reason_to_go_on(
+    story, mode, sign, step, rival, stops
+):
+    story.join("b", devices=1)
+    sweep = grid(story, 2, mode=mode)
+    first, second = story.trial(sweep, 1), story.trial(sweep, 2)
+    story.evaluate(first, step, sign * 2.0)
+    assert not story.is_told_to_stop(first)
+    story.evaluate(second, 10, sign * rival)
+    assert [story.is_told_to_stop(job) for job in (first, second)] == stops
+
+
+def test_of_trials_that_run_side_by_side_few_go_on_even_if_the_worst_come_first(story):
+    story.join("b", devices=7)
+    sweep = grid(story, 8)
+    trials = [story.trial(sweep, number) for number in range(1, 9)]
+    for number, job in enumerate(trials):
+        story.evaluate(job, 10, 9.0 - number)
+    assert [story.is_told_to_stop(job) for job in trials] == [True] * 6 + [False] * 2
+
+
 def test_an_evaluation_that_a_rollback_repeats_counts_once(story):
     sweep = grid(story, 2)
     run_with(story, 2.0)

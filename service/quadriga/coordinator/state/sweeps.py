@@ -68,6 +68,9 @@ def judge(cluster: Cluster, job: Job, stop_reason: str, now: float) -> None:
     """Carries out the verdict on a trial's next rung."""
     trial = job.trial
     assert trial
+    if other := progress.overtaken(cluster.sweeps[trial.sweep_id], trial, trial.judged_rungs):
+        other.judged_rungs -= 1
+        cluster.save_trial(cluster.jobs[other.job_id])
     trial.judged_rungs += 1
     if stop_reason and not job.has_ended and not job.cancel_requested:
         trial.stop_reason = stop_reason

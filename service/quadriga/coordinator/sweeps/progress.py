@@ -4,7 +4,7 @@ import math
 
 from quadriga.coordinator.model import lineage
 from quadriga.coordinator.model.entities import Job
-from quadriga.coordinator.model.sweep import Trial, TrialState
+from quadriga.coordinator.model.sweep import Sweep, Trial, TrialState
 from quadriga.v1 import job_pb2
 from quadriga.wire.errors import listed, suggest, without_frames
 from quadriga.wire.jobs.sweep_spec import FIRST_RUNG_SHARE, SweepSpec
@@ -12,6 +12,8 @@ from quadriga.wire.step_blocks import StepBlock
 
 # At each rung one trial in this many goes on, and the next rung is this many times as far.
 REDUCTION_FACTOR = 4
+# A trial can be judged again at a rung until it is this many times as far.
+RECALL_FACTOR = 2
 MAX_REASON_CHARS = 300
 
 
@@ -66,6 +68,27 @@ def new_rungs(
         earlier = (value for step, value in trial.evaluations if step < steps[0])
         reached.append((int(steps[0]), min([float(values[0]), *earlier], key=sweep.score)))
     return reached
+
+
+def overtaken(sweep: Sweep, newcomer: Trial, rung: int) -> Trial | None:
+    """The worst of the trials that have only just passed this rung, if the newcomer beats it.
+
+    The first to arrive has no rival, and would otherwise go on however bad it is.
+    """
+
+    def score(trial: Trial) -> float:
+        return sweep.settings.score(trial.rungs[rung][1])
+
+    recent = (
+        trial
+        for trial in sweep.trials
+        if trial.state == job_pb2.TRIAL_STATE_RUNNING
+        and trial.judged_rungs == len(trial.rungs) == rung + 1
+        and trial.step < min(RECALL_FACTOR * trial.rungs[rung][0], trial.steps)
+        and not (trial.stop_reason or trial.is_spared or trial.is_frozen)
+    )
+    worst = max(recent, key=score, default=None)
+    return worst if worst and score(newcomer) < score(worst) else None
 
 
 def _value(trial: Trial, job: Job) -> float | None:
