@@ -7,7 +7,7 @@ import numpy as np
 
 from quadriga.train.analysis.fingerprint import fingerprint
 from quadriga.train.core.task import Task
-from quadriga.train.planning.init import InitialModel, computed_model, traced_model, with_values
+from quadriga.train.planning.init import InitialModel, computed_model, with_values
 from quadriga.train.step.program_cache import ProgramCache
 
 MAX_KEPT_BYTES = 16 * 2**20
@@ -24,10 +24,11 @@ def kept_or_computed_model(
 ) -> InitialModel:
     """Only for a built-in task, whose `init` depends on only its settings and the seed."""
     made_of = fingerprint(task.metadata["lm"], seed, set(saved_names or ()))
-    kept = programs.kept_value("init", made_of)
-    if kept and not on_host and (traced := traced_model(task, seed, saved_names)):
-        return with_values(traced.layout, {name: jax.device_put(x) for name, x in kept.items()})
+    if not on_host and (kept := programs.kept_value("init", made_of)):
+        layout, leaves = kept
+        return with_values(layout, {name: jax.device_put(x) for name, x in leaves.items()})
     initial = computed_model(task, seed, saved_names, on_host=on_host)
     if sum(leaf.nbytes for leaf in initial.leaves.values()) <= MAX_KEPT_BYTES:
-        programs.keep_value("init", made_of, {n: np.asarray(x) for n, x in initial.leaves.items()})
+        leaves = {name: np.asarray(x) for name, x in initial.leaves.items()}
+        programs.keep_value("init", made_of, (initial.layout, leaves))
     return initial

@@ -140,7 +140,7 @@ class ProgramCache:
 
     def keep_value(self, name: str, made_of: str | None, value: Any) -> None:
         if expected := self._expected(made_of, ()):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):  # As in `_keep`, it costs only time.
                 self._write(name, (expected, value))
 
     def _by_trace(self, name: str, jitted: Any, arguments: tuple[Any, Any], made_of: Any) -> Any:
