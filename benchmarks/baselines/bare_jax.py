@@ -122,12 +122,12 @@ def recipe_optimizer(schedule: optax.Schedule) -> optax.GradientTransformation:
 
 
 def prepare(
-    vocabulary_size: int, size: Size = RECIPE, dtype: Any = jnp.float32, optimizer: Any = None
+    params: Any, size: Size = RECIPE, dtype: Any = jnp.float32, optimizer: Any = None
 ) -> tuple[Callable[[Any, np.ndarray], tuple[Any, Any]], Any]:
     """The compiled step over all devices, and its first state."""
     schedule = optax.warmup_cosine_decay_schedule(0, 1e-3, 100, 2000, 1e-4)
     optimizer = optimizer or recipe_optimizer(schedule)
-    params, kernels = init(vocabulary_size, size), best_kernels(size)
+    kernels = best_kernels(size)
     bucketed = borrowed("quadriga.train.parallel.bucketing")["bucketed"]
 
     def step(state: Any, rows: jax.Array) -> tuple[Any, jax.Array]:
@@ -159,7 +159,7 @@ def main() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
     tokens, size = read_tokens(options.data), SIZES[options.size]
     dtype = jnp.bfloat16 if options.bfloat16 else jnp.float32
-    step, state = prepare(int(tokens.max()) + 1, size, dtype)
+    step, state = prepare(init(int(tokens.max()) + 1, size), size, dtype)
     running: deque[tuple[int, jax.Array]] = deque()
     for number in range(1, options.steps + 1):
         state, value = step(state, batch(tokens, number, size))

@@ -1,6 +1,7 @@
 """One trial of a sweep on the bare JAX loop: it trains at a learning rate, and evaluates."""
 
 import functools
+import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,15 @@ import numpy as np
 import optax
 
 from benchmarks.baselines import bare_jax
-from benchmarks.baselines.common import RECIPE, batch, read_tokens
+from benchmarks.baselines.common import RECIPE
 
 
 class Trials:
-    """All that the trials of one process can share: the text, and the compiled evaluation."""
+    """All that the trials of one process can share: the inputs, and the compiled evaluation."""
 
-    def __init__(self, data: Path, steps: int, eval_every: int, eval_rows: int) -> None:
-        self._tokens, self._steps, self._eval_every = read_tokens(data), steps, eval_every
-        starts = int(0.9 * len(self._tokens)) + RECIPE.context * np.arange(eval_rows)
-        rows = self._tokens[starts[:, None] + np.arange(RECIPE.context + 1)]
-        self._held_out = np.split(rows, eval_rows // RECIPE.batch)
+    def __init__(self, inputs: Path, eval_every: int) -> None:
+        self._weights, self._batches, self._held_out = pickle.loads(inputs.read_bytes())
+        self._eval_every = eval_every
         kernels = bare_jax.best_kernels(RECIPE)
         self._loss = jax.jit(lambda p, rows: bare_jax.loss(p, rows, RECIPE, kernels, jnp.float32))
 
@@ -33,8 +32,8 @@ class Trials:
             state = jax.device_put(jax.tree.map(np.copy, first), self._sharding)
         else:
             step, state = self._prepare(self._optimizer(rate))
-        for number in range(1, self._steps + 1):
-            state, _ = step(state, batch(self._tokens, number))
+        for number, batch in enumerate(self._batches, 1):
+            state, _ = step(state, batch)
             if number % self._eval_every == 0:
                 losses = [self._loss(state[0], rows) for rows in self._held_out]
                 yield {"step": number, "loss": float(np.mean(jax.device_get(losses)))}
@@ -48,12 +47,12 @@ class Trials:
         return step, jax.device_get(state)
 
     def _optimizer(self, rate: float) -> optax.GradientTransformation:
-        warmup, steps = self._eval_every, self._steps
+        warmup, steps = self._eval_every, len(self._batches)
         schedule = optax.warmup_cosine_decay_schedule(0, rate, warmup, steps, rate / 10)
-        return bare_jax.recipe_optimizer(schedule)
+        return bare_jax.recipe_optimizer(lambda taken: schedule(taken + 1))  # Ours warms up from 1.
 
     def _prepare(self, optimizer: optax.GradientTransformation) -> tuple[Callable[..., Any], Any]:
-        return bare_jax.prepare(int(self._tokens.max()) + 1, optimizer=optimizer)
+        return bare_jax.prepare(self._weights, optimizer=optimizer)
 
 
 @functools.cache

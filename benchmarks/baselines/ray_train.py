@@ -35,7 +35,7 @@ def train_loop(config: dict[str, Any]) -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder / "compile-cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
     tokens = common.read_tokens(config["data"])
-    step, state = bare_jax.prepare(int(tokens.max()) + 1)
+    step, state = bare_jax.prepare(bare_jax.init(int(tokens.max()) + 1, common.RECIPE))
     done = 0
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as path:

@@ -23,17 +23,17 @@ from benchmarks.baselines.common import has_only_loopback
 def trial(config: dict[str, Any], options: argparse.Namespace) -> None:
     from benchmarks.baselines.bare_trial import trials_of_this_process
 
-    settings = options.data, options.steps, options.eval_every, options.eval_rows
-    trials = trials_of_this_process(options.folder / "compile-cache", *settings)
+    cache = options.folder / "compile-cache"
+    trials = trials_of_this_process(cache, options.inputs, options.eval_every)
     for evaluation in trials.run(config["rate"], shares_step=options.share_step):
         tune.report(evaluation)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("inputs", type=Path, help="the first weights and all rows")
     parser.add_argument("--rates", type=json.loads, required=True)
-    for name in ("steps", "eval-every", "eval-rows", "reduction-factor", "at-once"):
+    for name in ("steps", "eval-every", "reduction-factor", "at-once"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--share-step", type=int, help="1: the rate is an input of one step")

@@ -4,14 +4,17 @@ import json
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.baselines import common
 from benchmarks.cluster.bench import CPU_DEVICES, RECIPE, Bench
+from benchmarks.cluster.trial_inputs import write_inputs
 from benchmarks.marks import Result
 from quadriga.client import Client, JobStatus, Sweep
+from quadriga.wire.jobs.job_file import load_job
 from tests.support.service.cluster import Cluster
 
 RATES = 16
@@ -48,7 +51,9 @@ def sweep(bench: Bench) -> Iterator[Result]:
     shuffled = np.random.default_rng(0).permutation(rates).tolist()
     ours, cold_seconds, gaps = _quadriga(bench, [float(f"{rate:.3g}") for rate in shuffled])
     in_order = [trial.rate for trial in ours.trials]
-    theirs = _ray_tune(bench, in_order, shares_step=False)
+    on_same_inputs = replace(bench, data=bench.scratch / "sweep-inputs.pickle")
+    write_inputs(load_job(RECIPE, _overrides(bench)), on_same_inputs.data)
+    theirs = _ray_tune(on_same_inputs, in_order, shares_step=False)
     sooner, detail = theirs.seconds / ours.seconds, f"{ours} against {theirs}"
     yield Result("a sweep ends sooner than under Ray Tune", sooner, "≥", 2, detail)
     detail = " against ".join(f"{s.best.loss:.4f} at {s.best.rate:g}" for s in (ours, theirs))
@@ -58,14 +63,17 @@ def sweep(bench: Bench) -> Iterator[Result]:
     detail = f"{gap:.2f} s ({min(gaps):.2f} to {max(gaps):.2f}) against {cold_seconds:.2f} s"
     what = "a trial's end to the next step, against a cold start"
     yield Result(what, gap / cold_seconds, "≤", 1 / 3, detail)
-    tuned = _ray_tune(bench, in_order, shares_step=True)
+    tuned = _ray_tune(on_same_inputs, in_order, shares_step=True)
     sooner, detail = tuned.seconds / ours.seconds, f"{ours} against {tuned}"
     yield Result("sooner than Ray Tune with one step, shared by hand", sooner, "≥", None, detail)
 
 
 def _quadriga(bench: Bench, rates: Sequence[float]) -> tuple[Search, float, list[float]]:
     """Also returns the seconds of a cold start, and those between the trials."""
-    overrides = _overrides(bench, rates)
+    overrides = [
+        *_overrides(bench),
+        f"sweep.parameters.optimizer.learning_rate={json.dumps(rates)}",
+    ]
     began = time.time()
     with Cluster(bench.scratch / "sweep") as cluster:
         cluster.start_worker("host", devices=CPU_DEVICES)
@@ -83,8 +91,8 @@ def _quadriga(bench: Bench, rates: Sequence[float]) -> tuple[Search, float, list
         return Search(seconds, trials), *_starts(cluster.client, jobs)
 
 
-def _overrides(bench: Bench, rates: Sequence[float]) -> list[str]:
-    """Writes out the baseline's split of the text, so that both evaluate on the same tokens."""
+def _overrides(bench: Bench) -> list[str]:
+    """Also writes out the text's two parts."""
     text, every = bench.data.read_text(encoding="utf-8"), bench.scaled(EVAL_EVERY)
     train, held_out = bench.scratch / "sweep-train.txt", bench.scratch / "sweep-eval.txt"
     cut = int(0.9 * len(text))
@@ -97,7 +105,6 @@ def _overrides(bench: Bench, rates: Sequence[float]) -> list[str]:
         "eval_every": every,
         "optimizer.warmup_steps": every,
         "checkpoint.every": None,
-        "sweep.parameters.optimizer.learning_rate": rates,
     }
     return [f"{key}={json.dumps(value)}" for key, value in keys.items()]
 
@@ -117,7 +124,6 @@ def _ray_tune(bench: Bench, rates: Sequence[float], *, shares_step: bool) -> Sea
         "--rates": json.dumps(rates),
         "--steps": EVALUATIONS * bench.scaled(EVAL_EVERY),
         "--eval-every": bench.scaled(EVAL_EVERY),
-        "--eval-rows": EVAL_ROWS,
         "--reduction-factor": REDUCTION_FACTOR,
         "--at-once": CPU_DEVICES,
         "--share-step": int(shares_step),
