@@ -191,7 +191,8 @@ def joined_messages(messages: Iterable[job_pb2.StepBlock]) -> Iterator[job_pb2.S
     A slow job sends a message for each step, and reading one costs as much as joining ten.
     """
     run: list[job_pb2.StepBlock] = []
-    run_layout, next_step = None, 0
+    run_layout: tuple[list[str], int] | None = None
+    next_step = 0
     for message in messages:
         layout, steps = _full_layout(message), len(message.times) // 8
         if run and not (
