@@ -75,6 +75,7 @@ COORDINATOR_ROUTES = {
     "/discovery/workers": VIEWERS,
     "/api/jobs": VIEWERS,
     "/api/job": VIEWERS,
+    "/api/sweep": VIEWERS,
     "/api/comparison": VIEWERS,
     "/api/closing": VIEWERS,
     "/api/log": VIEWERS,
