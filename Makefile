@@ -26,7 +26,7 @@ test-slow: $(VENV)/ready-test ## Run the slow tests
 	$(PYTEST) -m slow
 
 test-numeric: $(VENV)/ready-test ## Run the tests that depend on the JAX version
-	$(PYTEST) -m "not slow" tests/train tests/lm tests/examples tests/released
+	$(PYTEST) -m "numeric or not slow" tests/train tests/lm tests/examples tests/released
 
 PYTHONS ?= $(PYTHON)
 

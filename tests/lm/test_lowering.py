@@ -66,6 +66,8 @@ def assert_is_fit_for(platform, program):
     assert not [result for result in scattered if re.search(r"x64xb?f", result)]
 
 
+@pytest.mark.slow
+@pytest.mark.numeric
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_packed_documents_with_grouped_queries_get_the_fused_kernel(records, strategy, platform):

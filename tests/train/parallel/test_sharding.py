@@ -109,6 +109,8 @@ def test_the_noise_scale_comes_from_rounds_and_is_absent_with_one():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.numeric
 def test_a_checkpoint_passes_through_every_strategy_and_size(tmp_path):
     route = [(4, FSDP), (2, {"strategy": "pmap"}), (4, SHARDED["both"]), (3, FSDP)]
     route += [(2, SHARDED["tensor"]), (1, {})]

@@ -322,6 +322,8 @@ def stateful_reference(library):
     return trained._replace(params=variables), held_out
 
 
+@pytest.mark.slow
+@pytest.mark.numeric
 @pytest.mark.parametrize("library", STATEFUL)
 def test_batch_norm_and_dropout_carry_on_from_checkpoints_on_one_to_four_devices(library, tmp_path):
     history = []

@@ -71,6 +71,8 @@ def bits_on_one_device():
     return finished.stdout.strip()
 
 
+@pytest.mark.slow
+@pytest.mark.numeric
 @pytest.mark.parametrize(("devices", "strategy"), [(2, "pmap"), (3, "shard_map"), (4, "shard_map")])
 def test_two_hundred_steps_end_with_the_same_bits(bits_on_one_device, devices, strategy):
     assert bits(devices, strategy) == bits_on_one_device
@@ -88,6 +90,8 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.numeric
 @pytest.mark.parametrize("kind", CALLS)
 def test_a_call_that_sums_a_transposed_argument_gives_the_same_bits(kind):
     random = np.random.default_rng(0)

@@ -54,6 +54,8 @@ def test_every_step_of_a_long_dispatch_has_its_own_metrics(counts, strategy):
     assert all(np.diff(list(column(result, "time").values())) > 0)
 
 
+@pytest.mark.slow
+@pytest.mark.numeric
 @pytest.mark.usefixtures("optimized")
 def test_a_deterministic_job_has_the_same_bits_step_by_step(counts, monkeypatch):
     keys = {"steps": 30, "microbatch_size": 2, "deterministic": True, "optimizer": {}}

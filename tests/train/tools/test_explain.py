@@ -46,6 +46,8 @@ def explained(task, step, folder):
     return explain(task, spec, step, Folder.at(folder), BATCH // 2, jax.devices()[:1])
 
 
+@pytest.mark.slow
+@pytest.mark.numeric
 def test_one_poisoned_row_among_ten_thousand_is_found_from_the_nearest_checkpoint(tmp_path):
     task = poisoned_task("x", np.nan)
     history = fit(task, **KEYS, resources={"devices": 2}, checkpoints=tmp_path, quiet=True).history
