@@ -14,6 +14,7 @@ CASES = {
     "widening matmul": (kernels.matmul, jnp.matmul, [(6, 4), (4, 9)]),
     "narrowing matmul": (kernels.matmul, jnp.matmul, [(6, 9), (9, 4)]),
     "gelu": (kernels.gelu, jax.nn.gelu, [(50,)]),
+    "silu": (kernels.silu, jax.nn.silu, [(50,)]),
     "rms norm": (lambda x: kernels.normalize(x, False), rms_norm, [(2, 3, 8)]),
     "layer norm": (
         lambda x: kernels.normalize(x, True),

@@ -1,4 +1,4 @@
-"""Matrix product, GELU and normalisation, with hand-written gradients that are faster.
+"""Matrix product, activations and normalisation, with hand-written gradients that are faster.
 
 A small model is limited by memory traffic, so they keep less for the backward pass than
 automatic differentiation does. They give their input's type, and work in float32 within.
@@ -77,6 +77,20 @@ def _gelu_backward(x: jax.Array, grad: jax.Array) -> Arrays:
 
 
 gelu.defvjp(lambda x: (gelu(x), x), _gelu_backward)
+
+
+@jax.custom_vjp
+def silu(x: jax.Array) -> jax.Array:
+    return jax.nn.silu(jnp.float32(x)).astype(x.dtype)
+
+
+def _silu_backward(x: jax.Array, grad: jax.Array) -> Arrays:
+    x = jnp.float32(x)
+    gate = jax.nn.sigmoid(x)
+    return ((grad * gate * (1 + x * (1 - gate))).astype(grad.dtype),)
+
+
+silu.defvjp(lambda x: (silu(x), x), _silu_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from quadriga.lm.model.config import TransformerConfig
-from quadriga.lm.model.kernels import gelu, matmul, normalize
+from quadriga.lm.model.kernels import gelu, matmul, normalize, silu
 from quadriga.lm.model.lora import Adapter
 from quadriga.train.parallel.mesh import TENSOR_AXIS
 
@@ -28,7 +28,7 @@ _DENSE_OUTPUT = "dense_output"
 _KEEP_DENSE_OUTPUTS = jax.checkpoint_policies.save_only_these_names(_DENSE_OUTPUT)
 """Keeping every product would keep an adapted layer's output twice, as its two terms."""
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
+    "silu": silu,
     "gelu": gelu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }

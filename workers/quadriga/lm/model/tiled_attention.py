@@ -9,7 +9,7 @@ end in it, so keys are not repeated.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +48,12 @@ def tiled(
     if window:
         first = jnp.maximum(first, last - window + 1)
     spans = _Spans(*(jnp.tile(end.reshape(-1, _TILE), heads // key_heads) for end in (first, last)))
+    # Fused with the model's own transpositions, those into tiles and back are far slower.
+    q, k, v = map(jax.lax.optimization_barrier, (q, k, v))
     mixed = _attend(cut(q) * size**-0.5, cut(k), cut(v), spans)
     mixed = mixed.reshape(batch, -1, heads, _TILE, size).swapaxes(1, 2)
-    return mixed.reshape(batch, heads, -1, size)[:, :, :length].astype(q.dtype)
+    mixed = mixed.reshape(batch, heads, -1, size)[:, :, :length].astype(q.dtype)
+    return cast(jax.Array, jax.lax.optimization_barrier(mixed))
 
 
 @jax.custom_vjp
