@@ -23,6 +23,7 @@ from quadriga.coordinator.store.engine import describe_error
 from quadriga.coordinator.store.reader import StoreReader
 from quadriga.coordinator.store.write_batch import WriteBatch, batch_of
 from quadriga.coordinator.store.writer import StoreWriter
+from quadriga.coordinator.utilization import Utilization
 from quadriga.coordinator.wakeups import Wakeups, wait_at_most
 
 TICK_SECONDS = 0.1
@@ -34,6 +35,8 @@ PING_SECONDS = 1.0
 DATABASE_TIMEOUT_SECONDS = 15.0
 # After a scheduling pass, the scheduler rests for this many times the pass's CPU time.
 PASS_REST = 9.0
+# It rests up to this much longer while the coordinator is busy.
+BUSY_PASS_REST_SECONDS = 1.0
 # With more workers and queued jobs than this, a pass is too long for a submit to wait for.
 SMALL_CLUSTER_SIZE = 1_000
 
@@ -85,6 +88,7 @@ class Leader:
         self._is_over = False
         self._end_reason = "The coordinator is shutting down."
         self._clock_origin = time.time() - time.monotonic()
+        self._utilization = Utilization(time.monotonic(), time.process_time())
         self._pass_wanted, self._commit_wanted = asyncio.Event(), asyncio.Event()
         self._next_pass = asyncio.Event()
         self._last_commit, self._next_commit = Commit(), Commit()
@@ -149,10 +153,20 @@ class Leader:
 
     async def scheduled_if_quick(self) -> None:
         """Waits as `scheduled` does in a small cluster, and only publishes in a large one."""
-        if len(self.cluster.workers) + len(self.cluster.queue) <= SMALL_CLUSTER_SIZE:
-            await self.scheduled()
-        else:
+        if self.is_large:
             self.publish()
+        else:
+            await self.scheduled()
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.cluster.workers) + len(self.cluster.queue) > SMALL_CLUSTER_SIZE
+
+    async def give_way(self, most_seconds: float) -> None:
+        """Waits while a large cluster keeps this process busy."""
+        deadline = time.monotonic() + most_seconds
+        while self.is_large and self._utilization.is_busy and time.monotonic() < deadline:
+            await asyncio.sleep(TICK_SECONDS)
 
     async def durable(self, *, confirm_lead: bool = False) -> None:
         """Waits until everything now in memory is stored. Raises UnavailableError.
@@ -236,6 +250,7 @@ class Leader:
             self._next_pass = asyncio.Event()
             self.publish()
             await asyncio.sleep(rest_seconds)
+            await self.give_way(BUSY_PASS_REST_SECONDS)
 
     async def _commit_forever(self) -> None:
         while True:
@@ -250,6 +265,7 @@ class Leader:
         while True:
             due = time.monotonic() + TICK_SECONDS
             await asyncio.sleep(TICK_SECONDS)
+            self._utilization = self._utilization.at(time.monotonic(), time.process_time())
             # Whatever holds up the agents' calls, a slow commit or a backlog of calls, holds up
             # the tick as well, and then their silence is not counted against them.
             await self.durable()

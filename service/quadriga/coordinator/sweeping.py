@@ -10,7 +10,7 @@ import logging
 import secrets
 import time
 
-from quadriga.coordinator.leader import SMALL_CLUSTER_SIZE, Leader
+from quadriga.coordinator.leader import Leader
 from quadriga.coordinator.model.entities import Job
 from quadriga.coordinator.model.sweep import Sweep
 from quadriga.coordinator.settings import Settings
@@ -79,8 +79,10 @@ async def advance(leader: Leader, settings: Settings, sweep: Sweep) -> None:
             cluster, sweep, proposal, now, job_id=job_id, checkpoint_location=location, home=home
         )
     leader.publish()
-    if len(cluster.workers) + len(cluster.queue) > SMALL_CLUSTER_SIZE:
+    if leader.is_large:
         await asyncio.sleep(min(OPTUNA_REST * (time.perf_counter() - started), MAX_REST_SECONDS))
+        # Each trial brings calls and commits, so short ones could make more than can be served.
+        await leader.give_way(MAX_REST_SECONDS)
 
 
 async def judge(leader: Leader, job: Job) -> None:

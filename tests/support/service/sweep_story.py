@@ -52,6 +52,7 @@ class SweepStory(Story):
         leader = SimpleNamespace(
             cluster=cluster, now=lambda: self.now, publish=lambda: None, find_jobs=find_jobs
         )
+        leader.is_large = False
         for job in list(cluster.unjudged_trials.values()):
             await sweeping.judge(leader, job)
         for sweep_id in list(cluster.due_sweeps):

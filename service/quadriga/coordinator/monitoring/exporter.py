@@ -14,7 +14,7 @@ from quadriga.coordinator.state.cluster import Cluster
 
 # The scrape runs on the gRPC loop, so it lets calls run after this many jobs. A call takes a
 # dozen turns of the loop, and waits for that many jobs in each.
-_JOBS_PER_YIELD = 2
+_JOBS_PER_YIELD = 5
 _NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
 
 
