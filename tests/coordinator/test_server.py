@@ -1,18 +1,24 @@
 """Starting, stopping, and being killed."""
 
 import re
+import socket
 import subprocess
 
 import grpc
 import pytest
 
+from quadriga.client import Client
 from quadriga.coordinator.settings import parse_settings
 from quadriga.v1 import job_pb2
 from quadriga.wire.errors import InputError
+from quadriga.wire.transport.channels import join_address, split_address
+from quadriga.wire.transport.http_port import listen
 from tests.support.bundles import BUNDLE
 from tests.support.service.coordinator_process import PlayedAgent, coordinator_command
 from tests.support.service.trainer_events import log, saved, started, steps
 from tests.support.waiting import wait_until
+
+needs_ipv6 = pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
 
 
 def test_kill_9_loses_nothing_acknowledged_and_interrupts_no_training(start_coordinator):
@@ -69,6 +75,25 @@ def test_a_second_coordinator_refuses_to_share(coordinator, tmp_path, shared):
     assert (result.returncode, result.stdout) == (2, "")
     assert value in line
     assert f"another {shared}" in line
+
+
+@needs_ipv6
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_localhost_is_refused_if_either_of_its_addresses_is_taken(tmp_path, host):
+    with listen(host, 0) as stranger:
+        port = stranger.getsockname()[1]
+        command = coordinator_command(tmp_path, "--listen", f"localhost:{port}")
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "Address already in use" in result.stderr
+
+
+@needs_ipv6
+def test_localhost_is_served_on_one_port_at_both_of_its_addresses(start_coordinator):
+    _, port = split_address(start_coordinator("--listen", "localhost:0").address)
+    for host in ("127.0.0.1", "::1"):
+        with Client(join_address(host, port)) as client:
+            assert list(client.jobs()) == []
 
 
 def settings_with(home, **flags):

@@ -35,6 +35,7 @@ from quadriga.v1.job_service_pb2_grpc import add_JobServiceServicer_to_server
 from quadriga.v1.sweep_service_pb2_grpc import add_SweepServiceServicer_to_server
 from quadriga.wire.errors import InputError
 from quadriga.wire.security.credentials import NO_CREDENTIALS, Credentials
+from quadriga.wire.security.local_users import numeric_hosts
 from quadriga.wire.transport.channels import SERVER_OPTIONS, join_address, open_aio_channel
 from quadriga.wire.transport.http_port import AsgiApp, listen, serve_in_background
 
@@ -166,12 +167,27 @@ async def _call_self(address: str, credentials: Credentials) -> None:
 
 
 def _bind_grpc(server: grpc.aio.Server, host: str, port: int, security: Security | None) -> int:
-    with _explaining_bind_errors("--listen", host, port):
-        # Try the port first: gRPC's error hides the reason, and comes with lines of its own log.
-        listen(host, port).close()
-        if security:
-            return server.add_secure_port(join_address(host, port), security.certificate.for_grpc)
-        return server.add_insecure_port(join_address(host, port))
+    # Given "localhost", gRPC would settle for either address, and leave the other to a stranger.
+    first, *others = numeric_hosts(host)
+    for numeric in (first, *filter(_is_own_host, others)):
+        with _explaining_bind_errors("--listen", numeric, port):
+            # Try the port first: gRPC's error hides the reason, and comes with lines of its log.
+            listen(numeric, port).close()
+            address = join_address(numeric, port)
+            if security:
+                port = server.add_secure_port(address, security.certificate.for_grpc)
+            else:
+                port = server.add_insecure_port(address)
+    return port
+
+
+def _is_own_host(host: str) -> bool:
+    """False for ::1 where IPv6 is off, as in many containers."""
+    try:
+        listen(host, 0).close()
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
