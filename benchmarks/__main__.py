@@ -21,8 +21,9 @@ def _printed_by(module: str) -> Callable[[Bench], Iterable[Result]]:
 
 SECTIONS: dict[str, Callable[[Bench], Iterable[Result]]] = {
     "mlp": speed.mlp,
-    "gpt-0.8M": functools.partial(speed.gpt, "0.8M", 1.5),
-    "gpt-10M": functools.partial(speed.gpt, "10M", 3.0),
+    # Turns differ by a tenth, and this mark allows 2%.
+    "gpt-0.8M": functools.partial(speed.gpt, "0.8M", 1.5, 40),
+    "gpt-10M": functools.partial(speed.gpt, "10M", 3.0, 12),
     "finetune": finetune.throughput,
     "finetune-bfloat16": finetune.in_bfloat16,
     "finetune-start": finetune.start_and_memory,

@@ -10,7 +10,16 @@ from benchmarks.baselines import bare_mlp, products
 from benchmarks.baselines.common import SIZES, read_tokens
 from benchmarks.bench import RECIPES, Bench, size_overrides
 from benchmarks.marks import Result
-from benchmarks.turns import OURS, Rates, baseline, compare, scaled, take_turns, through_service
+from benchmarks.turns import (
+    OURS,
+    ROUNDS,
+    Rates,
+    baseline,
+    compare,
+    scaled,
+    take_turns,
+    through_service,
+)
 from quadriga.lm.model.config import TransformerConfig
 
 PRODUCTS = {f"{name}'s products": (products.__name__, name) for name in products.LIBRARIES}
@@ -40,14 +49,14 @@ def mlp(bench: Bench) -> Iterator[Result]:
     yield share_of_products("MLP", rates, 6 * weights * bare_mlp.BATCH)
 
 
-def gpt(size: str, turn_seconds: float, bench: Bench) -> Iterator[Result]:
+def gpt(size: str, turn_seconds: float, rounds: int, bench: Bench) -> Iterator[Result]:
     baselines = {
         "bare JAX": bench.bare_jax("--size", size),
         "eager": bench.pytorch("--size", size),
         "compiled": bench.pytorch("--size", size, "--compile"),
     }
     settings = [bench.data_override, f"resources.devices={bench.devices}", *size_overrides(size)]
-    rates = race(bench, RECIPES / "gpt2.yaml", settings, baselines, turn_seconds)
+    rates = race(bench, RECIPES / "gpt2.yaml", settings, baselines, turn_seconds, rounds)
     yield compare(f"{size} GPT against bare JAX", rates, ["bare JAX"], 0.98)
     yield compare(f"{size} GPT against the better PyTorch", rates, ["eager", "compiled"], 1.3)
     shape = SIZES[size]._asdict()
@@ -80,8 +89,9 @@ def race(
     settings: Sequence[str],
     baselines: Mapping[str, Sequence[object]],
     turn_seconds: float,
+    rounds: int = ROUNDS,
 ) -> Rates:
     commands = {**baselines, **PRODUCTS}
     others = {name: baseline(bench.scratch / name, line) for name, line in commands.items()}
     starts = {OURS: through_service(bench, job_file, settings), **others}
-    return take_turns(starts, turn_seconds, own_seconds=PRODUCTS_TURNS)
+    return take_turns(starts, turn_seconds, rounds, own_seconds=PRODUCTS_TURNS)

@@ -5,6 +5,7 @@ process and take turns, a few steps at a time.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import time
@@ -22,7 +23,8 @@ from quadriga.train.step.trainer import Trainer
 from quadriga.wire.jobs.job_file import load_job
 
 RECIPE = Path("examples/shakespeare/gpt2.yaml")
-STEPS_PER_TURN = 10  # One of them has the occasional diagnostics.
+STEPS_PER_DISPATCH = 8
+DISPATCHES_PER_TURN = 5  # So each turn has the occasional diagnostics equally often.
 VARIANTS = {
     "every metric": [],
     "no diagnostics": ["diagnostics_every=0"],
@@ -35,16 +37,18 @@ Step = Callable[[], Any]
 
 def quadriga_step(data: Path, overrides: list[str]) -> Step:
     spec = load_job(RECIPE, [f"args.data={json.dumps(str(data))}", *overrides])
-    trainer = Trainer(*make_plan(load_task(spec), spec, jax.device_count()), jax.devices())
+    plan, initial = make_plan(load_task(spec), spec, jax.device_count())
+    trainer = Trainer(plan, initial, jax.devices(), STEPS_PER_DISPATCH)
     trainer.start(Gang(jax.devices()))
-    batches = trainer.batches(range(1, 2**31))
-    return lambda: trainer.step(next(batches).result())
+    firsts = itertools.count(1, STEPS_PER_DISPATCH)
+    batches = trainer.batches_for(range(first, first + STEPS_PER_DISPATCH) for first in firsts)
+    return lambda: trainer.step(next(batches).result(), STEPS_PER_DISPATCH)
 
 
 def seconds_per_step(step: Step) -> float:
     began = time.perf_counter()
-    jax.block_until_ready([step() for _ in range(STEPS_PER_TURN)])
-    return (time.perf_counter() - began) / STEPS_PER_TURN
+    jax.block_until_ready([step() for _ in range(DISPATCHES_PER_TURN)])
+    return (time.perf_counter() - began) / (DISPATCHES_PER_TURN * STEPS_PER_DISPATCH)
 
 
 def main() -> None:

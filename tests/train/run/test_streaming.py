@@ -11,7 +11,7 @@ import pytest
 
 from quadriga.train import Mixture, Task, TaskError, fit
 from quadriga.train.core.errors import user_traceback
-from quadriga.train.step.multi_step import READ_SECONDS, DispatchSizer
+from quadriga.train.step.multi_step import LONGEST_SECONDS, DispatchSizer
 from quadriga.train.tools.explain import explain
 from quadriga.wire.errors import InputError
 from quadriga.wire.jobs.spec import parse_spec
@@ -122,7 +122,7 @@ def test_ragged_tuples_come_from_a_stream():
 
 
 def test_a_slow_stream_gets_short_dispatches():
-    sizer = DispatchSizer(256, [], read_seconds=lambda: READ_SECONDS / 3.5)
+    sizer = DispatchSizer(256, [], read_seconds=lambda: LONGEST_SECONDS / 3.5)
     for _ in range(8):
         sizer.finish(256, time.time())
     assert max(map(len, sizer.split(range(1, 100)))) == 3

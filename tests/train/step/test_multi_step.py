@@ -1,10 +1,13 @@
+import dataclasses
 import itertools
+import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from quadriga.lm import build
 from quadriga.train import Task, TrainingError
 from quadriga.train.run import preparation
 from quadriga.train.step import multi_step
@@ -73,7 +76,7 @@ def test_a_tiny_step_measures_and_skips_as_any_other(monkeypatch):
     task = Task(lambda rng: {"w": np.ones((3, 2), np.float32)}, loss, {"x": examples(8)["x"]})
     assert is_tiny_step(plan_for(task)[0], "cpu", multi_step.MOST_STEPS)
     tiny = train(task, steps=7, diagnostics_every=2)
-    monkeypatch.setattr(multi_step, "_TINY_MODEL_NUMBERS", 0)
+    monkeypatch.setattr(preparation, "most_steps_per_dispatch", lambda *_: 1)
     usual = train(task, steps=7, diagnostics_every=2)
 
     ratios = column(tiny, "update_ratio/w")
@@ -94,6 +97,19 @@ def test_a_step_with_much_work_for_each_trained_number_holds_the_update_once():
     assert not is_storing_cheap(planned(10_000, deterministic=True)[0], "cpu")
 
 
+@pytest.mark.numeric
+@pytest.mark.usefixtures("optimized")
+def test_a_loop_of_steps_holds_no_copy_of_the_state():
+    weights = np.ones((512, 512), np.float32)
+    task = Task(lambda rng: weights, lambda w, x: jnp.tanh(x @ w).mean(), {"x": weights[:16]})
+    planned = plan_for(task, optimizer={"name": "adamw"})
+    one, several = (
+        Trainer(*planned, jax.devices()[:1], most).lower_ahead().compile().memory_analysis()
+        for most in (1, 8)
+    )
+    assert several.temp_size_in_bytes < one.temp_size_in_bytes + 2 * weights.nbytes
+
+
 def test_non_finite_steps_fail_the_job_at_their_own_step(counts):
     def loss(params, x, step):
         return (params["w"] * x).mean() / (step < 30)
@@ -103,16 +119,37 @@ def test_non_finite_steps_fail_the_job_at_their_own_step(counts):
         train(task, steps=200)
 
 
-def test_only_a_small_model_with_data_in_arrays_on_one_host_takes_several_steps():
+def test_only_short_steps_on_one_host_with_quick_data_share_a_dispatch():
     def most(task, hosts=1):
         return most_steps_per_dispatch(plan_for(task)[0], "cpu", hosts)
 
-    large = mlp_task(
-        init=lambda rng: np.ones((3, 10**6), np.float32), loss=lambda w, x: (x @ w).mean()
-    )
+    def dense(width, rows):
+        data = {"x": np.ones((16, rows, 3), np.float32)}
+        return Task(lambda rng: jnp.ones((3, width)), lambda w, x: (x @ w).mean(), data)
+
+    medium, large, mostly_update = dense(10**5, 100), dense(10**5, 1000), dense(10**6, 1)
     by_function = mlp_task(train_data=lambda indices: examples(len(indices)))
-    assert most(mlp_task()) == multi_step.MOST_STEPS
-    assert [most(large), most(by_function), most(mlp_task(), hosts=2)] == [1, 1, 1]
+    assert [most(mlp_task()), most(medium)] == [multi_step.MOST_STEPS, 8]
+    assert {*map(most, (large, mostly_update, by_function)), most(mlp_task(), hosts=2)} == {1}
+
+
+@pytest.mark.slow
+@pytest.mark.numeric
+@pytest.mark.parametrize("mixes", [False, True])
+def test_rows_of_tokens_give_the_same_history_step_by_step(counts, tmp_path, mixes):
+    text, sums = tmp_path / "text.txt", tmp_path / "sums.jsonl"
+    text.write_text("four horses abreast, and one driver. " * 20)
+    records = ({"prompt": f"{n} + {n} =", "completion": f" {2 * n}"} for n in range(40))
+    sums.write_text("\n".join(map(json.dumps, records)))
+    both = {path.stem: {"path": str(path), "weight": 1} for path in (text, sums)}
+    task = build(both if mixes else str(text), layers=1, heads=1, width=8, context=16)
+    together = train(task, devices=2, steps=20)
+    assert max(counts) > 1
+    counts.clear()
+    as_from_a_bucket = dataclasses.replace(task, read_threads=8)
+    one_by_one = train(as_from_a_bucket, devices=2, steps=20)
+    assert set(counts) == {1}
+    reference.assert_history_matches(together.history, without_times(one_by_one.history), 1e-4)
 
 
 def test_dispatches_grow_while_steps_are_quick_and_shrink_when_they_are_slow(monkeypatch):
@@ -129,3 +166,6 @@ def test_dispatches_grow_while_steps_are_quick_and_shrink_when_they_are_slow(mon
 
     assert list(take(7, 1e-4)) == [1, 2, 4, 8, 16, 9, 16]
     assert list(take(3, 1.0)) == [16, 1, 1]
+    assert list(take(4, 0.02)) == [1, 2, 3, 8]  # The third ends at step 80.
+    assert list(take(3, 0.02)) == [8, 8, 8]
+    assert list(take(3, 0.06)) == [8, 4, 4]

@@ -53,10 +53,15 @@ class Profiler:
         options.python_tracer_level = 0  # It slows the loop, and follows only this thread.
         with tempfile.TemporaryDirectory() as scratch:
             with jax.profiler.trace(scratch, create_perfetto_trace=True, profiler_options=options):
-                # The trace begins in the middle of a step, and steps are counted late.
-                last = self._reporter.newest_step + steps + 1 + STEPS_IN_FLIGHT
-                self._wait_until(lambda: self._reporter.newest_step >= last, LONGEST_TRACE_SECONDS)
+                deadline = time.monotonic() + LONGEST_TRACE_SECONDS
+                # The trace begins in the middle of a dispatch, and dispatches are counted late.
+                for count in [1] * (1 + STEPS_IN_FLIGHT) + [steps]:
+                    self._wait_for_steps(count, deadline - time.monotonic())
             self._store(Path(scratch), target)
+
+    def _wait_for_steps(self, count: int, seconds: float) -> None:
+        last = self._reporter.newest_step + count
+        self._wait_until(lambda: self._reporter.newest_step >= last, seconds)
 
     def _store(self, scratch: Path, target: Folder) -> None:
         """Names the files by rank, since JAX's own names hold each host's time and name."""

@@ -1,4 +1,4 @@
-"""Several steps in one call to the devices, for models whose step costs less than the call."""
+"""Several steps in one call to the devices, for models whose step costs little beside the call."""
 
 import functools
 import math
@@ -21,13 +21,17 @@ MOST_STEPS = 512
 MOST_BATCH_BYTES = 4 * 2**20
 DISPATCH_SECONDS = 0.03
 """Long enough to hide the call, and short enough for a prompt stop and a live curve."""
-READ_SECONDS = 0.25
-"""The longest that one dispatch's data may take, so that a slow stream does not seem to hang."""
+LONGEST_SECONDS = 0.25
+"""A dispatch or its data takes no longer, so that neither seems to hang."""
 
 # About DISPATCH_SECONDS of work on one device.
 _FLOPS_PER_DISPATCH = {"cpu": 1e9, "gpu": 1e12, "tpu": 1e12}
 _FLOPS_PER_UPDATE = 100  # Updating one number is bound by memory, and takes as long as this many.
 _FEWEST_STEPS = 8
+# A call takes the cores from a CPU's devices for milliseconds, which steps up to this size notice.
+_FLOPS_OF_A_SHORT_CPU_STEP = 4e9
+# In a loop the update moves more bytes, so it must be a small part of such a step.
+_MOST_SHARE_OF_THE_UPDATE = 0.05
 _TINY_MODEL_NUMBERS = 2**14
 _TINY_MODEL_STEPS = 256
 
@@ -35,18 +39,24 @@ _TINY_MODEL_STEPS = 256
 def most_steps_per_dispatch(plan: Plan, platform: str, hosts: int) -> int:
     """Uses no timing, so that every attempt of a job compiles the same program.
 
-    It is 1 for a data set or function, whose Python costs more than the call and may move to
-    other processes, and for a gang, whose hosts would have to agree on each count. With
-    `lengths`, the steps differ in shape.
+    It is 1 for a user's data set or function, whose Python costs more than the call and may move
+    to other processes, for data in a bucket, which several threads read, and for a gang, whose
+    hosts would have to agree on each count. With `lengths`, the steps differ in shape.
     """
-    source = plan.data.train.source
-    reads_at_once = all(s.is_in_memory or s.streams for s in source.members.values() or [source])
+    source, has_one_reader = plan.data.train.source, plan.task.read_threads == 1
+    reads_at_once = all(
+        member.is_in_memory or member.streams or (member.is_pure and has_one_reader)
+        for member in source.members.values() or [source]
+    )
     if hosts > 1 or plan.parallel.is_sharded or plan.data.train.padding or not reads_at_once:
         return 1
     batching, update_flops = plan.parallel.microbatching, _FLOPS_PER_UPDATE * plan.trained_numbers
     flops = plan.model.trace.flops * batching.per_device + update_flops
     batch_bytes = batching.microbatches * sum(rows.nbytes for rows in plan.data.sample.values())
     by_cost = _FLOPS_PER_DISPATCH.get(platform, 0) / max(flops, 1)
+    is_short = platform == "cpu" and flops <= _FLOPS_OF_A_SHORT_CPU_STEP
+    if is_short and update_flops <= _MOST_SHARE_OF_THE_UPDATE * flops:
+        by_cost = max(by_cost, _FEWEST_STEPS)
     most = int(min(MOST_STEPS, by_cost, MOST_BATCH_BYTES / max(batch_bytes, 1)))
     return most if most >= _FEWEST_STEPS else 1
 
@@ -80,7 +90,10 @@ def several_steps(step: Step, state: TrainState, batches: Batch, count: jax.Arra
 
 
 class DispatchSizer:
-    """Groups steps into dispatches of about DISPATCH_SECONDS, by how long the latest took."""
+    """Groups steps into dispatches of about DISPATCH_SECONDS, by how long the latest took.
+
+    Slower steps still go _FEWEST_STEPS at a time, or as many as fit in LONGEST_SECONDS.
+    """
 
     def __init__(
         self, most: int, stops_every: list[int], read_seconds: Callable[[], float] = float
@@ -97,8 +110,8 @@ class DispatchSizer:
         first = steps.start
         while first < steps.stop:
             stops = (-(-first // every) * every for every in self._stops_every)
-            count = min(self._count, max(1, int(READ_SECONDS / max(self._read_seconds(), 1e-9))))
-            last = min(first + count - 1, steps.stop - 1, *stops)
+            readable = max(1, int(LONGEST_SECONDS / max(self._read_seconds(), 1e-9)))
+            last = min(first + min(self._count, readable) - 1, steps.stop - 1, *stops)
             yield range(first, last + 1)
             first = last + 1
 
@@ -106,8 +119,9 @@ class DispatchSizer:
         """Call it when a dispatch is done. Spreads its steps' end times evenly."""
         began, now = max(self._finished_at, dispatched_at), time.time()
         # A stream shares the GIL with each call, so it gains from few of them.
-        seconds = READ_SECONDS if self._read_seconds() else DISPATCH_SECONDS
-        fitting = seconds * count / max(now - began, 1e-6)
+        seconds = LONGEST_SECONDS if self._read_seconds() else DISPATCH_SECONDS
+        rate = count / max(now - began, 1e-6)
+        fitting = max(seconds * rate, min(_FEWEST_STEPS, LONGEST_SECONDS * rate))
         self._count = int(max(1, min(fitting, 2 * self._count, self._most)))
         self._finished_at = now
         return now - np.arange(count - 1, -1, -1) * ((now - began) / count)

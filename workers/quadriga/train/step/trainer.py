@@ -84,8 +84,7 @@ class Trainer:
         self._initial: InitialModel | None = initial
         constant = set(plan.model.frozen) - plan.model.trace.result.changed.keys()
         self._host_model = HostModel(mesh, set() if plan.task.after_update else constant)
-        # A tiny model stores its updates sooner than it passes its state through a branch.
-        stores_updates = is_tiny or is_storing_cheap(plan, devices[0].platform)
+        stores_updates = is_storing_cheap(plan, devices[0].platform, most_steps)
         step = functools.partial(_dispatch, self._strategy(), plan.update_rule, stores_updates)
         if plan.parallel.is_sharded:
             results = self.placement.shardings, mesh.replicated, mesh.replicated

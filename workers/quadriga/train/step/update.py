@@ -22,14 +22,15 @@ from quadriga.train.step.gradient import MeanGradient
 _FLOPS_THAT_HIDE_STORING = {"cpu": 2e4, "gpu": 2e5, "tpu": 2e5}
 
 
-def is_storing_cheap(plan: Plan, platform: str) -> bool:
+def is_storing_cheap(plan: Plan, platform: str, most_steps: int = 1) -> bool:
     """Whether a step does so much for each trained number, as with LoRA, that storing is free.
 
+    In a loop of steps it is cheaper than a branch, out of which XLA would copy the whole state.
     A deterministic step never counts, since it must round alike on any number of devices.
     """
     flops = plan.model.trace.flops * plan.parallel.microbatching.per_device
     is_hidden = flops >= _FLOPS_THAT_HIDE_STORING.get(platform, math.inf) * plan.trained_numbers
-    return is_hidden and not plan.spec.deterministic
+    return (is_hidden or most_steps > 1) and not plan.spec.deterministic
 
 
 def apply_if(

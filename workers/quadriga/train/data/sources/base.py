@@ -49,6 +49,8 @@ class Source(abc.ABC):
     """Whether it borrows the model, and makes all of a host's microbatches in one read."""
     runs_user_code = False
     """If it does not, any number of threads may read at once."""
+    is_pure = False
+    """Whether its data set promises rows that depend on their indices alone."""
     precomputed_field: str | None = None
     """The field that the job's first weights fill in. Such data may pack a microbatch's examples
     across its rows, as that of `dpo` does, so only a read of one example gives that example."""

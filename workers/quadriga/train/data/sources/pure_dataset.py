@@ -11,6 +11,7 @@ class PureDatasetSource(Source):
     random numbers and returns columns of new arrays. A subclass does not inherit the promise."""
 
     precedence = 30
+    is_pure = True
 
     def __init__(self, data: Any, fields: Fields) -> None:
         super().__init__(data, fields)
