@@ -32,4 +32,5 @@ def test_a_job_that_ended_after_the_backup_ends_again_from_its_checkpoint(tiny, 
 
         s3.files.pipe(f"{status.checkpoint_location}-other/kept", b"1")
         cluster.command("delete", job.id, "--checkpoints").finish()
-        assert [path.split("/", 1)[1] for path in s3.files.find(s3.url)] == [f"{job.id}-other/kept"]
+        left = [path.split("/", 1)[1] for path in s3.files.find(s3.url) if job.id in path]
+        assert left == [f"{job.id}-other/kept"]

@@ -71,6 +71,8 @@ def running_s3(folder):
         assert all(is_loopback(host) for host, _ in listening()), listening()
         files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
         files.mkdir(BUCKET)
+        # The first uploads stall until a volume is made, and may land long after their retries.
+        files.pipe_file(f"{BUCKET}/ready", bytes(4096))
         yield S3(f"s3://{BUCKET}", files)
 
 
