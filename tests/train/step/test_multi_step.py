@@ -110,6 +110,23 @@ def test_a_loop_of_steps_holds_no_copy_of_the_state():
     assert several.temp_size_in_bytes < one.temp_size_in_bytes + 2 * weights.nbytes
 
 
+def test_a_finished_dispatch_is_timed_before_the_next_one_starts(monkeypatch):
+    order, step, finish = [], Trainer.step_with_requests, DispatchSizer.finish
+
+    def to_its_end(*arguments):
+        order.append("run")
+        return jax.block_until_ready(step(*arguments))
+
+    def timed(*arguments):
+        order.append("time")
+        return finish(*arguments)
+
+    monkeypatch.setattr(Trainer, "step_with_requests", to_its_end)
+    monkeypatch.setattr(DispatchSizer, "finish", timed)
+    train(mlp_task(), steps=20)
+    assert len(order) > 8 and order == ["run", "time"] * (len(order) // 2)
+
+
 def test_non_finite_steps_fail_the_job_at_their_own_step(counts):
     def loss(params, x, step):
         return (params["w"] * x).mean() / (step < 30)

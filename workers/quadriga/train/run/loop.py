@@ -30,7 +30,7 @@ from quadriga.wire import metric_names as names
 from quadriga.wire.step_blocks import StepBlock, StepRecord
 
 STEPS_IN_FLIGHT = 2
-"""A dispatch's output is read this many dispatches late, so the devices never wait for the host."""
+"""Output is read up to this many dispatches late, so the devices never wait for the host."""
 
 _STOP_POLL_SECONDS = 0.1
 
@@ -123,6 +123,8 @@ class Loop:
                         return True
                 # A step that compiled is reported at once, which ends the time spent on that.
                 self._drain(leave=0 if compiles else STEPS_IN_FLIGHT)
+                if self._trainer.most_steps > 1:
+                    self._publish_finished()
                 if compiles:
                     self._activity = "steps"
                     self._observer.on_activity("steps")
@@ -184,6 +186,11 @@ class Loop:
     def _drain(self, leave: int = 0) -> None:
         """Waits for the dispatches in flight, all but the newest `leave`, and publishes them."""
         while len(self._in_flight) > leave:
+            self._publish(self._fetch())
+
+    def _publish_finished(self) -> None:
+        """Steps are timed when they are read, so a long dispatch that waited would seem slow."""
+        while self._in_flight and self._in_flight[0].output.metrics.is_ready():
             self._publish(self._fetch())
 
     def _fetch(self) -> StepBlock:
