@@ -190,7 +190,7 @@ class Loop:
 
     def _publish_finished(self) -> None:
         """Steps are timed when they are read, so a long dispatch that waited would seem slow."""
-        while self._in_flight and self._in_flight[0].output.metrics.is_ready():
+        while self._in_flight and self._in_flight[0].output.is_ready():
             self._publish(self._fetch())
 
     def _fetch(self) -> StepBlock:
