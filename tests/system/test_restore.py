@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support.infrastructure.s3 import running_s3
+from tests.support.infrastructure.s3 import PROBE, running_s3
 from tests.support.service.cluster import Cluster
 from tests.support.training.tiny_job import STEPS, arithmetic, wait_until_held
 
@@ -32,5 +32,5 @@ def test_a_job_that_ended_after_the_backup_ends_again_from_its_checkpoint(tiny, 
 
         s3.files.pipe(f"{status.checkpoint_location}-other/kept", b"1")
         cluster.command("delete", job.id, "--checkpoints").finish()
-        left = [path.split("/", 1)[1] for path in s3.files.find(s3.url) if job.id in path]
+        left = [path.split("/", 1)[1] for path in s3.files.find(s3.url) if path != PROBE]
         assert left == [f"{job.id}-other/kept"]

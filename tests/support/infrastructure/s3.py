@@ -17,6 +17,7 @@ from tests.support.infrastructure.prometheus import require
 from tests.support.waiting import wait_until
 
 BUCKET = "quadriga"
+PROBE = f"{BUCKET}/ready"
 _KEY, _SECRET = "dummy-key", "dummy-secret"
 _PARTS = ("master", "volume", "filer", "s3")
 
@@ -72,7 +73,7 @@ def running_s3(folder):
         files = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
         files.mkdir(BUCKET)
         # The first uploads stall until a volume is made, and may land long after their retries.
-        files.pipe_file(f"{BUCKET}/ready", bytes(4096))
+        files.pipe_file(PROBE, bytes(4096))
         yield S3(f"s3://{BUCKET}", files)
 
 
